@@ -1,0 +1,90 @@
+"""The asyncio client."""
+
+import os
+from collections.abc import AsyncGenerator, Sequence
+from typing import TYPE_CHECKING, Self, Unpack, cast
+
+import grpc
+
+from lorakeet.clients import messages
+from lorakeet.clients.messages import GenerateOptions, Messages, Prompt, server_errors
+from lorakeet.protos import inference_pb2 as pb
+from lorakeet.protos.inference_pb2_grpc import AdapterServiceStub, InferenceServiceStub
+
+if TYPE_CHECKING:
+    from lorakeet.protos.inference_pb2_grpc import AdapterServiceAsyncStub, InferenceServiceAsyncStub
+
+
+class AsyncClient:
+    """`Client`'s methods, as coroutines. Make it inside the event loop that will use it."""
+
+    def __init__(self, server: str = messages.DEFAULT_SERVER, *, timeout: float | None = None) -> None:
+        self._channel = grpc.aio.insecure_channel(server, messages.channel_options(server))
+        self._inference = cast("InferenceServiceAsyncStub", InferenceServiceStub(self._channel))
+        self._adapters = cast("AdapterServiceAsyncStub", AdapterServiceStub(self._channel))
+        self._timeout = timeout
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    async def generate(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> AsyncGenerator[pb.GenerateResponse]:
+        call = self._inference.Generate(messages.generate_request(prompt, options), timeout=self._timeout)
+        try:
+            with server_errors():
+                async for response in call:
+                    yield response
+        finally:
+            call.cancel()
+
+    def chat(self, chat: str | Messages, **options: Unpack[GenerateOptions]) -> AsyncGenerator[pb.GenerateResponse]:
+        return self.generate(messages.as_chat(chat), **options)
+
+    async def tokenize(self, prompt: Prompt, *, adapter: str = "") -> list[int]:
+        request = pb.TokenizeRequest(prompt=messages.prompt_message(prompt), adapter=adapter)
+        with server_errors():
+            return list((await self._inference.Tokenize(request, timeout=self._timeout)).token_ids)
+
+    async def detokenize(self, token_ids: Sequence[int], *, adapter: str = "") -> str:
+        request = pb.DetokenizeRequest(token_ids=token_ids, adapter=adapter)
+        with server_errors():
+            return (await self._inference.Detokenize(request, timeout=self._timeout)).text
+
+    async def server_info(self) -> pb.GetServerInfoResponse:
+        with server_errors():
+            return await self._inference.GetServerInfo(pb.GetServerInfoRequest(), timeout=self._timeout)
+
+    async def list_adapters(self) -> list[pb.Adapter]:
+        adapters: list[pb.Adapter] = []
+        request = pb.ListAdaptersRequest()
+        with server_errors():
+            while True:
+                page = await self._adapters.ListAdapters(request, timeout=self._timeout)
+                adapters += page.adapters
+                if not page.next_page_token:
+                    return adapters
+                request.page_token = page.next_page_token
+
+    async def load_adapter(self, name: str, source: str, *, pinned: bool = False) -> pb.Adapter:
+        request = pb.LoadAdapterRequest(name=name, source=source, pinned=pinned)
+        with server_errors():
+            return (await self._adapters.LoadAdapter(request, timeout=self._timeout)).adapter
+
+    async def upload_adapter(self, name: str, folder: str | os.PathLike[str], *, pinned: bool = False) -> pb.Adapter:
+        requests = messages.upload_requests(name, folder, pinned)
+        with server_errors():
+            return (await self._adapters.UploadAdapter(requests, timeout=self._timeout)).adapter
+
+    async def pin_adapter(self, name: str, *, pinned: bool = True) -> pb.Adapter:
+        request = pb.UpdateAdapterRequest(name=name, pinned=pinned)
+        with server_errors():
+            return (await self._adapters.UpdateAdapter(request, timeout=self._timeout)).adapter
+
+    async def unload_adapter(self, name: str) -> None:
+        with server_errors():
+            await self._adapters.UnloadAdapter(pb.UnloadAdapterRequest(name=name), timeout=self._timeout)

@@ -1,0 +1,118 @@
+"""What both clients share: building requests, and reporting failures."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypedDict
+
+import grpc
+
+from lorakeet.adapter_files import ALL_FILES
+from lorakeet.protos import inference_pb2 as pb
+
+DEFAULT_SERVER = "127.0.0.1:50051"
+UPLOAD_CHUNK = 1 << 20
+
+Messages = Sequence[Mapping[str, str]]
+Prompt = str | Sequence[int] | Messages
+"""Raw text, token ids, or chat messages such as {"role": "user", "content": "Hello"}."""
+
+
+class GenerateOptions(TypedDict, total=False):
+    """The fields of GenerateRequest, Sampling and Stopping, under the same names. None leaves one unset."""
+
+    adapter: str | None
+    blend: Mapping[str, float] | None
+    temperature: float | None
+    top_p: float | None
+    top_k: int | None
+    min_p: float | None
+    seed: int | None
+    repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    max_tokens: int | None
+    min_tokens: int | None
+    stop: str | Sequence[str] | None
+    stop_token_ids: Sequence[int] | None
+    ignore_eos: bool | None
+    keep_special_tokens: bool | None
+    logprobs: int | None
+    prompt_logprobs: bool | None
+    tenant: str | None
+    request_id: str | None
+
+
+class ServerError(Exception):
+    """A call failed. `code` is its gRPC status, and the message names the cause."""
+
+    def __init__(self, code: grpc.StatusCode, message: str) -> None:
+        super().__init__(code, message)
+        self.code = code
+        self.message = message
+
+    def __str__(self) -> str:
+        return f"{self.code.name}: {self.message}"
+
+
+@contextmanager
+def server_errors() -> Iterator[None]:
+    try:
+        yield
+    except grpc.RpcError as error:
+        raise ServerError(error.code(), error.details() or "") from None
+
+
+def channel_options(server: str) -> list[tuple[str, int]]:
+    options = [("grpc.max_receive_message_length", -1), ("grpc.max_send_message_length", -1)]
+    is_local = server.startswith(("127.", "localhost:", "[::1]:", "unix:"))
+    return [*options, ("grpc.enable_http_proxy", 0)] if is_local else options
+
+
+def as_chat(messages: str | Messages) -> Messages:
+    return [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+
+
+def prompt_message(prompt: Prompt) -> pb.Prompt:
+    if isinstance(prompt, str):
+        return pb.Prompt(text=prompt)
+    items: Sequence[Any] = prompt
+    if not len(items) or not isinstance(items[0], Mapping):
+        return pb.Prompt(tokens=pb.TokenIds(ids=items))
+    for message in items:
+        if set(message) != {"role", "content"}:
+            raise ValueError(f"a chat message needs role and content and nothing else, not {sorted(message)}")
+    chat = [pb.Message(role=message["role"], parts=[pb.Part(text=message["content"])]) for message in items]
+    return pb.Prompt(chat=pb.Chat(messages=chat))
+
+
+def generate_request(prompt: Prompt, options: GenerateOptions) -> pb.GenerateRequest:
+    if unknown := options.keys() - GenerateOptions.__optional_keys__:
+        raise TypeError(f"unknown options: {', '.join(sorted(unknown))}")
+    fields: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+    if isinstance(fields.get("stop"), str):
+        fields["stop"] = [fields["stop"]]
+    fields["blend"] = [pb.WeightedAdapter(name=name, weight=weight) for name, weight in fields.get("blend", {}).items()]
+    for group, kind in (("sampling", pb.Sampling), ("stopping", pb.Stopping)):
+        fields[group] = {name: fields.pop(name) for name in kind.DESCRIPTOR.fields_by_name if name in fields}
+    return pb.GenerateRequest(prompt=prompt_message(prompt), **fields)
+
+
+def upload_requests(name: str, folder: str | os.PathLike[str], pinned: bool) -> Iterator[pb.UploadAdapterRequest]:
+    """Only the files that the server reads: a trainer's folder also holds optimizer state."""
+    paths = [path for path in Path(folder).iterdir() if path.name in ALL_FILES]
+    if not paths:
+        inside = sorted(path.name for path in Path(folder).glob("checkpoint-*"))
+        raise FileNotFoundError(f"{folder} holds no adapter" + (f"; choose one of {inside}" if inside else ""))
+    sizes = {path.name: path.stat().st_size for path in paths}
+
+    def requests() -> Iterator[pb.UploadAdapterRequest]:
+        yield pb.UploadAdapterRequest(name=name, pinned=pinned, file_sizes=sizes)
+        for path in paths:
+            with path.open("rb") as file:
+                while chunk := file.read(UPLOAD_CHUNK):
+                    yield pb.UploadAdapterRequest(file=path.name, chunk=chunk)
+
+    return requests()

@@ -1,0 +1,1 @@
+"""The executor process: runs the plans that the scheduler sends. Internal."""

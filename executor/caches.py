@@ -1,0 +1,113 @@
+"""Sizes the KV cache and the adapter pool for this machine, and warms the runner up."""
+
+import logging
+import math
+from dataclasses import dataclass, replace
+
+import torch
+
+from lorakeet.errors import StartupError
+from lorakeet.executor.models.llama import Llama
+from lorakeet.executor.runner import Runner
+from lorakeet.kernels.interface import Kernels
+from lorakeet.kernels.step import PAGE_TOKENS
+from lorakeet.plan import Admission, Capacity, Chunk, Plan, Sampling
+from lorakeet.shared_memory import SharedMemoryReader
+from lorakeet.sizes import available_host_memory, exact_size, format_size
+
+log = logging.getLogger(__name__)
+
+MAX_ROWS = 256
+MAX_SLOTS = 1024
+MAX_ADAPTER_PAGES = 4096  # Pages grow with the pool, which keeps each slot's page table small.
+MIN_ADAPTER_PAGE = 1024
+BATCH_TOKENS = {"cpu": 512, "cuda": 4096}
+# Default shares of free memory. A CPU's is shared with other programs, and is taken only as it is used.
+KV_SHARE = {"cpu": 0.25, "cuda": 0.8}
+ADAPTER_SHARE = {"cpu": 0.15, "cuda": 0.2}
+GPU_RESERVE = 0.05  # of all its memory, for graphs and fragmentation
+WARM_RANK = 16
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """The operator's choices, with 0 for none."""
+
+    max_context: int = 0
+    max_batch_tokens: int = 0
+    kv_memory: int = 0
+    adapter_memory: int = 0
+
+
+def start_runner(model: Llama, kernels: Kernels, wishes: Wishes, memory: SharedMemoryReader) -> Runner:
+    device = kernels.device.type
+    page_bytes = kernels.dtype.itemsize * sum(
+        math.prod(kernels.kv_page_shape(state.kv_heads, state.head_dim)) for state in model.states
+    )
+    tokens, context = wishes.max_batch_tokens or BATCH_TOKENS[device], wishes.max_context or model.spec.max_positions
+    least = Capacity(min(MAX_ROWS, tokens), context, tokens, 1, PAGE_TOKENS, 1, 1, MIN_ADAPTER_PAGE)
+    free = _free_gpu_memory(Runner(model, kernels, least, memory)) if device == "cuda" else available_host_memory()
+    capacity = _fit(least, wishes, page_bytes, free, device)
+    log.info(
+        "KV cache: %s for %d tokens. Adapter pool: %s. Context: %d tokens. Step: %d tokens.",
+        format_size(capacity.kv_pages * page_bytes),
+        capacity.kv_pages * PAGE_TOKENS,
+        format_size(capacity.adapter_pages * capacity.adapter_page_bytes),
+        capacity.max_context,
+        tokens,
+    )
+    if capacity.max_context < context:
+        log.warning("The KV cache limits the context to %d of the model's %d tokens.", capacity.max_context, context)
+    runner = Runner(model, kernels, capacity, memory)
+    for rows in range(capacity.rows, 0, -1) if device == "cuda" else (1,):
+        if rows <= 16 or rows % 16 == 0 or rows == capacity.rows:
+            _run_dummy_step(runner, rows, 1, rank=0)
+            _run_dummy_step(runner, rows, 1, rank=WARM_RANK)
+    return runner
+
+
+def _fit(least: Capacity, wishes: Wishes, page_bytes: int, free: int, device: str) -> Capacity:
+    if (wished := wishes.kv_memory + wishes.adapter_memory) > free:
+        raise StartupError(f"--kv-memory and --adapter-memory ask for {exact_size(wished)}; {exact_size(free)} is free")
+    adapter_memory = wishes.adapter_memory or int(min(ADAPTER_SHARE[device] * free, (free - wishes.kv_memory) / 2))
+    usable = least.rows * -(-least.max_context // PAGE_TOKENS) * page_bytes
+    kv_memory = wishes.kv_memory or int(min(KV_SHARE[device] * free, free - adapter_memory, usable))
+    kv_pages = kv_memory // page_bytes
+    if kv_pages * PAGE_TOKENS < (needed := wishes.max_context or 1):
+        raise StartupError(
+            f"a KV cache of {exact_size(kv_memory)} is too small: a context of {max(needed, PAGE_TOKENS)} tokens needs "
+            f"{exact_size(-(-needed // PAGE_TOKENS) * page_bytes)}; raise --kv-memory or lower --max-context"
+        )
+    adapter_page = max(MIN_ADAPTER_PAGE, 1 << (max(1, adapter_memory - 1) // MAX_ADAPTER_PAGES).bit_length())
+    if not (adapter_pages := adapter_memory // adapter_page):
+        raise StartupError(f"--adapter-memory must be at least {format_size(MIN_ADAPTER_PAGE)}")
+    return replace(
+        least,
+        max_context=min(least.max_context, kv_pages * PAGE_TOKENS),
+        kv_pages=kv_pages,
+        adapter_slots=min(MAX_SLOTS, adapter_pages),
+        adapter_pages=adapter_pages,
+        adapter_page_bytes=adapter_page,
+    )
+
+
+def _free_gpu_memory(runner: Runner) -> int:
+    """What is left after the activations of the largest step, as measured."""
+    capacity = runner.capacity
+    count = min(capacity.max_context - 1, max(1, capacity.max_batch_tokens // capacity.rows))
+    torch.cuda.reset_peak_memory_stats()
+    _run_dummy_step(runner, capacity.rows, count, rank=WARM_RANK)
+    activations = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info()
+    return max(0, free - activations - int(GPU_RESERVE * total))
+
+
+def _run_dummy_step(runner: Runner, rows: int, count: int, rank: int) -> None:
+    """Every row's pages are page 0, which holds nothing yet."""
+    slot = min(rank, 1)
+    if slot:
+        runner.adapters.install_dummy(slot, rank)
+    admissions = [Admission(row, [0] * count, count, Sampling(temperature=1, logprobs=1)) for row in range(rows)]
+    chunks = [Chunk(slot, row, 0, count, count - 1, 1) for row in range(rows)]
+    runner.execute(Plan(0, 0, admissions=admissions, chunks=chunks)).result()

@@ -1,0 +1,36 @@
+"""The running requests, one to a row. Their tokens stay on the device, where the sampler appends to them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lorakeet.kernels.interface import Kernels
+from lorakeet.kernels.step import staged, upload
+from lorakeet.plan import Admission, Capacity
+
+
+class Rows:
+    def __init__(self, kernels: Kernels, capacity: Capacity) -> None:
+        row_pages = -(-capacity.max_context // capacity.kv_page_tokens)
+        self.tokens = kernels.allocate((capacity.rows, capacity.max_context), torch.int32)
+        self.page_table = kernels.allocate((capacity.rows, row_pages), torch.int32)
+        self._admissions: dict[int, Admission] = {}
+
+    def __getitem__(self, row: int) -> Admission:
+        return self._admissions[row]
+
+    def admit(self, admission: Admission) -> None:
+        self._admissions[admission.row] = admission
+        tokens = staged(np.array(admission.tokens, np.int32), self.tokens.device)
+        self.tokens[admission.row, : len(tokens)].copy_(tokens, non_blocking=True)
+
+    def write_pages(self, writes: Sequence[tuple[int, int, int]]) -> None:
+        if writes:
+            rows, indices, pages = upload(writes, np.int32, self.page_table.device).T
+            self.page_table[rows, indices] = pages
+
+    def append(self, rows: Tensor, positions: Tensor, tokens: Tensor) -> None:
+        # A row that failed to sample may be in the next plan already, and must still index the vocabulary.
+        self.tokens[rows, positions] = tokens.clamp(min=0)

@@ -1,0 +1,71 @@
+"""The embedding and the head: the two layers in which an adapter can change single tokens, or add some."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from lorakeet.executor.adapter_pool import AdapterPool
+from lorakeet.executor.weights import Weights
+from lorakeet.kernels.interface import Slices
+from lorakeet.kernels.pool import Field
+from lorakeet.kernels.step import Span, adapter_runs, make_segments
+from lorakeet.spec import EMBEDDING, HEAD
+
+
+class Embedding:
+    def __init__(self, weights: Weights) -> None:
+        self._kernels, self._part = weights.kernels, weights.spec.modules[EMBEDDING].part
+        self.table = weights.table(EMBEDDING)
+
+    def __call__(self, ids: Tensor, spans: Sequence[Span], adapters: AdapterPool) -> Tensor:
+        hidden = self._kernels.lookup(self.table, ids.clamp(max=self.table.outputs - 1))
+        for slot, first, end in adapter_runs((span.slot, span.count) for span in spans):
+            if any(adapters[slot].embedding):
+                tokens = slice(first, end)
+                hidden[tokens] = self._adapt(hidden[tokens].float(), ids[tokens], adapters, slot)
+        return hidden
+
+    def _adapt(self, hidden: Tensor, ids: Tensor, adapters: AdapterPool, slot: int) -> Tensor:
+        adapter, pool = adapters[slot], adapters.pool
+        entry, vocab, width = adapter.embedding, self.table.outputs, self.table.inputs
+        if entry[Field.DENSE]:
+            hidden = hidden + pool.read_rows(slot, entry[Field.DENSE], ids.clamp(max=vocab - 1), width)
+        if entry[Field.ROWS]:
+            listed = adapter.embedding_rows
+            at = torch.searchsorted(listed, ids.long()).clamp(max=len(listed) - 1)
+            changes = pool.read_rows(slot, entry[Field.ROWS], at, width)
+            hidden = hidden * (ids < vocab)[:, None] + changes * (listed[at] == ids)[:, None]
+        if rank := entry[Field.RANK]:
+            low = pool.read_columns(slot, entry[Field.A], rank, adapter.vocab_size, ids)
+            scale = pool.directory[slot, self._part, Field.SCALE].view(torch.float32)
+            hidden = hidden + low @ pool.read(slot, entry[Field.B], rank, width) * scale
+        if entry[Field.GAIN]:
+            hidden = hidden * (1 + pool.read(slot, entry[Field.GAIN], 1, width))
+        return hidden
+
+
+class Head:
+    def __init__(self, weights: Weights, embedding: Embedding) -> None:
+        self._kernels = weights.kernels
+        self._weight = embedding.table if weights.spec.tied else weights.table(HEAD)
+        self._slices = Slices(weights.spec.modules[HEAD].part, (self._weight.outputs,))
+
+    def __call__(self, hidden: Tensor, slots: Sequence[int], adapters: AdapterPool) -> Tensor:
+        """Float32 logits [rows, the largest of their vocabularies]. An id that a row lacks is at minus infinity."""
+        adapted = [slot if slot and any(adapters[slot].head) else 0 for slot in slots]
+        segments = make_segments(adapters.pool, adapted, adapters.largest_rank(adapted))
+        logits = self._kernels.linear(hidden, self._weight, self._slices, segments).float()
+        vocab, pool = self._weight.outputs, adapters.pool
+        if added := max((adapters[slot].vocab_size - vocab for slot in set(adapted) if slot), default=0):
+            logits = functional.pad(logits, (0, added), value=-math.inf)
+        for slot, first, end in adapter_runs((slot, 1) for slot in adapted):
+            entry, ids, rows = adapters[slot].head, adapters[slot].head_rows, slice(first, end)
+            if entry[Field.ROWS]:
+                changes = hidden[rows].float() @ pool.read(slot, entry[Field.ROWS], len(ids), self._weight.inputs).T
+                shift, size = entry[Field.SHIFT], adapters[slot].vocab_size
+                start = pool.read(slot, shift, 1, size)[:, ids] if shift else torch.zeros_like(changes)
+                logits[rows, ids] = logits[rows, ids].where(ids < vocab, start) + changes
+        return logits

@@ -1,0 +1,82 @@
+// The arguments of each kernel. calls.py mirrors them field by field, and every field is 8 bytes.
+#pragma once
+
+#include "simd.h"
+
+#define EXPORT extern "C" __attribute__((visibility("default")))
+
+// See pool.py.
+constexpr int LINE = 64;
+struct Entry {
+  int32_t rank;
+  float scale;
+  int32_t a, b, dense, gain, shift, rows;
+};
+
+// See step.py.
+constexpr int PAGE_TOKENS = 16, TILE_TOKENS = 16;
+struct Tile { int32_t first, count, slot; };
+struct Block { int32_t first, count, row, position; };
+
+struct Matrix {
+  float* data;
+  int64_t stride, width;
+  float* row(int64_t index) const { return data + index * stride; }
+};
+
+struct Segments {
+  const int32_t *token_count, *slots;
+  const Tile* tiles;
+  int64_t max_tiles;
+  const void* storage;
+  Dtype dtype;
+  int64_t page_shift;  // log2 of the lines in a page
+  const int32_t* page_table;
+  int64_t pages;
+  const Entry* directory;
+  int64_t parts;
+
+  const Entry& entry(int slot, int64_t part) const { return directory[slot * parts + part]; }
+};
+
+struct LinearCall {
+  Matrix x, y;
+  const void* weight;  // [panels, inputs, 16]
+  Dtype dtype;
+  const float* bias;
+  int64_t first_part, widths[3];
+  Segments segments;
+};
+
+struct NormCall {
+  Matrix residual, update, y;
+  const float* weight;
+  double eps;
+  int64_t part;
+  Segments segments;
+};
+
+struct SwigluCall {
+  Matrix gate_up, y;
+  const int32_t* token_count;
+};
+
+struct AttentionCall {
+  Matrix qkv, y;
+  void* cache;  // [pages, kv_heads], each keys as [head_dim, 16] then values as [16, head_dim], head_dim padded to 16
+  Dtype dtype;
+  const float* rope;
+  int64_t heads, kv_heads, head_dim;
+  const Block* blocks;
+  int64_t max_blocks;
+  const int32_t* page_table;
+  int64_t row_pages;
+};
+
+struct SampleCall {
+  Matrix logits;
+  int64_t count;
+  const struct { float inverse_temperature, top_p, log_min_p; }* floats;
+  const struct { uint32_t top_k, key[2]; }* integers;
+  int32_t* tokens;
+};

@@ -1,0 +1,132 @@
+// The two register tiles behind every matrix product. Each output is summed in an order that does not
+// depend on its tile, so a token's result is the same, bit for bit, whatever else is in the batch.
+#pragma once
+
+#include <utility>
+
+#include "simd.h"
+
+constexpr int PANEL = 16, PANEL_VECS = PANEL / LANES;
+constexpr int MAX_ROWS = std::min(6, ACCUMULATORS / PANEL_VECS);
+
+// Few rows take more panels at once, which keeps the multipliers and the memory system busy.
+constexpr int panels_for(int rows) { return std::bit_floor((unsigned)std::min(4, ACCUMULATORS / (rows * PANEL_VECS))); }
+
+// Calls body.operator()<rows>() with `rows`, from 1 to MAX, as a constant.
+template <int MAX, class Body>
+INLINE void with_rows(int rows, Body body) {
+  if (rows == MAX) body.template operator()<MAX>();
+  else if constexpr (MAX > 1) with_rows<MAX - 1>(rows, body);
+}
+
+// Memory to fetch while multiplying: `step` bytes further on for every two terms of the sum.
+struct Lookahead {
+  const char* at = nullptr;
+  int64_t step = 0, panel_bytes = 0;
+};
+
+// out[ROWS, PANELS * 16] = x · right. The sum runs over right's spans. In a span of length(span) terms,
+// term k of a panel is 16 values at at(span, panel) + k * stride.
+template <int ROWS, int PANELS, bool FETCH, class Right>
+void panel_tile(const float* x, int64_t x_stride, const Right& right, int64_t panel, float* out, int64_t out_stride,
+                Lookahead ahead) {
+  constexpr int VECS = PANELS * PANEL_VECS;
+  Vec sums[ROWS][VECS] = {};
+  for (int64_t span = 0; span < right.spans(); span++) {
+    decltype(right.at(0, 0)) from[PANELS];
+    UNROLL for (int p = 0; p < PANELS; p++) from[p] = right.at(span, panel + p);
+    const auto add_term = [&]() __attribute__((always_inline)) {
+      Vec w[VECS];
+      UNROLL for (int v = 0; v < VECS; v++) w[v] = load(from[v / PANEL_VECS] + v % PANEL_VECS * LANES);
+      UNROLL for (int r = 0; r < ROWS; r++) {
+        const Vec value = splat(x[r * x_stride]);
+        UNROLL for (int v = 0; v < VECS; v++) sums[r][v] += value * w[v];
+      }
+      UNROLL for (int p = 0; p < PANELS; p++) from[p] += right.stride;
+      x++;
+    };
+    int64_t left = right.length(span);
+    for (; left >= 2; left -= 2) {
+      if constexpr (FETCH) {
+        UNROLL for (int p = 0; p < PANELS; p++) __builtin_prefetch(ahead.at + p * ahead.panel_bytes, 0, 2);
+        ahead.at += ahead.step;
+      }
+      add_term();
+      add_term();
+    }
+    if (left) add_term();
+  }
+  UNROLL for (int r = 0; r < ROWS; r++) {
+    UNROLL for (int v = 0; v < VECS; v++) store(out + r * out_stride + v * LANES, sums[r][v]);
+  }
+}
+
+// out[rows, panels * 16] = x · right, for right's panels from `first` on.
+template <class Right>
+void panel_product(const float* x, int64_t x_stride, int64_t rows, const Right& right, int64_t first, int64_t panels,
+                   float* out, int64_t out_stride) {
+  constexpr bool FETCH = requires { right.lookahead(0, 0, 0, 0); };
+  const int64_t passes = ceil_div(rows, MAX_ROWS), shortest = rows / passes, taller = rows % passes;
+  const int widest = panels_for(shortest + (taller > 0));
+  for (int64_t done = 0; done < panels;) {
+    const int width = panels - done >= widest ? widest : 1;
+    for (int64_t pass = 0, row = 0; pass < passes; pass++) {
+      const int height = shortest + (pass < taller);
+      Lookahead ahead;
+      if constexpr (FETCH) ahead = right.lookahead(first + done, width, pass, passes);
+      with_rows<MAX_ROWS>(height, [&]<int ROWS>() {
+        const float* in = x + row * x_stride;
+        float* to = out + row * out_stride + done * PANEL;
+        if (constexpr int PANELS = panels_for(ROWS); width == PANELS) {
+          panel_tile<ROWS, PANELS, FETCH>(in, x_stride, right, first + done, to, out_stride, ahead);
+        } else {
+          for (int p = 0; p < width; p++) {
+            panel_tile<ROWS, 1, FETCH>(in, x_stride, right, first + done + p, to + p * PANEL, out_stride, ahead);
+          }
+        }
+      });
+      row += height;
+    }
+    done += width;
+  }
+}
+
+// out[ROWS, COUNT] = scale * x · vectors^T. Each vector is padded with zeros to whole lanes.
+template <int ROWS, int COUNT, class T>
+void dot_tile(const float* x, int64_t x_stride, int64_t width, const T* const* vectors, float scale, float* out,
+              int64_t out_stride) {
+  Vec sums[ROWS][COUNT] = {};
+  const auto add_terms = [&](int64_t k, int64_t count) __attribute__((always_inline)) {
+    Vec w[COUNT];
+    UNROLL for (int v = 0; v < COUNT; v++) w[v] = load(vectors[v] + k);
+    UNROLL for (int r = 0; r < ROWS; r++) {
+      const Vec values = load_some(x + r * x_stride + k, count);
+      UNROLL for (int v = 0; v < COUNT; v++) sums[r][v] += values * w[v];
+    }
+  };
+  int64_t k = 0;
+  for (; k + LANES <= width; k += LANES) add_terms(k, LANES);
+  if (k < width) add_terms(k, width - k);
+  UNROLL for (int r = 0; r < ROWS; r++) {
+    UNROLL for (int v = 0; v < COUNT; v++) out[r * out_stride + v] = scale * sum_lanes(sums[r][v]);
+  }
+}
+
+template <class T>
+void dot_product(const float* x, int64_t x_stride, int64_t rows, int64_t width, const T* const* vectors, int64_t count,
+                 float scale, float* out, int64_t out_stride) {
+  for (int64_t row = 0, passes = ceil_div(rows, 6); row < rows; passes--) {
+    const int height = ceil_div(rows - row, passes);
+    with_rows<6>(height, [&]<int ROWS>() {
+      constexpr int COUNT = ROWS <= 2 || ACCUMULATORS >= 24 ? 4 : 2;
+      const float* in = x + row * x_stride;
+      float* to = out + row * out_stride;
+      int64_t v = 0;
+      for (; v + COUNT <= count; v += COUNT) {
+        dot_tile<ROWS, COUNT>(in, x_stride, width, vectors + v, scale, to + v, out_stride);
+      }
+      for (; v < count; v++) dot_tile<ROWS, 1>(in, x_stride, width, vectors + v, scale, to + v, out_stride);
+    });
+    row += height;
+  }
+}

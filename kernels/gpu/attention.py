@@ -1,0 +1,127 @@
+"""Paged attention. The cache is [pages, KV heads, keys and values, PAGE tokens, head_dim]."""
+
+import triton
+import triton.language as tl
+
+from lorakeet.kernels.step import PAGE_TOKENS
+
+PAGE = tl.constexpr(PAGE_TOKENS)
+# Finite, so that a row which sees no key in its split gives weight 0 instead of NaN.
+LOWEST = tl.constexpr(-1e30)
+
+
+@triton.jit
+def rotate_and_store(
+    qkv,
+    cache,
+    rope,
+    rows,
+    positions,
+    page_table,
+    row_pages,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    HEAD_BLOCK: tl.constexpr,
+    DIM_BLOCK: tl.constexpr,
+):
+    """Grid: tokens, blocks of q, k and v heads. Queries are rotated in place."""
+    token = tl.program_id(0).to(tl.int64)
+    row, position = tl.load(rows + token), tl.load(positions + token)
+    if row >= 0:
+        head = (tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK))[:, None]
+        pair = tl.arange(0, DIM_BLOCK // 2)[None, :]
+        inside = pair < DIM // 2
+        mask = (head < HEADS + 2 * KV_HEADS) & inside
+        source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * DIM + pair
+        low = tl.load(source, mask, other=0.0).to(tl.float32)
+        high = tl.load(source + DIM // 2, mask, other=0.0).to(tl.float32)
+        is_value = head >= HEADS + KV_HEADS
+        cos = tl.where(is_value, 1.0, tl.load(rope + position * DIM + pair, inside, other=0.0))
+        sin = tl.where(is_value, 0.0, tl.load(rope + position * DIM + DIM // 2 + pair, inside, other=0.0))
+        new_low = (low * cos - high * sin).to(qkv.dtype.element_ty)
+        new_high = (high * cos + low * sin).to(qkv.dtype.element_ty)
+        tl.store(source, new_low, mask & (head < HEADS))
+        tl.store(source + DIM // 2, new_high, mask & (head < HEADS))
+
+        page = tl.load(page_table + row * row_pages + position // PAGE).to(tl.int64)
+        kv_head = head - HEADS - is_value.to(tl.int32) * KV_HEADS
+        target = cache + (((page * KV_HEADS + kv_head) * 2 + is_value.to(tl.int32)) * PAGE + position % PAGE) * DIM
+        tl.store(target + pair, new_low, mask & (head >= HEADS))
+        tl.store(target + pair + DIM // 2, new_high, mask & (head >= HEADS))
+
+
+@triton.jit
+def attend(
+    qkv,
+    cache,
+    y,  # [tokens, HEADS, SPLITS, DIM]
+    log_totals,  # [tokens, HEADS, SPLITS] float32, to base 2; used when SPLITS > 1
+    blocks,
+    page_table,
+    row_pages,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    DIM_BLOCK: tl.constexpr,
+    QUERIES: tl.constexpr,  # covers a block's tokens times the query heads of one KV head
+    KEYS: tl.constexpr,
+    SPLITS: tl.constexpr,
+):
+    """Grid: blocks of queries, KV heads, splits of the context. The softmax is kept up as keys go by."""
+    block, kv_head, split = blocks + tl.program_id(0) * 4, tl.program_id(1), tl.program_id(2)
+    count, position = tl.load(block + 1), tl.load(block + 3)
+    if count > 0:
+        group: tl.constexpr = HEADS // KV_HEADS
+        offset, head = tl.arange(0, QUERIES) // group, kv_head * group + tl.arange(0, QUERIES) % group
+        token, dims = (tl.load(block) + offset).to(tl.int64), tl.arange(0, DIM_BLOCK)[None, :]
+        mask = (offset < count)[:, None] & (dims < DIM)
+        q = tl.load(qkv + ((token * (HEADS + 2 * KV_HEADS) + head) * DIM)[:, None] + dims, mask, other=0.0)
+        pages = page_table + tl.load(block + 2) * row_pages
+        share = tl.cdiv(position + count, SPLITS * KEYS) * KEYS
+        end = tl.minimum(position + count, (split + 1) * share)
+
+        best = tl.full((QUERIES,), LOWEST, tl.float32)
+        total = tl.zeros((QUERIES,), tl.float32)
+        mixed = tl.zeros((QUERIES, DIM_BLOCK), tl.float32)
+        for first in range(split * share, end, KEYS):
+            seen = first + tl.arange(0, KEYS)
+            page = tl.load(pages + seen // PAGE, seen < end, other=0).to(tl.int64)
+            keys = cache + (((page * KV_HEADS + kv_head) * 2 * PAGE + seen % PAGE) * DIM)[:, None] + dims
+            stored = (seen < end)[:, None] & (dims < DIM)
+            scores = tl.dot(q, tl.trans(tl.load(keys, stored, other=0.0)), input_precision="ieee")
+            scores *= 1.4426950408889634 / DIM**0.5
+            scores = tl.where(seen[None, :] <= (position + offset)[:, None], scores, float("-inf"))
+            new_best = tl.maximum(best, tl.max(scores, 1))
+            weights, fade = tl.exp2(scores - new_best[:, None]), tl.exp2(best - new_best)
+            values = tl.load(keys + PAGE * DIM, stored, other=0.0)
+            mixed = tl.dot(weights.to(values.dtype), values, mixed * fade[:, None], input_precision="ieee")
+            total, best = total * fade + tl.sum(weights, 1), new_best
+
+        total = tl.maximum(total, 1e-30)
+        out = (token * HEADS + head) * SPLITS + split
+        tl.store(y + (out * DIM)[:, None] + dims, (mixed / total[:, None]).to(y.dtype.element_ty), mask)
+        if SPLITS > 1:
+            tl.store(log_totals + out, best + tl.log2(total), offset < count)
+
+
+@triton.jit
+def join_splits(
+    parts,
+    log_totals,
+    y,
+    rows,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    DIM_BLOCK: tl.constexpr,
+    SPLITS: tl.constexpr,
+):
+    """Grid: tokens, heads."""
+    if tl.load(rows + tl.program_id(0)) >= 0:
+        out = tl.program_id(0).to(tl.int64) * HEADS + tl.program_id(1)
+        splits, dims = out * SPLITS + tl.arange(0, SPLITS), tl.arange(0, DIM_BLOCK)
+        logs = tl.load(log_totals + splits)
+        weights = tl.exp2(logs - tl.max(logs))
+        values = tl.load(parts + splits[:, None] * DIM + dims[None, :], dims[None, :] < DIM, other=0.0)
+        joined = tl.sum(values * weights[:, None], 0) / tl.sum(weights)
+        tl.store(y + out * DIM + dims, joined.to(y.dtype.element_ty), dims < DIM)

@@ -1,0 +1,139 @@
+"""Launches the Triton kernels, and replays decoding steps as CUDA graphs."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from triton import cdiv, next_power_of_2
+
+from lorakeet.kernels.gpu import attention, lora, pointwise, sampling
+from lorakeet.kernels.interface import MAX_SLICES, Draws, Kernels, Slices, Weight
+from lorakeet.kernels.pool import LINE, PagedPool, lines
+from lorakeet.kernels.step import Segments, Step, StepShape
+
+# Sums are split until a launch has about this many programs: a few for each multiprocessor.
+PROGRAMS = 512
+PREFILL_QUERIES = 64
+
+
+class TritonKernels(Kernels):
+    name = "triton"
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(device, dtype)
+        self._lines = 8 // dtype.itemsize  # in a block of adapter weights: 512 bytes of each vector
+        self._graph_memory = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
+
+    def step_shape(self, tokens: int, spans: int, rank: int, group: int, max_tokens: int) -> StepShape:
+        rank = _padded_rank(rank)
+        if tokens > spans:
+            return StepShape(tokens, max(1, PREFILL_QUERIES // group), rank, replayable=False)
+        padded = next_power_of_2(tokens) if tokens <= 16 else cdiv(tokens, 16) * 16
+        return StepShape(min(padded, max_tokens), 1, rank, replayable=True)
+
+    def capture(self, forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        if self.device.type != "cuda":
+            # `forward` holds the step that it was made for, so the interpreter repeats a graph's very launches.
+            return forward
+        graph = torch.cuda.CUDAGraph()
+        # Another thread may be waiting for the previous step's tokens meanwhile.
+        with torch.cuda.graph(graph, pool=self._graph_memory, capture_error_mode="thread_local"):
+            output = forward()
+
+        def replay() -> Tensor:
+            graph.replay()
+            return output
+
+        return replay
+
+    def linear(self, x: Tensor, weight: Weight, slices: Slices, segments: Segments) -> Tensor:
+        y = functional.linear(x, weight.data, weight.bias)
+        if not segments.rank:
+            return y
+        tiles, count, rank = len(segments.tiles), len(slices.widths), _padded_rank(segments.rank)
+        rank_blocks = count * rank // lora.RANK_BLOCK
+        splits = _splits(tiles * rank_blocks, most=min(8, lines(weight.inputs) // self._lines))
+        shrunk = x.new_empty((len(x), count, splits, rank), dtype=torch.float32)
+        shared = _pool_arguments(segments.pool) | {"x": x, "shrunk": shrunk, "tiles": segments.tiles}
+        shared |= {"first_part": slices.first_part, "INPUTS": weight.inputs, "SLICES": count}
+        shared |= {"SPLITS": splits, "MAX_RANK": rank, "LINES": self._lines}
+        self.launch(lora.shrink, (tiles, rank_blocks, splits), **shared)
+        widths = {f"WIDTH{index}": width for index, width in enumerate((*slices.widths, 0, 0)[:MAX_SLICES])}
+        grid = tiles, sum(cdiv(width, self._lines * LINE) for width in slices.widths)
+        self.launch(lora.expand, grid, y=y, ALIGNMENT=math.gcd(16, *slices.widths), num_stages=1, **widths, **shared)
+        return y
+
+    def add_rms_norm(
+        self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float, part: int, segments: Segments
+    ) -> Tensor:
+        y = torch.empty_like(residual)
+        tensors = residual, residual if update is None else update, y, weight
+        sizes = {"WIDTH": len(weight), "LINES": next_power_of_2(lines(len(weight)))}
+        sizes |= {"ADD": update is not None, "ADAPTERS": segments.rank > 0}
+        pool = _pool_arguments(segments.pool)
+        self.launch(pointwise.add_rms_norm, (len(y),), *tensors, eps, segments.slots, part=part, **sizes, **pool)
+        return y
+
+    def swiglu(self, gate_up: Tensor, segments: Segments) -> Tensor:
+        tokens, width = len(gate_up), gate_up.shape[1] // 2
+        y = gate_up.new_empty((tokens, width))
+        self.launch(pointwise.swiglu, (tokens, cdiv(width, 1024)), gate_up, y, WIDTH=width, BLOCK=1024)
+        return y
+
+    def attention(self, qkv: Tensor, cache: Tensor, rope: Tensor, heads: int, step: Step) -> Tensor:
+        tokens, kv_heads, dim = len(qkv), cache.shape[1], cache.shape[-1]
+        sizes = {"HEADS": heads, "DIM": dim, "DIM_BLOCK": max(16, next_power_of_2(dim))}
+        paged = sizes | {"page_table": step.page_table, "row_pages": step.page_table.shape[1], "KV_HEADS": kv_heads}
+        grid = tokens, cdiv(heads + 2 * kv_heads, 16)
+        self.launch(
+            attention.rotate_and_store, grid, qkv, cache, rope, step.rows, step.positions, HEAD_BLOCK=16, **paged
+        )
+
+        decoding = step.shape.query_block == 1
+        splits = _splits(len(step.blocks) * kv_heads, most=16) if decoding else 1
+        y = qkv.new_empty((tokens, heads * dim))
+        parts = y if splits == 1 else qkv.new_empty((tokens, heads, splits, dim), dtype=torch.float32)
+        log_totals = qkv.new_empty((tokens, heads, splits), dtype=torch.float32)
+        queries = max(
+            16, next_power_of_2(heads // kv_heads if decoding else step.shape.query_block * heads // kv_heads)
+        )
+        paged |= {"QUERIES": queries, "KEYS": 128 // self.dtype.itemsize, "SPLITS": splits, "num_stages": 2}
+        self.launch(
+            attention.attend, (len(step.blocks), kv_heads, splits), qkv, cache, parts, log_totals, step.blocks, **paged
+        )
+        if splits > 1:
+            self.launch(attention.join_splits, (tokens, heads), parts, log_totals, y, step.rows, SPLITS=splits, **sizes)
+        return y
+
+    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+        tokens = logits.new_empty(len(logits), dtype=torch.int32)
+        arguments = logits.contiguous(), draws.floats, draws.integers, tokens, logits.shape[1]
+        self.launch(sampling.sample, (len(logits),), *arguments, BLOCK=4096, num_warps=8)
+        return tokens
+
+    def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: object, **keywords: object) -> None:
+        kernel[grid](*arguments, **keywords)
+
+
+def _padded_rank(rank: int) -> int:
+    """Sizes the grid and the scratch space only: programs past an adapter's own rank do nothing."""
+    return rank and max(lora.RANK_BLOCK, next_power_of_2(rank))
+
+
+def _splits(programs: int, most: int) -> int:
+    """A power of two, so that few variants are compiled."""
+    return 1 << max(1, min(most, PROGRAMS // programs)).bit_length() - 1
+
+
+def _pool_arguments(pool: PagedPool) -> dict[str, object]:
+    return {
+        "storage": pool.storage,
+        "page_table": pool.page_table,
+        "directory": pool.directory,
+        "pool_pages": pool.page_table.shape[1],
+        "PARTS": pool.directory.shape[1],
+        "PAGE_SHIFT": pool.page_lines.bit_length() - 1,
+    }

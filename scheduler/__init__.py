@@ -1,0 +1,1 @@
+"""The scheduler process: owns every request, page and adapter. Internal."""

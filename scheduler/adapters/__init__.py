@@ -1,0 +1,1 @@
+"""Adapters by name, from their folders to shared memory."""

@@ -1,0 +1,124 @@
+"""Checks a GenerateRequest, and turns it into the planner's request."""
+
+import math
+import secrets
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from lorakeet.errors import InvalidArgumentError, quoted
+from lorakeet.plan import Sampling
+from lorakeet.protos import inference_pb2 as pb
+from lorakeet.scheduler.adapters.staging import Lease
+from lorakeet.scheduler.policy.request import Request
+from lorakeet.scheduler.text.prompts import check_ids
+
+MAX_LOGPROBS = 256
+MAX_STOPS = 256
+MAX_STOP_LENGTH = 1024
+MAX_BLEND = 16
+RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
+    "temperature": (lambda value: value >= 0, "0 or more"),
+    "top_p": (lambda value: 0 < value <= 1, "above 0 and at most 1"),
+    "top_k": (lambda value: value >= 0, "0 or more"),
+    "min_p": (lambda value: 0 <= value <= 1, "from 0 to 1"),
+    "repetition_penalty": (lambda value: value > 0, "above 0"),
+    "presence_penalty": (math.isfinite, "of either sign"),
+    "frequency_penalty": (math.isfinite, "of either sign"),
+}
+
+
+def sampling_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
+    defaults = {name: generation_config[name] for name in RANGES if generation_config.get(name) is not None}
+    if defaults.get("top_k") == -1:  # Another way to write "all".
+        del defaults["top_k"]
+    _check_ranges(defaults, "generation_config.json's ")
+    return {"temperature": 1.0} | defaults
+
+
+def check_fields(message: pb.GenerateRequest) -> None:
+    """All that needs neither the adapter nor the tokens."""
+    stopping = message.stopping
+    _check_ranges(_given(message.sampling), "sampling.")
+    if any(math.isnan(bias) or bias == math.inf for bias in message.sampling.logit_bias.values()):
+        raise InvalidArgumentError("sampling.logit_bias must not hold NaN or positive infinity")
+    if message.logprobs > MAX_LOGPROBS:
+        raise InvalidArgumentError(f"logprobs is {message.logprobs}, past the limit of {MAX_LOGPROBS} alternatives")
+    if len(stopping.stop) > MAX_STOPS or not all(0 < len(stop) <= MAX_STOP_LENGTH for stop in stopping.stop):
+        raise InvalidArgumentError(
+            f"stopping.stop takes up to {MAX_STOPS} stop strings, none empty or longer than {MAX_STOP_LENGTH} characters"
+        )
+    if stopping.HasField("max_tokens"):
+        if stopping.max_tokens == 0 and not message.prompt_logprobs:
+            raise InvalidArgumentError("stopping.max_tokens is 0, which asks for nothing unless prompt_logprobs is set")
+        if stopping.min_tokens > stopping.max_tokens:
+            raise InvalidArgumentError(
+                f"stopping.min_tokens, {stopping.min_tokens}, is above max_tokens, {stopping.max_tokens}"
+            )
+    if message.blend and message.adapter:
+        raise InvalidArgumentError("give adapter or blend, not both")
+    if len(message.blend) > MAX_BLEND:
+        raise InvalidArgumentError(f"blend has {len(message.blend)} adapters, past the limit of {MAX_BLEND}")
+    for part in message.blend:
+        if not part.name or not abs(part.weight) <= 1e6:
+            raise InvalidArgumentError(
+                f"blend needs a name and a finite weight within 1e6: {quoted(part.name)}, {part.weight}"
+            )
+
+
+def build_request(
+    message: pb.GenerateRequest,
+    prompt: list[int],
+    lease: Lease | None,
+    *,
+    vocab_size: int,
+    eos_ids: frozenset[int],
+    max_context: int,
+    defaults: Mapping[str, Any],
+) -> Request:
+    stopping, given = message.stopping, message.sampling
+    if not prompt:
+        raise InvalidArgumentError("the prompt is empty: it has no tokens")
+    wanted = stopping.max_tokens if stopping.HasField("max_tokens") else max_context
+    if (room := max_context - len(prompt)) < min(1, wanted):
+        raise InvalidArgumentError(
+            f"the prompt is too long: it has {len(prompt)} tokens, and the context holds {max_context}, output included"
+        )
+    check_ids("stopping.stop_token_ids", stopping.stop_token_ids, vocab_size)
+    check_ids("sampling.logit_bias", list(given.logit_bias), vocab_size)
+    stop_ids = set(stopping.stop_token_ids)
+    if not stopping.ignore_eos:
+        stop_ids |= {token for token in eos_ids if 0 <= token < vocab_size}
+    if stopping.min_tokens and len(stop_ids) == vocab_size:
+        raise InvalidArgumentError("stopping.min_tokens cannot be reached, because every token is a stop token")
+    sampling = Sampling(
+        **{**defaults, **_given(given)},
+        seed=given.seed if given.HasField("seed") else secrets.randbits(64),
+        logit_bias=dict(given.logit_bias),
+        min_tokens=stopping.min_tokens,
+        stop_token_ids=frozenset(stop_ids),
+        logprobs=message.logprobs if message.HasField("logprobs") else None,
+    )
+    request = Request(prompt, min(wanted, room), sampling, score_prompt=message.prompt_logprobs)
+    if lease and (start := _activation(prompt, lease.profile.invocation_tokens)) is not None:
+        request.adapter, request.adapter_from = lease.adapter, start
+    return request
+
+
+def _activation(prompt: list[int], invocation: Sequence[int]) -> int | None:
+    """Where the adapter starts: at 0, or for aLoRA at its last invocation, if there is one."""
+    if not invocation:
+        return 0
+    wanted = list(invocation)
+    starts = reversed(range(len(prompt) - len(wanted) + 1))
+    return next((at for at in starts if prompt[at] == wanted[0] and prompt[at : at + len(wanted)] == wanted), None)
+
+
+def _given(sampling: pb.Sampling) -> dict[str, Any]:
+    return {field.name: value for field, value in sampling.ListFields() if field.name in RANGES}
+
+
+def _check_ranges(values: Mapping[str, Any], prefix: str) -> None:
+    for name, value in values.items():
+        allowed, description = RANGES[name]
+        if not (isinstance(value, int | float) and math.isfinite(value) and allowed(value)):
+            raise InvalidArgumentError(f"{prefix}{name} is {value!r}, but must be a finite number, {description}")

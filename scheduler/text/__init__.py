@@ -1,0 +1,1 @@
+"""From prompts to token ids, and from sampled ids back to text."""

@@ -1,0 +1,97 @@
+"""Turns a Prompt message into token ids, off the event loop unless that is quick."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import TypeVar
+from weakref import WeakValueDictionary
+
+from lorakeet.errors import InvalidArgumentError, UnimplementedError, first_line
+from lorakeet.protos import inference_pb2 as pb
+from lorakeet.sandbox import Sandbox, SandboxError, render_chat
+from lorakeet.scheduler.text.tokenizer import Tokenizer
+
+T = TypeVar("T")
+
+MAX_CHARACTERS = 4 << 20
+QUICK_CHARACTERS = 2000
+# What an adapter's template may write: its messages twice over, and this many characters.
+TEMPLATE_ALLOWANCE = 256 << 10
+TEMPLATE_PROCESSES = 4
+
+
+class Prompts:
+    def __init__(self) -> None:
+        self._sandbox = Sandbox()
+        self._template_threads = ThreadPoolExecutor(TEMPLATE_PROCESSES, "template")
+        self._encoding_threads = ThreadPoolExecutor(2, "tokenizer")
+        self._template_turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+
+    async def token_ids(self, prompt: pb.Prompt, tokenizer: Tokenizer, vocab_size: int) -> list[int]:
+        kind = prompt.WhichOneof("input")
+        if prompt.images or any(part.HasField("image") for message in prompt.chat.messages for part in message.parts):
+            raise InvalidArgumentError("the prompt has an image, but this model reads only text")
+        if kind == "embeddings":
+            raise UnimplementedError("prompts given as embeddings are not supported; send text, tokens or a chat")
+        if kind is None:
+            raise InvalidArgumentError("the prompt is empty: give it text, tokens or a chat")
+        if kind == "tokens":
+            check_size(len(prompt.tokens.ids))
+            ids = list(prompt.tokens.ids)
+        else:
+            text = prompt.text if kind == "text" else await self._render(prompt.chat, tokenizer)
+            check_size(len(text))
+            # A template writes the special tokens itself.
+            encode = partial(tokenizer.vocabulary.encode, text, special=kind == "text")
+            ids = await self.off_loop(len(text), encode)
+        check_ids("the prompt", ids, vocab_size)
+        return ids
+
+    async def off_loop(self, size: int, work: Callable[[], T]) -> T:
+        """Small work is done at once, because a thread would cost more."""
+        return work() if size <= QUICK_CHARACTERS else await asyncio.wrap_future(self._encoding_threads.submit(work))
+
+    def close(self) -> None:
+        for threads in (self._template_threads, self._encoding_threads):
+            threads.shutdown(wait=False, cancel_futures=True)
+        self._sandbox.close()
+
+    async def _render(self, chat: pb.Chat, tokenizer: Tokenizer) -> str:
+        if not chat.messages:
+            raise InvalidArgumentError("the prompt is empty: its chat has no messages")
+        if not (template := tokenizer.template):
+            raise InvalidArgumentError("this model has no chat template; send text or tokens")
+        check_size(size := chat.ByteSize())
+        messages = [{"role": m.role, "content": "".join(part.text for part in m.parts)} for m in chat.messages]
+        if not all(message["role"] for message in messages):
+            raise InvalidArgumentError('each message needs a role, such as "user"')
+        if tokenizer.template_is_trusted:
+            render = partial(render_chat, template, messages, tokenizer.special_tokens, MAX_CHARACTERS)
+            try:
+                return await self.off_loop(size, render)
+            except Exception as error:  # A template can raise anything.
+                raise InvalidArgumentError(f"the chat template refused the messages: {first_line(error)}") from error
+
+        job = {"template": template, "messages": messages, "variables": tokenizer.special_tokens}
+        # One call at a time for each template, so that a slow one holds up only its own requests.
+        turn = self._template_turns.setdefault(template, asyncio.Lock())
+        await turn.acquire()
+        call = partial(self._sandbox.call, "render_chat", max_length=2 * size + TEMPLATE_ALLOWANCE, **job)
+        running = asyncio.wrap_future(self._template_threads.submit(call))
+        running.add_done_callback(lambda _: turn.release())
+        try:
+            text: str = await asyncio.shield(running)
+        except SandboxError as error:
+            raise InvalidArgumentError(f"the adapter's chat template failed: {error}") from error
+        return text
+
+
+def check_ids(where: str, ids: Sequence[int], vocab_size: int) -> None:
+    if ids and (largest := max(ids)) >= vocab_size:
+        raise InvalidArgumentError(f"{where} has the token id {largest}, outside the vocabulary of {vocab_size} tokens")
+
+
+def check_size(size: int) -> None:
+    if size > MAX_CHARACTERS:
+        raise InvalidArgumentError(f"the prompt is too long: its size is {size}, past the limit of {MAX_CHARACTERS}")

@@ -1,0 +1,53 @@
+"""Runs `lorakeet` commands as child processes, for benchmarks and tests."""
+
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Self
+
+LORAKEET = [sys.executable, "-P", "-m", "lorakeet"]
+
+
+class Process:
+    def __init__(self, *arguments: object, env: dict[str, str] | None = None) -> None:
+        self._log = tempfile.NamedTemporaryFile(suffix=".log")  # noqa: SIM115  Closed by __exit__.
+        self.started = time.perf_counter()
+        self.process = subprocess.Popen([*LORAKEET, *map(str, arguments)], stdout=self._log, stderr=self._log, env=env)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.process.terminate()
+        try:
+            self.process.wait(20)
+        finally:
+            self.process.kill()
+            self._log.close()
+
+    @property
+    def log(self) -> str:
+        return Path(self._log.name).read_text()
+
+    def wait_for(self, pattern: str, seconds: float = 240) -> re.Match[str]:
+        deadline = time.monotonic() + seconds
+        while True:
+            exited = self.process.poll() is not None
+            if match := re.search(pattern, self.log):
+                return match
+            if exited or time.monotonic() > deadline:
+                self.process.kill()
+                raise RuntimeError(f"the log never matched {pattern!r}:\n{self.log}")
+            time.sleep(0.05)
+
+
+class Server(Process):
+    """`lorakeet serve` on a free loopback port. It is ready when the constructor returns."""
+
+    def __init__(self, model: object, *flags: object, env: dict[str, str] | None = None) -> None:
+        super().__init__("serve", "--model", model, "--listen", "127.0.0.1:0", *flags, env=env)
+        self.address = self.wait_for(r"Serving .* on (\S+)\.\n")[1]
+        self.ready_seconds = time.perf_counter() - self.started

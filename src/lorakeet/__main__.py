@@ -1,0 +1,3 @@
+from lorakeet.cli import main
+
+main(prog_name="lorakeet")

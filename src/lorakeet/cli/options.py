@@ -1,0 +1,84 @@
+"""Options that several commands have."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from lorakeet.config import DTYPES, KERNELS
+from lorakeet.sizes import parse_size
+
+if TYPE_CHECKING:
+    from lorakeet.clients import Client
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+COUNT = click.IntRange(1, 2**31 - 1)
+FOLDER = click.Path(file_okay=False, path_type=Path)
+
+
+def together(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
+    def decorate(command: Command) -> Command:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+def size(flag: str, help_text: str, **settings: Any) -> Callable[[Command], Command]:
+    return click.option(flag, type=parse_size, metavar="SIZE", help=help_text, **settings)
+
+
+def pairs(_: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:
+    parsed = {}
+    for value in values:
+        name, _equals, rest = value.partition("=")
+        if not name or not rest or name in parsed:
+            raise click.BadParameter(f"{value!r} is not {parameter.metavar} with a name of its own")
+        parsed[name] = rest
+    return parsed
+
+
+def _device(_: click.Context, __: click.Parameter, value: str) -> str:
+    if value not in ("auto", "cpu", "cuda") and not (value.startswith("cuda:") and value[5:].isdecimal()):
+        raise click.BadParameter(f"{value!r} is not auto, cpu, cuda or cuda:N")
+    return value
+
+
+model = click.option("--model", required=True, help="A Hugging Face id or a folder.")
+dtype = click.option(
+    "--dtype",
+    type=click.Choice(("auto", *DTYPES)),
+    default="auto",
+    help="Of weights, adapters and the KV cache. auto is the checkpoint's; float32 rounds nothing.",
+)
+device = click.option("--device", default="auto", callback=_device, help="auto, cpu, cuda or cuda:N.")
+kernels = click.option(
+    "--kernels",
+    type=click.Choice(("auto", *KERNELS)),
+    default="auto",
+    help="auto is triton on a GPU and native on a CPU, where triton runs in its interpreter.",
+)
+kv_memory = size("--kv-memory", "The KV cache, such as 512MiB or 2GiB. Default: fitted to the machine.")
+adapter_memory = size("--adapter-memory", "The adapter pool on the device. Default: fitted to the machine.")
+server = click.option("--server", default="127.0.0.1:50051", show_default=True, metavar="HOST:PORT")
+
+
+@contextmanager
+def connect(address: str) -> Iterator["Client"]:
+    import grpc
+
+    from lorakeet.clients import Client, ServerError
+
+    try:
+        with Client(address) as client:
+            yield client
+    except ServerError as error:
+        hint = f" (is `lorakeet serve` ready at {address}?)" if error.code == grpc.StatusCode.UNAVAILABLE else ""
+        raise click.ClickException(f"{error}{hint}") from error
+    except BrokenPipeError:
+        raise  # click ends quietly for this one.
+    except (OSError, ValueError) as error:
+        raise click.ClickException(str(error)) from error

@@ -1,0 +1,127 @@
+"""The files of an adapter's folder: finding them, and reading them without running any code in them."""
+
+import json
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from lorakeet.adapter_files import ALL_FILES, CONFIG, NEW_EMBEDDINGS, WEIGHTS
+from lorakeet.errors import AdapterError, LorakeetError, UnsupportedAdapterError, first_line, quoted
+
+MAX_TEXT_BYTES = 64 << 20
+LFS_POINTER = b"version https://git-lfs"
+
+Files = dict[str, Path]
+
+
+def find_files(folder: Path) -> Files:
+    """The files that affect the adapter's output, by name."""
+    if not folder.is_dir():
+        raise AdapterError(f"{folder} is not a folder")
+    entries = {entry.name: entry for entry in folder.iterdir()}
+    present = {name: entries[name] for name in ALL_FILES if name in entries}
+    weights, embeddings = ([name for name in group if name in present] for group in (WEIGHTS, NEW_EMBEDDINGS))
+    if CONFIG not in present or not weights:
+        if checkpoints := sorted(name for name in entries if name.startswith("checkpoint-")):
+            raise AdapterError(f"its folder holds no adapter, only checkpoints; choose one of {quoted(checkpoints)}")
+        raise AdapterError(f"it has no {CONFIG}" if weights else f"it has no weights file: one of {', '.join(WEIGHTS)}")
+    files = {name: path for name, path in present.items() if name not in weights[1:] + embeddings[1:]}
+    for name, path in files.items():
+        if not path.is_file():
+            raise AdapterError(f"{name} is not a regular file")
+    return files
+
+
+def read_text(files: Files, name: str) -> str:
+    """Decodes UTF-8, -16 or -32, with or without a byte-order mark, as editors on any platform save it."""
+    path = files[name]
+    if (size := path.stat().st_size) > MAX_TEXT_BYTES:
+        raise AdapterError(f"{name} has {size} bytes, past the limit of {MAX_TEXT_BYTES}")
+    data = path.read_bytes()
+    _refuse_placeholder(name, data)
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        raise AdapterError(f"{name} is not UTF-8 text ({error}); save it as UTF-8") from error
+    return text.replace("\r\n", "\n")
+
+
+def parse_json(name: str, text: str) -> dict[str, Any]:
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        fields = dict(pairs)
+        for key, value in pairs if len(fields) < len(pairs) else ():
+            if fields[key] != value:
+                raise ValueError(f"{quoted(key)} is given twice, with different values")
+        return fields
+
+    try:
+        fields = json.loads(text, object_pairs_hook=without_repeats)
+    except (ValueError, RecursionError) as error:
+        raise AdapterError(f"{name} is not valid JSON: {first_line(error)}") from error
+    if not isinstance(fields, dict):
+        raise AdapterError(f"{name} must hold a JSON object")
+    return fields
+
+
+def read_tensors(files: Files, group: tuple[str, ...]) -> dict[str, Tensor]:
+    """Those of the group's file, or none if it has no file."""
+    name = next((name for name in group if name in files), None)
+    if name is None:
+        return {}
+    with files[name].open("rb") as file:
+        _refuse_placeholder(name, file.read(100))
+    readers: dict[str, Callable[[Path], Any]] = {".safetensors": _read_safetensors, ".tensors": _read_tensorizer}
+    try:
+        tensors = readers.get(Path(name).suffix, _read_pickle)(files[name])
+    except LorakeetError:
+        raise
+    except Exception as error:  # Each library has failures of its own, and a damaged pickle can raise anything.
+        raise AdapterError(f"{name} is truncated or damaged: {first_line(error)}") from error
+    if not isinstance(tensors, dict) or not all(
+        isinstance(key, str) and isinstance(value, Tensor) for key, value in tensors.items()
+    ):
+        raise AdapterError(f"{name} must hold only named tensors")
+    return tensors
+
+
+def _refuse_placeholder(name: str, start: bytes) -> None:
+    if start.removeprefix(b"\xef\xbb\xbf").startswith(LFS_POINTER):
+        raise AdapterError(f"{name} is a Git LFS pointer, not the file itself; run `git lfs pull`")
+    if not start:
+        raise AdapterError(f"{name} is empty or truncated")
+
+
+def _read_safetensors(path: Path) -> dict[str, Tensor]:
+    # Not mapped: a trainer that rewrites the file meanwhile would kill this process with SIGBUS.
+    with safe_open(path, "pt", backend="pread") as file:
+        return {key: file.get_tensor(key) for key in file.offset_keys()}
+
+
+def _read_pickle(path: Path) -> Any:
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            if sum(entry.file_size for entry in archive.infolist()) > 4 * path.stat().st_size:
+                raise AdapterError(f"{path.name} is compressed, which torch.save never does; save it again")
+    try:
+        with path.open("rb") as file:
+            return torch.load(file, map_location="cpu", weights_only=True)
+    except Exception as error:
+        if "weights_only" not in str(error):
+            raise
+        raise AdapterError(
+            f"{path.name} is damaged, or is a pickle that holds code, which is never run; save it as safetensors"
+        ) from error
+
+
+def _read_tensorizer(path: Path) -> dict[str, Tensor]:
+    try:
+        from tensorizer import TensorDeserializer
+    except ImportError as error:
+        raise UnsupportedAdapterError(f"reading {path.name} needs the extra lorakeet[tensorizer]") from error
+    with path.open("rb") as file, TensorDeserializer(file, device="cpu", num_readers=1) as tensors:
+        return {key: tensor.detach().clone() for key, tensor in tensors.items()}

@@ -1,0 +1,75 @@
+"""Plans and results to protobuf and back, and the gRPC options of the link that carries them."""
+
+from dataclasses import fields
+from itertools import chain, islice
+from typing import Any
+
+from lorakeet.plan import AdapterImage, Admission, Capacity, Chunk, Handle, Install, Plan, Result, Sampling, Score
+from lorakeet.protos import executor_pb2 as pb
+
+LINK_OPTIONS = (
+    ("grpc.max_send_message_length", -1),
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.enable_http_proxy", 0),
+)
+HANDLES = ("weights", "directory", "embedding_rows", "head_rows")
+
+
+def encode_plan(plan: Plan) -> pb.Plan:
+    message = pb.Plan(epoch=plan.epoch, step=plan.step)
+    message.page_writes.extend(chain.from_iterable(plan.page_writes))
+    message.chunks.extend(chain.from_iterable(plan.chunks))
+    for install in plan.installs:
+        handles: dict[str, Any] = {name: vars(getattr(install.image, name)) for name in HANDLES}
+        message.installs.add(slot=install.slot, pages=install.pages, vocab_size=install.image.vocab_size, **handles)
+    for admission in plan.admissions:
+        sampling = vars(admission.sampling) | {"stop_token_ids": list(admission.sampling.stop_token_ids)}
+        message.admissions.add(**vars(admission) | {"sampling": sampling})
+    return message
+
+
+def decode_plan(message: pb.Plan) -> Plan:
+    writes, chunks = iter(message.page_writes), iter(message.chunks)
+    return Plan(
+        message.epoch,
+        message.step,
+        [_decode_install(install) for install in message.installs],
+        [Admission(a.row, list(a.tokens), a.prompt_length, _decode_sampling(a.sampling)) for a in message.admissions],
+        list(zip(writes, writes, writes, strict=True)),
+        list(map(Chunk._make, zip(*[chunks] * len(Chunk._fields), strict=True))),
+    )
+
+
+def encode_result(result: Result) -> pb.Result:
+    message = pb.Result(epoch=result.epoch, step=result.step, token_counts=map(len, result.tokens))
+    message.idle_seconds, message.busy_seconds = result.idle_seconds, result.busy_seconds
+    message.tokens.extend(chain.from_iterable(result.tokens))
+    for chunk, scores in result.scores.items():
+        for score in scores:
+            message.scores.add(chunk=chunk, **score._asdict())
+    return message
+
+
+def decode_result(message: pb.Result) -> Result:
+    flat = iter(message.tokens)
+    tokens = [list(islice(flat, count)) for count in message.token_counts]
+    scores: dict[int, list[Score]] = {}
+    for score in message.scores:
+        scores.setdefault(score.chunk, []).append(Score(score.logprob, score.top_ids, score.top_logprobs))
+    return Result(message.epoch, message.step, tokens, scores, message.idle_seconds, message.busy_seconds)
+
+
+def decode_capacity(message: pb.Capacity) -> Capacity:
+    return Capacity(**{field.name: getattr(message, field.name) for field in fields(Capacity)})
+
+
+def _decode_install(message: pb.Install) -> Install:
+    handles = (Handle(h.offset, h.dtype, tuple(h.shape)) for h in (getattr(message, name) for name in HANDLES))
+    return Install(message.slot, list(message.pages), AdapterImage(message.vocab_size, *handles))
+
+
+def _decode_sampling(message: pb.Sampling) -> Sampling:
+    values = {field.name: getattr(message, field.name) for field in fields(Sampling)}
+    values["logit_bias"], values["stop_token_ids"] = dict(message.logit_bias), frozenset(message.stop_token_ids)
+    values["logprobs"] = message.logprobs if message.HasField("logprobs") else None
+    return Sampling(**values)
