@@ -5,8 +5,8 @@ from collections.abc import AsyncIterator
 from itertools import islice
 from pathlib import Path
 
-from lorakeet.errors import InvalidArgumentError, ResourceExhaustedError, quoted
 from lorakeet.adapter_files import ALL_FILES
+from lorakeet.errors import InvalidArgumentError, ResourceExhaustedError, quoted
 from lorakeet.protos import inference_pb2 as pb
 from lorakeet.scheduler.adapters.registry import Registry, check_name, uninterrupted
 from lorakeet.scheduler.adapters.staging import Staging

@@ -167,7 +167,7 @@ def _add_replacements(contents: Contents, found: Found, config: AdapterConfig, s
 
 def _is_saved(path: str, modules_to_save: list[str]) -> bool:
     """Whether the module, or one that contains it, is named."""
-    return any(name and f"{name}." in f"{path}." for name in modules_to_save)
+    return any(f".{name}." in f".{path}." for name in modules_to_save)
 
 
 def _check_replacement(key: Key, tensor: Tensor, parts: list[Module]) -> None:

@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/installed
+
+.PHONY: demo test lint stubs bench gpu-check
+
+$(INSTALLED): pyproject.toml setup.py constraints.txt $(wildcard kernels/cpu/native/*)
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+demo: $(INSTALLED)
+	$(BIN)/lorakeet demo
+
+test: $(INSTALLED)
+	$(BIN)/pytest $(ARGS)
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	PYTHON=$(PYTHON) scripts/generate_stubs.sh --check
+
+stubs:
+	PYTHON=$(PYTHON) scripts/generate_stubs.sh
+
+bench: $(INSTALLED)
+	$(BIN)/python -m scripts.bench.workloads $(ARGS)
+
+# Installs nothing, so that it runs without a network on whatever torch and Triton the machine has.
+gpu-check:
+	PYTHONPATH=$(CURDIR)/src $(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON)) -m scripts.gpu_check $(ARGS)

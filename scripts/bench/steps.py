@@ -1,0 +1,58 @@
+"""An executor in this process, driven by hand-made plans: for timing single steps, and for tests."""
+
+import time
+from pathlib import Path
+
+from lorakeet.checkpoint import Checkpoint, torch_dtype
+from lorakeet.executor.caches import Wishes
+from lorakeet.executor.process import load_runner
+from lorakeet.lora.files import find_files
+from lorakeet.lora.model import read_contents
+from lorakeet.lora.packing import pack
+from lorakeet.plan import AdapterImage, Admission, Chunk, Install, Plan, Sampling
+from lorakeet.shared_memory import SharedMemory
+from lorakeet.spec import ModelSpec
+
+
+class LocalExecutor:
+    def __init__(self, spec: ModelSpec, kernels: str, device: str, dtype: str, wishes: Wishes) -> None:
+        self._spec, self._dtype, self._memory = spec, torch_dtype(dtype), SharedMemory()
+        self.runner = load_runner(spec, kernels, device, dtype, wishes, self._memory.path)
+        self._slots = self._pages = 0
+
+    def install(self, folder: Path) -> int:
+        """Returns the adapter's slot."""
+        packed = pack(read_contents(find_files(folder), self._spec), self._spec, Checkpoint(self._spec), self._dtype)
+        region, handles = self._memory.write(packed.tensors)
+        pages = range(self._pages, self._pages - (-packed.weights.nbytes // self.runner.capacity.adapter_page_bytes))
+        self._slots, self._pages = self._slots + 1, pages.stop
+        self.runner.execute(
+            Plan(0, 0, [Install(self._slots, pages, AdapterImage(packed.vocab_size, *handles))])
+        ).result()
+        self._memory.free(region)
+        return self._slots
+
+    def step_plan(self, slots: list[int], start: int, count: int) -> Plan:
+        """Admits a row for each slot, and returns a plan that runs `count` of its tokens from `start`."""
+        row_pages = -(-(start + count) // self.runner.capacity.kv_page_tokens)
+        setup = Plan(0, 0)
+        for row in range(len(slots)):
+            setup.admissions.append(
+                Admission(row, [row + at % 200 for at in range(start + count)], start + count, Sampling())
+            )
+            setup.page_writes += [(row, index, row * row_pages + index) for index in range(row_pages)]
+        self.runner.execute(setup)
+        budget = self.runner.capacity.max_batch_tokens
+        for row, slot in enumerate(slots):
+            for at in range(0, start, budget):
+                self.runner.execute(Plan(0, 0, chunks=[Chunk(slot, row, at, min(budget, start - at), 0, 0)]))
+        return Plan(0, 0, chunks=[Chunk(slot, row, start, count, 0, 1) for row, slot in enumerate(slots)])
+
+    def seconds(self, plan: Plan, repeats: int) -> float:
+        """For one step, with the steps back to back as two plans in flight keep them."""
+        self.runner.execute(plan).result()
+        started = time.perf_counter()
+        for _ in range(repeats):
+            outcome = self.runner.execute(plan)
+        outcome.result()
+        return (time.perf_counter() - started) / repeats

@@ -1,0 +1,42 @@
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Before PEFT, which imports Triton.
+
+from scripts.server import Server
+from tests.support import tiny
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tied(tmp_path_factory):
+    return tiny.save_model(tmp_path_factory.mktemp("tied"), tie_word_embeddings=True)
+
+
+@pytest.fixture(scope="session")
+def untied(tmp_path_factory):
+    return tiny.save_model(tmp_path_factory.mktemp("untied"), attention_bias=True, mlp_bias=True)
+
+
+@pytest.fixture(scope="session")
+def plain_adapters(tied, tmp_path_factory):
+    """A folder of adapters for the tied model, at several ranks and targets."""
+    root = tmp_path_factory.mktemp("plain")
+    tiny.save_adapter(tied, root / "r4", seed=1, r=4)
+    tiny.save_adapter(tied, root / "r17", seed=2, r=17, lora_alpha=10)
+    tiny.save_adapter(tied, root / "qv", seed=3, r=1, target_modules=["q_proj", "v_proj"])
+    tiny.save_adapter(tied, root / "r4b", seed=4, r=4)
+    return root
+
+
+@pytest.fixture(scope="session")
+def server(tied, plain_adapters):
+    """Shared by tests that leave its adapters as they are."""
+    with Server(tied, "--adapter-dir", plain_adapters, "--max-batch-tokens", 48) as running:
+        yield running

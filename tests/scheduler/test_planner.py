@@ -1,0 +1,191 @@
+"""The planner against a fake executor that keeps real page contents, so any misuse of memory changes a token."""
+
+import random
+from collections import Counter, deque
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from lorakeet.plan import Capacity, Result, Sampling, Score
+from lorakeet.scheduler.policy.planner import Planner
+from lorakeet.scheduler.policy.request import Adapter, End, Request
+
+PAGE, VOCAB, STOP = 4, 12, 0
+
+
+def next_token(history):
+    """`history` holds a (token, adapter number) for each position."""
+    return hash(tuple(history)) % VOCAB
+
+
+def adapter(number, pages):
+    return Adapter(f"digest{number}", 10 * pages - 3, image=number)
+
+
+class FakeExecutor:
+    def __init__(self, capacity):
+        self.capacity = capacity
+        self.tokens, self.page_table, self.kv, self.slots, self.pool = {}, {}, {}, {}, {}
+
+    def run(self, plan):
+        for install in plan.installs:
+            assert 1 <= install.slot <= self.capacity.adapter_slots
+            assert max(install.pages) < self.capacity.adapter_pages
+            self.slots[install.slot] = install
+            self.pool |= dict.fromkeys(install.pages, install.image)
+        for admission in plan.admissions:
+            assert admission.row < self.capacity.rows
+            self.tokens[admission.row] = list(admission.tokens)
+        for row, index, page in plan.page_writes:
+            assert page < self.capacity.kv_pages
+            self.page_table[row, index] = page
+        assert sum(chunk.count for chunk in plan.chunks) <= self.capacity.max_batch_tokens
+        assert [chunk.slot for chunk in plan.chunks] == sorted(chunk.slot for chunk in plan.chunks)
+        for chunk in plan.chunks:
+            assert chunk.count > 0
+            (number,) = {self.pool[page] for page in self.slots[chunk.slot].pages} if chunk.slot else {0}
+            for position in range(chunk.start, chunk.start + chunk.count):
+                self.kv[self.place(chunk.row, position)] = self.tokens[chunk.row][position], number
+        result = Result(plan.epoch, plan.step, [], {})
+        for index, chunk in enumerate(plan.chunks):
+            history = [self.kv[self.place(chunk.row, position)] for position in range(chunk.start + chunk.count)]
+            result.tokens.append([next_token(history)] * chunk.samples)
+            result.scores[index] = [Score(chunk.start + at, (), ()) for at in range(chunk.scored)]
+            self.tokens[chunk.row][len(history) : len(history) + chunk.samples] = result.tokens[-1]
+        return result
+
+    def place(self, row, position):
+        return self.page_table[row, position // PAGE], position % PAGE
+
+
+class Simulation:
+    def __init__(self, capacity, depth=2):
+        self.planner, self.executor, self.depth = Planner(capacity), FakeExecutor(capacity), depth
+        self.results, self.ends, self.output, self.scored = deque(), Counter(), {}, {}
+
+    def add(self, request):
+        self.planner.add(request)
+        self.output[request], self.scored[request] = [], []
+        return request
+
+    def step(self):
+        while len(self.results) < self.depth and (flight := self.planner.plan()):
+            assert not any(request.lockstep and request.unsampled > 1 for _, request in flight.work)
+            self.results.append(self.executor.run(flight.plan))
+        self.ends.update(self.planner.turned_away)
+        self.planner.turned_away.clear()
+        for progress in self.planner.apply(self.results.popleft()) if self.results else ():
+            assert not self.ends[progress.request]
+            self.output[progress.request] += progress.tokens
+            self.scored[progress.request] += [score.logprob for score in progress.prompt_scores]
+            self.ends[progress.request] += progress.end is not None
+        self.planner.check()
+
+    def finish(self):
+        for _ in range(20_000):
+            if not (self.results or self.planner.running or len(self.planner.waiting)):
+                return
+            self.step()
+        raise AssertionError("the planner is stuck")
+
+
+def alone(request):
+    """What the request would give with the executor to itself."""
+    tokens, number = request.tokens[: request.prompt_length], request.adapter.image if request.adapter else 0
+    while len(tokens) < request.prompt_length + request.max_tokens:
+        tokens.append(next_token([(token, number * (at >= request.adapter_from)) for at, token in enumerate(tokens)]))
+        if tokens[-1] in request.sampling.stop_token_ids:
+            break
+    return tokens[request.prompt_length :]
+
+
+def random_request(rng, context, adapters):
+    # Few distinct prompts, so that prefixes are shared.
+    prompt = [rng.choice([1] * 12 + [2]) for _ in range(rng.randint(1, context - 1))]
+    max_tokens = rng.randint(0, context - len(prompt))
+    sampling = Sampling(stop_token_ids=frozenset([STOP][: rng.randint(0, 1)]))
+    request = Request(prompt, max_tokens, sampling, rng.choice([None, *adapters]), lockstep=rng.random() < 0.2)
+    request.score_prompt = not max_tokens or rng.random() < 0.2
+    request.adapter_from = rng.randrange(len(prompt)) if request.adapter and rng.random() < 0.3 else 0
+    return request
+
+
+@settings(max_examples=400)
+@given(
+    seed=st.integers(0, 2**32),
+    rows=st.integers(1, 6),
+    budget=st.integers(1, 40),
+    kv_pages=st.integers(1, 16),
+    slots=st.integers(1, 4),
+    pool_pages=st.integers(1, 8),
+    depth=st.integers(1, 2),
+)
+def test_memory_adds_up_and_every_request_ends_once(seed, rows, budget, kv_pages, slots, pool_pages, depth):
+    rng, context = random.Random(seed), min(40, kv_pages * PAGE)
+    world = Simulation(Capacity(rows, context, budget, kv_pages, PAGE, slots, pool_pages, 10), depth)
+    planner, adapters = world.planner, [adapter(number, rng.randint(1, pool_pages)) for number in range(1, 6)]
+    for _ in range(80):
+        if (roll := rng.random()) < 0.3:
+            world.add(random_request(rng, context, adapters))
+        elif roll < 0.36 and (live := [request for request in world.output if request.end is None]):
+            planner.end(victim := rng.choice(live), End.CANCELLED)
+            world.ends[victim] += 1
+        elif roll < 0.38 and planner.lora.can_ever_hold(chosen := rng.choice(adapters)):
+            planner.lora.pin(chosen)
+        elif roll < 0.44:
+            planner.lora.unpin(rng.choice(adapters).digest)
+        world.step()
+    world.finish()
+
+    assert planner.pages.available == kv_pages
+    assert not planner.lora.in_use()
+    for request, output in world.output.items():
+        assert world.ends[request] == 1
+        if request.end in (End.CANCELLED, End.NO_ROOM):
+            assert output == alone(request)[: len(output)]
+        else:
+            assert output == alone(request)
+            assert world.scored[request] == list(range(request.prompt_length - 1) if request.score_prompt else ())
+
+
+def capacity(**changes):
+    sizes = {"rows": 8, "max_context": 64, "max_batch_tokens": 64, "kv_pages": 100, "kv_page_tokens": PAGE}
+    return Capacity(**sizes | {"adapter_slots": 8, "adapter_pages": 2, "adapter_page_bytes": 10} | changes)
+
+
+def test_a_cold_adapter_is_not_starved_and_others_pass_it_meanwhile():
+    world, hot, cold = Simulation(capacity()), [adapter(1, 1), adapter(2, 1)], adapter(3, 1)
+    for resident in hot:
+        world.add(Request([1], 10, Sampling(), resident))
+    world.step()
+    waiting, base = world.add(Request([1], 1, Sampling(), cold)), world.add(Request([1], 1, Sampling()))
+    for step in range(16):
+        world.add(Request([1], 5, Sampling(), hot[step % 2]))
+        world.step()
+        if step == 3:
+            assert (base.end, waiting.end) == (End.LENGTH, None)
+    assert waiting.end is End.LENGTH
+
+
+def test_an_adapter_in_the_middle_of_a_chunked_prefill_is_not_evicted():
+    world = Simulation(capacity(max_batch_tokens=3, adapter_pages=1))
+    long, other = (world.add(Request([number] * 31, 2, Sampling(), adapter(number, 1))) for number in (1, 2))
+    world.finish()
+    assert (world.output[long], world.output[other]) == (alone(long), alone(other))
+
+
+def test_the_newest_request_is_preempted_and_loses_no_token():
+    world = Simulation(capacity(kv_pages=8, max_context=32))
+    requests = [world.add(Request([number], 30, Sampling())) for number in (1, 2, 3)]
+    world.finish()
+    assert world.planner.preemptions > 0
+    assert [world.output[request] for request in requests] == [alone(request) for request in requests]
+
+
+def test_prefixes_are_shared_within_an_adapter_only():
+    world = Simulation(capacity())
+    requests = [
+        world.add(Request([5] * 13, 1, Sampling(), which)) for which in (None, adapter(1, 1), adapter(2, 1)) * 2
+    ]
+    world.finish()
+    assert [request.cached_tokens for request in requests] == [0, 0, 0, 12, 12, 12]
