@@ -37,7 +37,7 @@ class AdapterPool:
         )
         self._spec, self._device = spec, kernels.device
         self._residents: dict[int, Resident] = {}
-        self._copy_stream = torch.cuda.Stream() if self._device.type == "cuda" else None  # type: ignore[no-untyped-call]
+        self._copy_stream = torch.cuda.Stream() if self._device.type == "cuda" else None
 
     def __getitem__(self, slot: int) -> Resident:
         return self._residents[slot]

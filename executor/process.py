@@ -77,8 +77,9 @@ def _start(config: ExecutorConfig, settings: pb.Settings) -> tuple[Runner, pb.Ca
     sizes = config.kv_memory or settings.kv_memory, config.adapter_memory or settings.adapter_memory
     wishes = Wishes(settings.max_context, settings.max_batch_tokens, *sizes)
     runner = load_runner(spec, config.kernels, device, dtype, wishes, settings.shared_memory)
-    identity = {"fingerprint": spec.fingerprint(dtype), "host": socket.gethostname(), "pid": os.getpid()}
-    return runner, pb.Capacity(**vars(runner.capacity) | identity | {"device": device, "kernels": runner.kernels.name})
+    report = pb.Capacity(**vars(runner.capacity), fingerprint=spec.fingerprint(dtype), kernels=runner.kernels.name)
+    report.host, report.pid, report.device = socket.gethostname(), os.getpid(), device
+    return runner, report
 
 
 def _answer(outcome: Outcome, idle_seconds: float, busy_seconds: float) -> pb.AttachRequest:

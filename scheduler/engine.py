@@ -121,7 +121,7 @@ class Engine:
             beside = f", of which pins leave {exact_size(room)}" if room < lora.tier.capacity else ""
             raise ResourceExhaustedError(
                 f"the adapter has {exact_size(size)} and takes {exact_size(needed)} in pages, but the pool has "
-                f"{exact_size(lora.tier.capacity)}{beside}; raise --adapter-memory{' or unpin others' if beside else ''}"
+                f"{exact_size(lora.tier.capacity)}{beside}; {'unpin some, or ' * bool(beside)}raise --adapter-memory"
             )
 
     def pin(self, adapter: Adapter) -> None:

@@ -51,7 +51,7 @@ class PublicServer:
         except ImportError as error:  # Only when run from a source tree, without its dependencies installed.
             log.warning("There are no health and reflection services: %s", error)
         else:
-            self._health = health.aio.HealthServicer()  # type: ignore[attr-defined]
+            self._health = health.aio.HealthServicer()
             health_pb2_grpc.add_HealthServicer_to_server(self._health, self.server)
             names = (*SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME)
             reflection.enable_server_reflection(names, self.server)

@@ -57,12 +57,12 @@ async def run_jobs(
     concurrency: int,
     *,
     duration: float = math.inf,
-    timeout: float | None = None,
+    deadline: float | None = None,
     on_done: Callable[[], object] = lambda: None,
 ) -> tuple[list[Outcome], float]:
     """Jobs with times are sent at those times; otherwise `concurrency` run at once. Also returns the wall time."""
     outcomes: list[Outcome] = []
-    async with AsyncClient(address, timeout=timeout) as client:
+    async with AsyncClient(address, timeout=deadline) as client:
         await client.server_info()
         started = time.perf_counter()
 
@@ -222,7 +222,7 @@ def main(
         )
 
     with tqdm(total=len(jobs), unit="request", leave=False) as bar:
-        limits = {"duration": flags["duration"], "timeout": flags["timeout"], "on_done": bar.update}
+        limits = {"duration": flags["duration"], "deadline": flags["timeout"], "on_done": bar.update}
         outcomes, seconds = uvloop.run(run_jobs(server, jobs, flags["concurrency"], **limits))
     by_adapter: dict[str, list[Outcome]] = {}
     for outcome in outcomes:

@@ -62,11 +62,12 @@ class NativeKernels(Kernels):
             output = forward()
         finally:
             self._recording, self._workspace = None, shared
-        pairs = [(ctypes.cast(self._library[name], c_void_p), ctypes.addressof(call)) for name, call in recorded]
-        tape = (c_void_p * 2 * len(pairs))(*pairs)
+        tape = (c_void_p * (2 * len(recorded)))()
+        tape[0::2] = [ctypes.cast(self._library[name], c_void_p) for name, _ in recorded]
+        tape[1::2] = [ctypes.addressof(call) for _, call in recorded]
 
-        def replay(_owners: object = (forward, recorded, private)) -> Tensor:
-            self._library.replay(tape, c_int64(len(tape)))
+        def replay(_owners: object = (forward, private)) -> Tensor:
+            self._library.replay(tape, c_int64(len(recorded)))
             return output
 
         return replay

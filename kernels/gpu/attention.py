@@ -12,19 +12,19 @@ LOWEST = tl.constexpr(-1e30)
 
 @triton.jit
 def rotate_and_store(
-    qkv,
-    cache,
-    rope,
-    rows,
-    positions,
-    page_table,
-    row_pages,
+    qkv: tl.tensor,
+    cache: tl.tensor,
+    rope: tl.tensor,
+    rows: tl.tensor,
+    positions: tl.tensor,
+    page_table: tl.tensor,
+    row_pages: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     HEAD_BLOCK: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
-):
+) -> None:
     """Grid: tokens, blocks of q, k and v heads. Queries are rotated in place."""
     token = tl.program_id(0).to(tl.int64)
     row, position = tl.load(rows + token), tl.load(positions + token)
@@ -53,13 +53,13 @@ def rotate_and_store(
 
 @triton.jit
 def attend(
-    qkv,
-    cache,
-    y,  # [tokens, HEADS, SPLITS, DIM]
-    log_totals,  # [tokens, HEADS, SPLITS] float32, to base 2; used when SPLITS > 1
-    blocks,
-    page_table,
-    row_pages,
+    qkv: tl.tensor,
+    cache: tl.tensor,
+    y: tl.tensor,  # [tokens, HEADS, SPLITS, DIM]
+    log_totals: tl.tensor,  # [tokens, HEADS, SPLITS] float32, to base 2; used when SPLITS > 1
+    blocks: tl.tensor,
+    page_table: tl.tensor,
+    row_pages: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
@@ -67,7 +67,7 @@ def attend(
     QUERIES: tl.constexpr,  # covers a block's tokens times the query heads of one KV head
     KEYS: tl.constexpr,
     SPLITS: tl.constexpr,
-):
+) -> None:
     """Grid: blocks of queries, KV heads, splits of the context. The softmax is kept up as keys go by."""
     block, kv_head, split = blocks + tl.program_id(0) * 4, tl.program_id(1), tl.program_id(2)
     count, position = tl.load(block + 1), tl.load(block + 3)
@@ -107,15 +107,15 @@ def attend(
 
 @triton.jit
 def join_splits(
-    parts,
-    log_totals,
-    y,
-    rows,
+    parts: tl.tensor,
+    log_totals: tl.tensor,
+    y: tl.tensor,
+    rows: tl.tensor,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
     SPLITS: tl.constexpr,
-):
+) -> None:
     """Grid: tokens, heads."""
     if tl.load(rows + tl.program_id(0)) >= 0:
         out = tl.program_id(0).to(tl.int64) * HEADS + tl.program_id(1)

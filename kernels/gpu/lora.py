@@ -16,11 +16,21 @@ RANK, SCALE, A, B, DENSE, GAIN, SHIFT, _ = (tl.constexpr(int(field)) for field i
 
 
 @triton.jit
-def load_vectors(storage, pages, address, vectors, wanted, first_line, STRIDE, LINES, PAGE_SHIFT):
-    """[len(vectors), LINES * LINE] of the matrix at `address`, whose vectors are STRIDE lines long."""
+def load_vectors(
+    storage: tl.tensor,
+    pages: tl.tensor,
+    address: tl.tensor,
+    vectors: tl.tensor,
+    wanted: tl.tensor,
+    first_line: tl.tensor,
+    stride: tl.tensor,
+    LINES: tl.constexpr,
+    PAGE_SHIFT: tl.constexpr,
+) -> tl.tensor:
+    """[len(vectors), LINES * LINE] of the matrix at `address`, whose vectors are stride lines long."""
     line = first_line + tl.arange(0, LINES)
-    at = address + vectors[:, None] * STRIDE + line[None, :]
-    mask = wanted[:, None] & (line[None, :] < STRIDE)
+    at = address + vectors[:, None] * stride + line[None, :]
+    mask = wanted[:, None] & (line[None, :] < stride)
     page = tl.load(pages + (at >> PAGE_SHIFT), mask, other=0).to(tl.int64)
     start = ((page << PAGE_SHIFT) + (at & ((1 << PAGE_SHIFT) - 1))) * LINE
     values = tl.load(storage + start[:, :, None] + tl.arange(0, LINE)[None, None, :], mask[:, :, None], other=0.0)
@@ -28,15 +38,36 @@ def load_vectors(storage, pages, address, vectors, wanted, first_line, STRIDE, L
 
 
 @triton.jit
-def load_vector(storage, pages, address, first_line, STRIDE, LINES, PAGE_SHIFT):
+def load_vector(
+    storage: tl.tensor,
+    pages: tl.tensor,
+    address: tl.tensor,
+    first_line: tl.tensor,
+    stride: tl.tensor,
+    LINES: tl.constexpr,
+    PAGE_SHIFT: tl.constexpr,
+) -> tl.tensor:
     """[1, LINES * LINE] in float32, or zeros if the address is 0."""
     only = tl.arange(0, 1)
-    values = load_vectors(storage, pages, address, only, only + address > 0, first_line, STRIDE, LINES, PAGE_SHIFT)
+    values = load_vectors(storage, pages, address, only, only + address > 0, first_line, stride, LINES, PAGE_SHIFT)
     return values.to(tl.float32)
 
 
 @triton.jit
-def project(x_rows, live, storage, pages, address, vectors, wanted, begin, end, INPUTS, LINES, PAGE_SHIFT):
+def project(
+    x_rows: tl.tensor,
+    live: tl.tensor,
+    storage: tl.tensor,
+    pages: tl.tensor,
+    address: tl.tensor,
+    vectors: tl.tensor,
+    wanted: tl.tensor,
+    begin: tl.tensor,
+    end: tl.tensor,
+    INPUTS: tl.constexpr,
+    LINES: tl.constexpr,
+    PAGE_SHIFT: tl.constexpr,
+) -> tl.tensor:
     """[TILE, len(vectors)]: x times the chosen vectors, summed over lines [begin, end)."""
     total = tl.zeros((TILE, vectors.shape[0]), tl.float32)
     for line in range(begin, end, LINES):
@@ -49,14 +80,14 @@ def project(x_rows, live, storage, pages, address, vectors, wanted, begin, end, 
 
 @triton.jit(do_not_specialize=["first_part"])
 def shrink(
-    x,  # [tokens, INPUTS]
-    shrunk,  # [tokens, SLICES, SPLITS, MAX_RANK] float32
-    tiles,
-    storage,
-    page_table,
-    directory,
-    first_part,
-    pool_pages,
+    x: tl.tensor,  # [tokens, INPUTS]
+    shrunk: tl.tensor,  # [tokens, SLICES, SPLITS, MAX_RANK] float32
+    tiles: tl.tensor,
+    storage: tl.tensor,
+    page_table: tl.tensor,
+    directory: tl.tensor,
+    first_part: tl.tensor,
+    pool_pages: tl.tensor,
     PARTS: tl.constexpr,
     PAGE_SHIFT: tl.constexpr,
     INPUTS: tl.constexpr,
@@ -64,7 +95,7 @@ def shrink(
     SPLITS: tl.constexpr,
     MAX_RANK: tl.constexpr,
     LINES: tl.constexpr,
-):
+) -> None:
     """Grid: tiles, slices * blocks of ranks, splits of the sum. Expand adds the splits up, so no atomics."""
     tile = tiles + tl.program_id(0) * 3
     count, slot = tl.load(tile + 1), tl.load(tile + 2)
@@ -86,15 +117,15 @@ def shrink(
 
 @triton.jit(do_not_specialize=["first_part"])
 def expand(
-    x,
-    shrunk,
-    y,  # [tokens, WIDTH0 + WIDTH1 + WIDTH2], holding the base product
-    tiles,
-    storage,
-    page_table,
-    directory,
-    first_part,
-    pool_pages,
+    x: tl.tensor,
+    shrunk: tl.tensor,
+    y: tl.tensor,  # [tokens, WIDTH0 + WIDTH1 + WIDTH2], holding the base product
+    tiles: tl.tensor,
+    storage: tl.tensor,
+    page_table: tl.tensor,
+    directory: tl.tensor,
+    first_part: tl.tensor,
+    pool_pages: tl.tensor,
     PARTS: tl.constexpr,
     PAGE_SHIFT: tl.constexpr,
     INPUTS: tl.constexpr,
@@ -106,7 +137,7 @@ def expand(
     WIDTH1: tl.constexpr,
     WIDTH2: tl.constexpr,
     ALIGNMENT: tl.constexpr,  # divides every width
-):
+) -> None:
     """Grid: tiles, blocks of columns of every slice in turn."""
     tile = tiles + tl.program_id(0) * 3
     count, slot = tl.load(tile + 1), tl.load(tile + 2)

@@ -8,24 +8,24 @@ from lorakeet.kernels.gpu.lora import DENSE, FIELDS, LINE, load_vector
 
 @triton.jit(do_not_specialize=["part"])
 def add_rms_norm(
-    residual,
-    update,
-    y,
-    weight,
-    eps,
-    slots,
-    storage,
-    page_table,
-    directory,
-    part,
-    pool_pages,
+    residual: tl.tensor,
+    update: tl.tensor,
+    y: tl.tensor,
+    weight: tl.tensor,
+    eps: tl.tensor,
+    slots: tl.tensor,
+    storage: tl.tensor,
+    page_table: tl.tensor,
+    directory: tl.tensor,
+    part: tl.tensor,
+    pool_pages: tl.tensor,
     PARTS: tl.constexpr,
     PAGE_SHIFT: tl.constexpr,
     WIDTH: tl.constexpr,
     LINES: tl.constexpr,  # a power of two that covers WIDTH
     ADD: tl.constexpr,
     ADAPTERS: tl.constexpr,
-):
+) -> None:
     """Grid: tokens."""
     columns = tl.arange(0, LINES * LINE)[None, :]
     at, mask = tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
@@ -44,7 +44,7 @@ def add_rms_norm(
 
 
 @triton.jit
-def swiglu(gate_up, y, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+def swiglu(gate_up: tl.tensor, y: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
     """Grid: tokens, blocks of columns."""
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     mask = columns < WIDTH

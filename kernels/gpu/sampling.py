@@ -12,14 +12,22 @@ NO_TOKEN = tl.constexpr(interface.NO_TOKEN)
 
 
 @triton.jit
-def mix(bits):
+def mix(bits: tl.tensor) -> tl.tensor:
     bits = (bits ^ (bits >> 16)) * 0x85EBCA6B
     bits = (bits ^ (bits >> 13)) * 0xC2B2AE35
     return bits ^ (bits >> 16)
 
 
 @triton.jit
-def weight_within(logits, width, best, inverse_temperature, limit, COUNT: tl.constexpr, BLOCK: tl.constexpr):
+def weight_within(
+    logits: tl.tensor,
+    width: tl.tensor,
+    best: tl.tensor,
+    inverse_temperature: tl.tensor,
+    limit: tl.tensor,
+    COUNT: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
     """The number of tokens whose gap is at most `limit`, or their unnormalised probability."""
     total = tl.zeros((BLOCK,), tl.float32)
     for first in range(0, width, BLOCK):
@@ -33,7 +41,16 @@ def weight_within(logits, width, best, inverse_temperature, limit, COUNT: tl.con
 
 
 @triton.jit
-def cutoff(logits, width, best, inverse_temperature, limit, needed, COUNT: tl.constexpr, BLOCK: tl.constexpr):
+def cutoff(
+    logits: tl.tensor,
+    width: tl.tensor,
+    best: tl.tensor,
+    inverse_temperature: tl.tensor,
+    limit: tl.tensor,
+    needed: tl.tensor,
+    COUNT: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
     """The least gap up to `limit` within which the weight reaches `needed`. Positive floats sort as their bits do."""
     high = limit.to(tl.int32, bitcast=True)
     low = high * 0
@@ -46,7 +63,14 @@ def cutoff(logits, width, best, inverse_temperature, limit, needed, COUNT: tl.co
 
 
 @triton.jit
-def sample(all_logits, floats, integers, tokens, width, BLOCK: tl.constexpr):
+def sample(
+    all_logits: tl.tensor,
+    floats: tl.tensor,
+    integers: tl.tensor,
+    tokens: tl.tensor,
+    width: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
     """Grid: rows."""
     row = tl.program_id(0)
     logits = all_logits + row.to(tl.int64) * width

@@ -83,7 +83,7 @@ class Store:
         used = sum(self._sizes.values()) + self._reserved
         if self._budget is not None and used + size > self._budget:
             raise ResourceExhaustedError(
-                f"the adapter's files take {exact_size(size)}, but the registry's budget is {exact_size(self._budget)}, "
+                f"the adapter's files take {exact_size(size)}, but the disk budget is {exact_size(self._budget)}, "
                 f"of which {exact_size(used)} is used; unload others, or raise --adapter-disk"
             )
         with _disk_errors():

@@ -92,7 +92,7 @@ class AdapterService:
                 raise InvalidArgumentError(f"{quoted(file)} is not a bare file name, such as adapter_config.json")
         if (total := sum(sizes.values())) > self._max_upload:
             raise ResourceExhaustedError(
-                f"the upload has {exact_size(total)}, past the limit of {exact_size(self._max_upload)}; raise --max-upload"
+                f"the upload has {exact_size(total)}, past the --max-upload of {exact_size(self._max_upload)}"
             )
 
 

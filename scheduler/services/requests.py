@@ -38,6 +38,8 @@ def sampling_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
 def check_fields(message: pb.GenerateRequest) -> None:
     """All that needs neither the adapter nor the tokens."""
     stopping = message.stopping
+    if message.prompt.HasField("text") and not message.prompt.text:
+        raise InvalidArgumentError("the prompt is empty: it has no text")
     _check_ranges(_given(message.sampling), "sampling.")
     if any(math.isnan(bias) or bias == math.inf for bias in message.sampling.logit_bias.values()):
         raise InvalidArgumentError("sampling.logit_bias must not hold NaN or positive infinity")
@@ -45,7 +47,7 @@ def check_fields(message: pb.GenerateRequest) -> None:
         raise InvalidArgumentError(f"logprobs is {message.logprobs}, past the limit of {MAX_LOGPROBS} alternatives")
     if len(stopping.stop) > MAX_STOPS or not all(0 < len(stop) <= MAX_STOP_LENGTH for stop in stopping.stop):
         raise InvalidArgumentError(
-            f"stopping.stop takes up to {MAX_STOPS} stop strings, none empty or longer than {MAX_STOP_LENGTH} characters"
+            f"stopping.stop takes up to {MAX_STOPS} stop strings, each of 1 to {MAX_STOP_LENGTH} characters"
         )
     if stopping.HasField("max_tokens"):
         if stopping.max_tokens == 0 and not message.prompt_logprobs:

@@ -9,7 +9,9 @@ import grpc
 from lorakeet.errors import LorakeetError
 
 Context = grpc.aio.ServicerContext[Any, Any]
-Service, Request, Response = TypeVar("Service"), TypeVar("Request"), TypeVar("Response")
+Service = TypeVar("Service")
+Request = TypeVar("Request")
+Response = TypeVar("Response")
 MAX_DETAILS = 2000  # bytes. Clients drop a status whose escaped text passes 8 KB.
 
 

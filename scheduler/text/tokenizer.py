@@ -109,7 +109,9 @@ class Tokenizers:
             return base
         key = text_digest({"file": file or "", "new": repr(new_tokens)})
         with self._lock:
-            self._vocabularies[key] = self._vocabularies.pop(key, None) or self._build(file, new_tokens)
+            if key not in self._vocabularies:
+                self._vocabularies[key] = self._build(file, new_tokens)
+            self._vocabularies.move_to_end(key)
             if len(self._vocabularies) > CACHED_VOCABULARIES:
                 self._vocabularies.popitem(last=False)
             return self._vocabularies[key]
@@ -137,7 +139,7 @@ class Tokenizers:
                 backend.add_tokens(
                     [tokenizers.AddedToken(token["content"], **{f: token[f] for f in flags if f in token})]
                 )
-            if (given := backend.token_to_id(token["content"])) != id_:
+            if (given := backend.token_to_id(token["content"])) is not None and given != id_:
                 model_ids[given] = id_
         if not model_ids and backend.to_str() == base_file:
             return self.base.vocabulary

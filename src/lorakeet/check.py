@@ -100,7 +100,7 @@ def _peft_logprobs(
         scores: torch.Tensor = model(input_ids=torch.tensor([tokens])).logits[0, :-1].log_softmax(-1)
         return scores[range(len(tokens) - 1), tokens[1:]]
 
-    disable_progress_bar()  # type: ignore[no-untyped-call]
+    disable_progress_bar()
     added = read_tensors(files, NEW_EMBEDDINGS)
     model: Any = AutoModelForCausalLM.from_pretrained(spec.folder, dtype=torch.float32)
     model.resize_token_embeddings(vocab_size, mean_resizing=False)

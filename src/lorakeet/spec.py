@@ -114,7 +114,7 @@ class ModelSpec:
     @cached_property
     def modules(self) -> dict[str, Module]:
         """By checkpoint name. The parts of a fused layer are neighbours."""
-        return {name: Module(name, part, *rest) for part, (name, *rest) in enumerate(self._describe())}
+        return {row[0]: Module(row[0], part, *row[1:]) for part, row in enumerate(self._describe())}
 
     def parts_of(self, name: str) -> list[Module]:
         """The modules behind a fused layer's name, or the one module of any other. KeyError if there are none."""

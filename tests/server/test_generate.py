@@ -217,7 +217,7 @@ def test_cancelling_and_deadlines_stop_the_work(server):
 
 def test_many_logprobs_fit_a_default_client(server):
     message = request(
-        prompt={"tokens": {"ids": tiny.prompt(1200)}}, logprobs=256, prompt_logprobs=True, stopping={"max_tokens": 1}
+        prompt={"tokens": {"ids": tiny.prompt(1500)}}, logprobs=256, prompt_logprobs=True, stopping={"max_tokens": 1}
     )
     with grpc.insecure_channel(server.address) as channel:
         answer = join(InferenceServiceStub(channel).Generate(message))

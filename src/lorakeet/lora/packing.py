@@ -59,7 +59,7 @@ def pack(contents: Contents, spec: ModelSpec, base: Checkpoint, dtype: torch.dty
     if not all(extreme.isfinite() for extreme in weights.aminmax()):
         culprit = next(name for name, _, vectors in placed if not vectors.to(dtype).isfinite().all())
         raise AdapterError(f"the weights of {culprit} hold NaN or infinity as {dtype}; is --dtype wide enough?")
-    packed = PackedAdapter(weights, torch.from_numpy(directory), *row_ids.values(), contents.vocab_size)
+    packed = PackedAdapter(weights, torch.from_numpy(directory), row_ids[EMBEDDING], row_ids[HEAD], contents.vocab_size)
     if contents.invocation_tokens and (packed.has(Field.DENSE, Field.ROWS) or _replaces_a_bias(contents, base)):
         raise UnsupportedAdapterError(
             "alora_invocation_tokens cannot go with modules_to_save, trained biases or changed token rows, "
