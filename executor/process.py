@@ -1,5 +1,6 @@
 """An executor's life: dial the scheduler, load the model, report, then run plans until the link closes."""
 
+import gc
 import logging
 import os
 import socket
@@ -37,6 +38,7 @@ def run_executor(config: ExecutorConfig) -> None:
             failure = first_line(error) if not isinstance(error, StartupError) else str(error)
             link.send(partial(pb.AttachRequest, failure=failure))
             raise StartupError(failure) from error
+        gc.freeze()  # Otherwise each full collection walks all of torch, in the middle of a step.
         link.send(partial(pb.AttachRequest, capacity=report))
         finished = time.perf_counter()
         while True:

@@ -76,6 +76,10 @@ class Runner:
             outcome.done = torch.cuda.current_stream().record_event()
         return outcome
 
+    def forget_captures(self) -> None:
+        """The next step of each shape runs eagerly again, which lets a replay be checked against it."""
+        self._replays.clear()
+
     def _forward(self, chunks: Sequence[Chunk]) -> Tensor:
         spec, tokens = self._model.spec, sum(chunk.count for chunk in chunks)
         rank = self.adapters.largest_rank(chunk.slot for chunk in chunks)

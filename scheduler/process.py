@@ -1,6 +1,7 @@
 """The scheduler's life: put its parts together, serve until told to stop, and take them down."""
 
 import asyncio
+import gc
 import logging
 import signal
 from collections.abc import Awaitable, Callable
@@ -88,6 +89,7 @@ class Scheduler:
 
         await self._attached.wait()
         await registry.settle()
+        gc.freeze()  # Otherwise each full collection walks all of torch and transformers, and stalls every stream.
         self._settled = True
         await self._public.set_serving(engine.executor is not None)
         log.info("Host memory for adapters: %s. State folder: %s.", format_size(host_memory), config.state_dir)

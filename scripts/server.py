@@ -8,6 +8,8 @@ import time
 from pathlib import Path
 from typing import Self
 
+import psutil
+
 LORAKEET = [sys.executable, "-P", "-m", "lorakeet"]
 
 
@@ -51,3 +53,14 @@ class Server(Process):
         super().__init__("serve", "--model", model, "--listen", "127.0.0.1:0", *flags, env=env)
         self.address = self.wait_for(r"Serving .* on (\S+)\.\n")[1]
         self.ready_seconds = time.perf_counter() - self.started
+
+    def shared_bytes(self) -> int:
+        """The memory that staged adapters really take."""
+        links = Path(f"/proc/{self.process.pid}/fd").iterdir()
+        return next(512 * link.stat().st_blocks for link in links if "memfd:lorakeet" in str(link.resolve()))
+
+    def peak_bytes(self) -> list[int]:
+        """The most resident memory that the scheduler has had, then each of its children."""
+        family = [self.process, *psutil.Process(self.process.pid).children()]
+        statuses = (Path(f"/proc/{member.pid}/status").read_text() for member in family)
+        return [1024 * int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) for status in statuses]

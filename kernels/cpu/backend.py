@@ -15,7 +15,7 @@ from lorakeet.kernels.interface import Draws, Kernels, Slices, Weight
 from lorakeet.kernels.step import PAGE_TOKENS, Segments, Step, StepShape
 
 PANEL = 16
-QUERY_ROWS = 24  # query heads that attend together: their scores stay in the L2 cache
+QUERY_ROWS = 30  # query heads that attend together: their scores stay in the L2 cache
 
 
 class NativeKernels(Kernels):

@@ -26,6 +26,7 @@ class TritonKernels(Kernels):
         super().__init__(device, dtype)
         self._lines = 8 // dtype.itemsize  # in a block of adapter weights: 512 bytes of each vector
         self._graph_memory = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
+        self._graphs: list[torch.cuda.CUDAGraph] = []  # Their shared memory pool ends with the last of them.
 
     def step_shape(self, tokens: int, spans: int, rank: int, group: int, max_tokens: int) -> StepShape:
         rank = _padded_rank(rank)
@@ -38,7 +39,7 @@ class TritonKernels(Kernels):
         if self.device.type != "cuda":
             # `forward` holds the step that it was made for, so the interpreter repeats a graph's very launches.
             return forward
-        graph = torch.cuda.CUDAGraph()
+        self._graphs.append(graph := torch.cuda.CUDAGraph())
         # Another thread may be waiting for the previous step's tokens meanwhile.
         with torch.cuda.graph(graph, pool=self._graph_memory, capture_error_mode="thread_local"):
             output = forward()

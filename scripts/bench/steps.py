@@ -18,6 +18,7 @@ class LocalExecutor:
     def __init__(self, spec: ModelSpec, kernels: str, device: str, dtype: str, wishes: Wishes) -> None:
         self._spec, self._dtype, self._memory = spec, torch_dtype(dtype), SharedMemory()
         self.runner = load_runner(spec, kernels, device, dtype, wishes, self._memory.path)
+        self.admissions: list[Admission] = []  # of the last `step_plan`
         self._slots = self._pages = 0
 
     def install(self, folder: Path) -> int:
@@ -42,6 +43,7 @@ class LocalExecutor:
             )
             setup.page_writes += [(row, index, row * row_pages + index) for index in range(row_pages)]
         self.runner.execute(setup)
+        self.admissions = setup.admissions
         budget = self.runner.capacity.max_batch_tokens
         for row, slot in enumerate(slots):
             for at in range(0, start, budget):

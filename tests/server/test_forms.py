@@ -58,7 +58,7 @@ def test_triton(saved):
         on_tied = {name for name in names[::2] if "bias" not in name} | {"tied_lora", "saved_tied"}
         all_forms = {name: all_forms[name] for name in names if (name in on_tied) == base.name.startswith("tied")}
     with Server(base, "--adapter-dir", root, "--kernels", "triton") as server:
-        check_all(server, (base, root, all_forms), max_tokens=1)
+        check_all(server, (base, root, all_forms), max_tokens=8 if torch.cuda.is_available() else 1)
 
 
 def test_added_tokens_exist_only_for_their_adapter(saved, native):

@@ -1,12 +1,10 @@
 """AdapterService, the state folder, and the three tiers."""
 
-import os
 import resource
 import shutil
 import sqlite3
 import threading
 from contextlib import closing
-from pathlib import Path
 
 import grpc
 import pytest
@@ -52,11 +50,6 @@ def listed(client):
 
 def stored(state):
     return sorted(path.name for path in (state / "weights").iterdir()), list((state / "incoming").iterdir())
-
-
-def shared_bytes(server):
-    links = Path(f"/proc/{server.process.pid}/fd").iterdir()
-    return next(512 * link.stat().st_blocks for link in links if "memfd:lorakeet" in os.path.realpath(link))
 
 
 def test_subfolders_are_read_on_first_use(live, check):
@@ -278,7 +271,7 @@ def test_adapters_take_turns_within_the_budgets(tight, tied, plain_adapters):
     oracles = {name: tiny.load_peft(tied, plain_adapters / name) for name in ("r4", "r4b", "qv")}
     for (prompt, options), answer in zip(requests, ask_together(tight, requests), strict=True):
         assert_matches(answer, prompt, oracles[options["adapter"]])
-    assert 0 < shared_bytes(tight) <= 132 << 10
+    assert 0 < tight.shared_bytes() <= 132 << 10
     assert pb.ADAPTER_STATE_ON_DISK in {adapter.state for adapter in tight.client.list_adapters()}
 
 

@@ -38,11 +38,12 @@ struct Keys {
 template <class T>
 struct Values {
   const History<T>& history;
-  int64_t tokens, stride;
+  int64_t first_page, tokens, stride;
+  static constexpr bool adds_to_output = true;
 
   int64_t spans() const { return ceil_div(tokens, PAGE_TOKENS); }
   int64_t length(int64_t page) const { return std::min<int64_t>(PAGE_TOKENS, tokens - page * PAGE_TOKENS); }
-  const T* at(int64_t page, int64_t panel) const { return history.values(page) + panel * PANEL; }
+  const T* at(int64_t page, int64_t panel) const { return history.values(first_page + page) + panel * PANEL; }
 };
 
 void rotate(float* __restrict head, const float* __restrict rope, int64_t half, float scale) {
@@ -104,15 +105,18 @@ void attend(const AttentionCall& call, const Block& block, int64_t kv_head) {
   for (int64_t row = 0; row < rows; row++) std::copy_n(head_of(call.qkv, row), dim, heads + row * wide);
   constexpr int64_t BATCH = 4;
   for (int64_t page = 0, fetched = 0; page < pages; page += BATCH) {
-    if (block.count == 1) {  // A decoding row finds its pages cold.
-      for (; fetched < std::min(pages, page + 2 * BATCH); fetched++) history.fetch(fetched);
-    }
+    for (; fetched < std::min(pages, page + 2 * BATCH); fetched++) history.fetch(fetched);
     panel_product(heads, wide, rows, Keys<T>{history}, page, std::min(BATCH, pages - page), scores + page * PANEL, stride);
   }
   for (int64_t row = 0; row < rows; row++) {
     totals[row] = softmax_weights(scores + row * stride, block.position + row / group + 1, padded);
   }
-  panel_product(scores, stride, rows, Values<T>{history, tokens, wide}, 0, wide / PANEL, heads, wide);
+  std::fill_n(heads, rows * wide, 0.0f);
+  constexpr int64_t STRETCH = 8 * PAGE_TOKENS;  // Its values and weights stay in the L1 cache for every tile.
+  for (int64_t first = 0; first < tokens; first += STRETCH) {
+    const Values<T> values{history, first / PAGE_TOKENS, std::min(STRETCH, tokens - first), wide};
+    panel_product(scores + first, stride, rows, values, 0, wide / PANEL, heads, wide);
+  }
   for (int64_t row = 0; row < rows; row++) {
     float *out = head_of(call.y, row), share = 1 / totals[row];
     for (int64_t d = 0; d < dim; d++) out[d] = heads[row * wide + d] * share;

@@ -6,6 +6,9 @@
 
 #include "simd.h"
 
+// A function of its own, with no calls in it, keeps its sums in registers.
+#define TILE __attribute__((noinline, flatten))
+
 constexpr int PANEL = 16, PANEL_VECS = PANEL / LANES;
 constexpr int MAX_ROWS = std::min(6, ACCUMULATORS / PANEL_VECS);
 
@@ -19,43 +22,65 @@ INLINE void with_rows(int rows, Body body) {
   else if constexpr (MAX > 1) with_rows<MAX - 1>(rows, body);
 }
 
+// sums[r][c] += left(r) * right(c). The shorter side is held in registers while the other goes by.
+template <int ROWS, int COLUMNS, class Left, class Right>
+INLINE void outer_product(Vec (&sums)[ROWS][COLUMNS], Left left, Right right) {
+  constexpr bool HOLD_LEFT = ROWS < COLUMNS;
+  constexpr int HELD = std::min(ROWS, COLUMNS), PASSING = std::max(ROWS, COLUMNS);
+  Vec held[HELD];
+  UNROLL for (int h = 0; h < HELD; h++) held[h] = HOLD_LEFT ? left(h) : right(h);
+  UNROLL for (int p = 0; p < PASSING; p++) {
+    const Vec passing = HOLD_LEFT ? right(p) : left(p);
+    UNROLL for (int h = 0; h < HELD; h++) add_product(sums[HOLD_LEFT ? h : p][HOLD_LEFT ? p : h], held[h], passing);
+  }
+}
+
 // Memory to fetch while multiplying: `step` bytes further on for every two terms of the sum.
-struct Lookahead {
+struct Stream {
   const char* at = nullptr;
-  int64_t step = 0, panel_bytes = 0;
+  int64_t step = 0;
+};
+
+struct Lookahead {
+  Stream weights, adapters;
+  int64_t panel_bytes = 0;
 };
 
 // out[ROWS, PANELS * 16] = x · right. The sum runs over right's spans. In a span of length(span) terms,
 // term k of a panel is 16 values at at(span, panel) + k * stride.
 template <int ROWS, int PANELS, bool FETCH, class Right>
-void panel_tile(const float* x, int64_t x_stride, const Right& right, int64_t panel, float* out, int64_t out_stride,
-                Lookahead ahead) {
+TILE void panel_tile(const float* x, int64_t x_stride, const Right& right, int64_t panel, float* out, int64_t out_stride,
+                Lookahead& progress) {
   constexpr int VECS = PANELS * PANEL_VECS;
-  Vec sums[ROWS][VECS] = {};
+  Lookahead ahead = progress;
+  constexpr bool ADDS = requires { Right::adds_to_output; };
+  Vec sums[ROWS][VECS];
+  UNROLL for (int r = 0; r < ROWS; r++) {
+    UNROLL for (int v = 0; v < VECS; v++) sums[r][v] = ADDS ? load(out + r * out_stride + v * LANES) : Vec{};
+  }
   for (int64_t span = 0; span < right.spans(); span++) {
     decltype(right.at(0, 0)) from[PANELS];
     UNROLL for (int p = 0; p < PANELS; p++) from[p] = right.at(span, panel + p);
     const auto add_term = [&]() __attribute__((always_inline)) {
-      Vec w[VECS];
-      UNROLL for (int v = 0; v < VECS; v++) w[v] = load(from[v / PANEL_VECS] + v % PANEL_VECS * LANES);
-      UNROLL for (int r = 0; r < ROWS; r++) {
-        const Vec value = splat(x[r * x_stride]);
-        UNROLL for (int v = 0; v < VECS; v++) sums[r][v] += value * w[v];
-      }
+      outer_product(
+          sums, [&](int r) { return splat(x[r * x_stride]); },
+          [&](int v) { return load(from[v / PANEL_VECS] + v % PANEL_VECS * LANES); });
       UNROLL for (int p = 0; p < PANELS; p++) from[p] += right.stride;
       x++;
     };
     int64_t left = right.length(span);
     for (; left >= 2; left -= 2) {
       if constexpr (FETCH) {
-        UNROLL for (int p = 0; p < PANELS; p++) __builtin_prefetch(ahead.at + p * ahead.panel_bytes, 0, 2);
-        ahead.at += ahead.step;
+        UNROLL for (int p = 0; p < PANELS; p++) __builtin_prefetch(ahead.weights.at + p * ahead.panel_bytes, 0, 2);
+        ahead.weights.at += ahead.weights.step;
+        if constexpr (ROWS > 2) __builtin_prefetch(ahead.adapters.at, 0, 2), ahead.adapters.at += ahead.adapters.step;
       }
       add_term();
       add_term();
     }
     if (left) add_term();
   }
+  if constexpr (FETCH) progress.weights.at = ahead.weights.at, progress.adapters.at = ahead.adapters.at;
   UNROLL for (int r = 0; r < ROWS; r++) {
     UNROLL for (int v = 0; v < VECS; v++) store(out + r * out_stride + v * LANES, sums[r][v]);
   }
@@ -65,15 +90,15 @@ void panel_tile(const float* x, int64_t x_stride, const Right& right, int64_t pa
 template <class Right>
 void panel_product(const float* x, int64_t x_stride, int64_t rows, const Right& right, int64_t first, int64_t panels,
                    float* out, int64_t out_stride) {
-  constexpr bool FETCH = requires { right.lookahead(0, 0, 0, 0); };
+  constexpr bool FETCH = requires { right.lookahead(0, 0, 0); };
   const int64_t passes = ceil_div(rows, MAX_ROWS), shortest = rows / passes, taller = rows % passes;
   const int widest = panels_for(shortest + (taller > 0));
   for (int64_t done = 0; done < panels;) {
     const int width = panels - done >= widest ? widest : 1;
+    Lookahead ahead;
+    if constexpr (FETCH) ahead = right.lookahead(first + done, width, passes);
     for (int64_t pass = 0, row = 0; pass < passes; pass++) {
       const int height = shortest + (pass < taller);
-      Lookahead ahead;
-      if constexpr (FETCH) ahead = right.lookahead(first + done, width, pass, passes);
       with_rows<MAX_ROWS>(height, [&]<int ROWS>() {
         const float* in = x + row * x_stride;
         float* to = out + row * out_stride + done * PANEL;
@@ -93,20 +118,14 @@ void panel_product(const float* x, int64_t x_stride, int64_t rows, const Right& 
 
 // out[ROWS, COUNT] = scale * x · vectors^T. Each vector is padded with zeros to whole lanes.
 template <int ROWS, int COUNT, class T>
-void dot_tile(const float* x, int64_t x_stride, int64_t width, const T* const* vectors, float scale, float* out,
+TILE void dot_tile(const float* x, int64_t x_stride, int64_t width, const T* const* vectors, float scale, float* out,
               int64_t out_stride) {
-  Vec sums[ROWS][COUNT] = {};
-  const auto add_terms = [&](int64_t k, int64_t count) __attribute__((always_inline)) {
-    Vec w[COUNT];
-    UNROLL for (int v = 0; v < COUNT; v++) w[v] = load(vectors[v] + k);
-    UNROLL for (int r = 0; r < ROWS; r++) {
-      const Vec values = load_some(x + r * x_stride + k, count);
-      UNROLL for (int v = 0; v < COUNT; v++) sums[r][v] += values * w[v];
-    }
-  };
+  Vec sums[ROWS][COUNT];
+  UNROLL for (int i = 0; i < ROWS * COUNT; i++) sums[i / COUNT][i % COUNT] = Vec{};
   int64_t k = 0;
-  for (; k + LANES <= width; k += LANES) add_terms(k, LANES);
-  if (k < width) add_terms(k, width - k);
+  const auto weights = [&](int v) { return load(vectors[v] + k); };
+  for (; k + LANES <= width; k += LANES) outer_product(sums, [&](int r) { return load(x + r * x_stride + k); }, weights);
+  if (k < width) outer_product(sums, [&](int r) { return load_some(x + r * x_stride + k, width - k); }, weights);
   UNROLL for (int r = 0; r < ROWS; r++) {
     UNROLL for (int v = 0; v < COUNT; v++) out[r * out_stride + v] = scale * sum_lanes(sums[r][v]);
   }
@@ -115,10 +134,11 @@ void dot_tile(const float* x, int64_t x_stride, int64_t width, const T* const* v
 template <class T>
 void dot_product(const float* x, int64_t x_stride, int64_t rows, int64_t width, const T* const* vectors, int64_t count,
                  float scale, float* out, int64_t out_stride) {
-  for (int64_t row = 0, passes = ceil_div(rows, 6); row < rows; passes--) {
+  constexpr int TALLEST = std::min(6, ACCUMULATORS / 2);
+  for (int64_t row = 0, passes = ceil_div(rows, TALLEST); row < rows; passes--) {
     const int height = ceil_div(rows - row, passes);
-    with_rows<6>(height, [&]<int ROWS>() {
-      constexpr int COUNT = ROWS <= 2 || ACCUMULATORS >= 24 ? 4 : 2;
+    with_rows<TALLEST>(height, [&]<int ROWS>() {
+      constexpr int COUNT = std::bit_floor((unsigned)std::min(8, ACCUMULATORS / ROWS));
       const float* in = x + row * x_stride;
       float* to = out + row * out_stride;
       int64_t v = 0;

@@ -10,21 +10,23 @@
 #include <immintrin.h>
 #endif
 
+// With 12 of AVX2's 16 registers as accumulators, one of them spills and a third of the speed is lost.
 // LORAKEET_WIDE gives any processor AVX-512's shapes, so that tests can run them anywhere.
 #if defined(__AVX512F__) || defined(LORAKEET_WIDE)
 constexpr int LANES = 16, ACCUMULATORS = 24;
 #elif defined(__AVX2__)
-constexpr int LANES = 8, ACCUMULATORS = 12;
+constexpr int LANES = 8, ACCUMULATORS = 10;
 #elif defined(__aarch64__)
 constexpr int LANES = 4, ACCUMULATORS = 24;
 #else
-constexpr int LANES = 4, ACCUMULATORS = 12;
+constexpr int LANES = 4, ACCUMULATORS = 8;
 #endif
 
 #define INLINE inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 32")
 
 using Vec = float __attribute__((vector_size(4 * LANES)));
+using LooseVec = float __attribute__((vector_size(4 * LANES), aligned(4)));
 using IntVec = int32_t __attribute__((vector_size(4 * LANES)));
 using BitsVec = uint32_t __attribute__((vector_size(4 * LANES)));
 using ShortVec = uint16_t __attribute__((vector_size(2 * LANES)));
@@ -44,13 +46,20 @@ constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
 INLINE Vec splat(float value) { return value - Vec{}; }
-INLINE void store(float* to, Vec value) { std::memcpy(to, &value, sizeof value); }
+INLINE void store(float* to, Vec value) { *(LooseVec*)to = value; }
 
-INLINE Vec load(const float* from) {
-  Vec value;
-  std::memcpy(&value, from, sizeof value);
-  return value;
+// sum += a * b, in place. Left to itself, GCC moves sums between registers, and spills them.
+INLINE void add_product(Vec& sum, Vec a, Vec b) {
+#if defined(__FMA__) && !defined(LORAKEET_WIDE)
+  Vec result = sum;
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(result) : "v"(a), "v"(b));
+  sum = result;
+#else
+  sum += a * b;
+#endif
 }
+
+INLINE Vec load(const float* from) { return *(const LooseVec*)from; }
 
 INLINE BitsVec load_shorts(const void* from) {
   ShortVec shorts;
@@ -103,15 +112,17 @@ INLINE void narrow(float value, Half* to) {
 
 // The first `count` values, then zeros: reading on would mix in the next token's.
 INLINE Vec load_some(const float* from, int64_t count) {
-  if (count >= LANES) return load(from);
-  Vec value{};
-  std::memcpy(&value, from, count * sizeof(float));
-  return value;
+  if (count >= LANES) [[likely]] return load(from);
+  float lanes[LANES];
+  UNROLL for (int i = 0; i < LANES; i++) lanes[i] = i < count ? from[i] : 0;
+  return load(lanes);
 }
 
 INLINE void store_some(float* to, Vec value, int64_t count) {
-  if (count >= LANES) store(to, value);
-  else std::memcpy(to, &value, count * sizeof(float));
+  if (count >= LANES) [[likely]] return store(to, value);
+  float lanes[LANES];
+  store(lanes, value);
+  std::copy_n(lanes, count, to);
 }
 
 INLINE float sum_lanes(Vec value) {

@@ -1,0 +1,66 @@
+"""What this machine could do at best, from its measured rates of arithmetic and of reading memory."""
+
+import timeit
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from lorakeet.spec import HEAD, Kind, ModelSpec
+from scripts.load_test import Job
+
+
+@dataclass(frozen=True)
+class Machine:
+    flops: float
+    bytes_per_second: float
+
+    @classmethod
+    def measure(cls) -> "Machine":
+        square, large = torch.randn(1536, 1536), torch.ones(1 << 28)
+        multiply = min(timeit.repeat(lambda: square @ square, number=1, repeat=15))
+        read = min(timeit.repeat(large.sum, number=1, repeat=8))
+        return cls(2 * len(square) ** 3 / multiply, large.nbytes / read)
+
+    def best_of(self, other: "Machine") -> "Machine":
+        return Machine(max(self.flops, other.flops), max(self.bytes_per_second, other.bytes_per_second))
+
+
+@dataclass(frozen=True)
+class Costs:
+    """Counts of values, for 16-bit weights and adapters on all seven projections."""
+
+    layers: int
+    head: int
+    adapter: int
+    kv: int  # for one token
+    attention: int  # products for one pair of tokens
+
+    @classmethod
+    def of(cls, spec: ModelSpec, rank: int = 16) -> "Costs":
+        linear = [m for m in spec.modules.values() if m.kind in (Kind.COLUMN, Kind.ROW) and m.name != HEAD]
+        per_head = 2 * spec.layers * spec.head_dim
+        return cls(
+            layers=sum(module.inputs * module.outputs for module in linear),
+            head=spec.vocab_size * spec.hidden_size,
+            adapter=sum(rank * (module.inputs + module.outputs) for module in linear),
+            kv=per_head * spec.kv_heads,
+            attention=per_head * spec.heads,
+        )
+
+    def flops(self, jobs: Sequence[Job], start: int, count: int) -> float:
+        """To run `count` tokens of each job from position `start`, and sample once."""
+        weights = sum(self.layers + self.adapter * bool(job.adapter) for job in jobs)
+        return 2 * (count * weights + len(jobs) * (self.head + self.attention * count * (start + (count + 1) / 2)))
+
+    def step_bytes(self, rows: int, adapters: int, context: int) -> int:
+        return 2 * (self.layers + self.head + adapters * self.adapter + rows * context * self.kv)
+
+    def least_seconds(self, jobs: Sequence[Job], machine: Machine) -> float:
+        """Each step takes as long as its arithmetic or its reading, whichever is slower."""
+        prompt, adapters = len(jobs[0].prompt), len({job.adapter for job in jobs} - {""})
+        seconds = self.flops(jobs, 0, prompt) / machine.flops
+        for position in range(prompt, prompt + jobs[0].output_tokens - 1):
+            reading = self.step_bytes(len(jobs), adapters, position) / machine.bytes_per_second
+            seconds += max(self.flops(jobs, position, 1) / machine.flops, reading)
+        return seconds

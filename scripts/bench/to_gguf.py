@@ -1,0 +1,78 @@
+"""Writes a SmolLM2 checkpoint and its adapters as 16-bit GGUF, for llama.cpp."""
+
+import json
+from functools import cache
+from pathlib import Path
+
+import gguf
+from safetensors.torch import load_file
+from torch import Tensor
+
+from lorakeet.lora import LoRAModel, ModelSpec
+
+
+def write_base(spec: ModelSpec, path: Path) -> None:
+    writer = gguf.GGUFWriter(path.with_suffix(".part"), "llama")
+    writer.add_block_count(spec.layers)
+    writer.add_context_length(spec.max_positions)
+    writer.add_embedding_length(spec.hidden_size)
+    writer.add_feed_forward_length(spec.intermediate_size)
+    writer.add_head_count(spec.heads)
+    writer.add_head_count_kv(spec.kv_heads)
+    writer.add_rope_freq_base(spec.rope["theta"])
+    writer.add_layer_norm_rms_eps(spec.norm_eps)
+
+    tokenizer = json.loads((spec.folder / "tokenizer.json").read_bytes())
+    ids, control = tokenizer["model"]["vocab"], {token["content"] for token in tokenizer["added_tokens"]}
+    tokens = sorted(ids, key=ids.get)
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(tokens)
+    writer.add_token_types([gguf.TokenType.CONTROL if token in control else gguf.TokenType.NORMAL for token in tokens])
+    writer.add_token_merges(
+        [pair if isinstance(pair, str) else " ".join(pair) for pair in tokenizer["model"]["merges"]]
+    )
+    writer.add_eos_token_id(min(spec.eos_token_ids))
+    writer.add_add_bos_token(False)
+
+    for name, weight in load_file(spec.folder / "model.safetensors").items():
+        weight = _interleave(spec, name, weight.half()) if weight.dim() == 2 else weight.float()
+        writer.add_tensor(_gguf_name(spec, name.removesuffix(".weight")), weight.numpy())
+    _close(writer, path)
+
+
+def write_adapter(spec: ModelSpec, folder: Path, path: Path) -> None:
+    loras = LoRAModel.from_local_checkpoint(folder, spec).loras
+    (alpha,) = {lora.lora_alpha for lora in loras.values()}
+    writer = gguf.GGUFWriter(path.with_suffix(".part"), "llama")
+    writer.add_type("adapter")
+    writer.add_string("adapter.type", "lora")
+    writer.add_float32("adapter.lora.alpha", alpha)
+    for name, lora in loras.items():
+        for half, tensor in (("a", lora.lora_a), ("b", _interleave(spec, name, lora.lora_b))):
+            writer.add_tensor(f"{_gguf_name(spec, name)}.lora_{half}", tensor.half().numpy())
+    _close(writer, path)
+
+
+def _gguf_name(spec: ModelSpec, module: str) -> str:
+    return f"{_names(spec.layers).get_name(module)}.weight"
+
+
+@cache
+def _names(layers: int) -> gguf.TensorNameMap:
+    return gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, layers)
+
+
+def _interleave(spec: ModelSpec, name: str, outputs: Tensor) -> Tensor:
+    """llama.cpp's RoPE pairs neighbouring values, where this model's pairs the two halves of a head."""
+    if "q_proj" not in name and "k_proj" not in name:
+        return outputs
+    return outputs.unflatten(0, (-1, 2, spec.head_dim // 2)).transpose(1, 2).flatten(0, 2)
+
+
+def _close(writer: gguf.GGUFWriter, path: Path) -> None:
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    path.with_suffix(".part").rename(path)
