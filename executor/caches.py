@@ -59,11 +59,20 @@ def start_runner(model: Llama, kernels: Kernels, wishes: Wishes, memory: SharedM
     if capacity.max_context < context:
         log.warning("The KV cache limits the context to %d of the model's %d tokens.", capacity.max_context, context)
     runner = Runner(model, kernels, capacity, memory)
-    for rows in range(capacity.rows, 0, -1) if device == "cuda" else (1,):
-        if rows <= 16 or rows % 16 == 0 or rows == capacity.rows:
-            _run_dummy_step(runner, rows, 1, rank=0)
-            _run_dummy_step(runner, rows, 1, rank=WARM_RANK)
+    _warm_up(runner)
     return runner
+
+
+def _warm_up(runner: Runner) -> None:
+    """Compiles and captures ahead of the first request. A GPU has a graph for each size, with and without LoRA."""
+    if runner.kernels.device.type != "cuda":
+        _run_dummy_step(runner, 1, 1, rank=0)
+        return
+    for rank in (WARM_RANK, 0):
+        _run_largest_step(runner, rank)
+        for rows in range(runner.capacity.rows, 0, -1):
+            if rows <= 16 or rows % 16 == 0 or rows == runner.capacity.rows:
+                _run_dummy_step(runner, rows, 1, rank)
 
 
 def _fit(least: Capacity, wishes: Wishes, page_bytes: int, free: int, device: str) -> Capacity:
@@ -93,14 +102,19 @@ def _fit(least: Capacity, wishes: Wishes, page_bytes: int, free: int, device: st
 
 def _free_gpu_memory(runner: Runner) -> int:
     """What is left after the activations of the largest step, as measured."""
-    capacity = runner.capacity
-    count = min(capacity.max_context - 1, max(1, capacity.max_batch_tokens // capacity.rows))
     torch.cuda.reset_peak_memory_stats()
-    _run_dummy_step(runner, capacity.rows, count, rank=WARM_RANK)
+    _run_largest_step(runner, WARM_RANK)
     activations = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info()
     return max(0, free - activations - int(GPU_RESERVE * total))
+
+
+def _run_largest_step(runner: Runner, rank: int) -> None:
+    capacity = runner.capacity
+    _run_dummy_step(
+        runner, capacity.rows, min(capacity.max_context - 1, capacity.max_batch_tokens // capacity.rows), rank
+    )
 
 
 def _run_dummy_step(runner: Runner, rows: int, count: int, rank: int) -> None:

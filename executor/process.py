@@ -55,8 +55,8 @@ def run_executor(config: ExecutorConfig) -> None:
 
 
 def load_runner(spec: ModelSpec, kernels_choice: str, device: str, dtype: str, wishes: Wishes, memory: str) -> Runner:
-    if wishes.max_context > spec.max_positions:
-        raise StartupError(f"--max-context {wishes.max_context} is past the model's limit of {spec.max_positions}")
+    if wishes.max_context and not 2 <= wishes.max_context <= spec.max_positions:
+        raise StartupError(f"--max-context {wishes.max_context} must be from 2 to the model's {spec.max_positions}")
     kernels = open_kernels(kernels_choice, device, torch_dtype(dtype))
     log.info("Loading the model as %s on %s.", dtype, device)
     with tqdm(total=len(spec.modules) - spec.tied, desc="Loading weights", leave=False, disable=None, delay=2) as bar:

@@ -195,6 +195,9 @@ class Engine:
             return
         self._tally = None
         if elapsed >= 1:
-            waited = 100 * tally.idle / (tally.idle + tally.busy)
-            message = "%d steps gave %d tokens in %.1f s. The executor waited for %.2f%% of that time."
-            log.info(message, tally.steps, tally.tokens, elapsed, waited)
+            waited = f" The executor waited for {tally.idle / (tally.idle + tally.busy):.2%} of that time."
+            # A GPU works on while its executor waits, so there the share says nothing.
+            on_cpu = self.executor and self.executor.info.device == "cpu"
+            log.info(
+                "%d steps gave %d tokens in %.1f s.%s", tally.steps, tally.tokens, elapsed, waited if on_cpu else ""
+            )

@@ -28,21 +28,23 @@ PUBLIC_OPTIONS = (
 )
 
 
-class PublicServer:
-    """Binds at once, so that a port in use is reported before the model is loaded."""
+def check_address(address: str) -> None:
+    """So that a port in use is reported before a model is downloaded."""
+    host, _, port = address.rpartition(":")
+    if address.startswith("unix:"):
+        _check_socket_is_free(Path(address.removeprefix("unix:")))
+    elif not host or not port.isdecimal() or int(port) > 65535:
+        raise StartupError(f"--listen {address} is not HOST:PORT")
+    else:
+        _check_port_is_free(host.strip("[]"), int(port), address)
 
+
+class PublicServer:
     def __init__(self, address: str) -> None:
         self.server = grpc.aio.server(options=PUBLIC_OPTIONS)
         self._health: Any = None
-        host, _, port = address.rpartition(":")
-        if address.startswith("unix:"):
-            _check_socket_is_free(Path(address.removeprefix("unix:")))
-        elif not host or not port.isdecimal() or int(port) > 65535:
-            raise StartupError(f"--listen {address} is not HOST:PORT")
-        else:
-            _check_port_is_free(host.strip("[]"), int(port), address)
         bound = _bind(self.server, address)
-        self.address = address if address.startswith("unix:") else f"{host}:{bound}"
+        self.address = address if address.startswith("unix:") else f"{address.rpartition(':')[0]}:{bound}"
 
     async def start(self) -> None:
         try:

@@ -17,7 +17,7 @@ from lorakeet.scheduler.adapters.roots import Roots
 from lorakeet.scheduler.adapters.staging import Staging
 from lorakeet.scheduler.adapters.store import Store
 from lorakeet.scheduler.engine import Engine
-from lorakeet.scheduler.listening import PublicServer, private_server
+from lorakeet.scheduler.listening import PublicServer, check_address, private_server
 from lorakeet.scheduler.services.adapters import AdapterService
 from lorakeet.scheduler.services.executors import ExecutorService
 from lorakeet.scheduler.services.inference import InferenceService
@@ -39,6 +39,8 @@ class Scheduler:
         self, config: SchedulerConfig, executor_address: str, executor_exit: Callable[[], Awaitable[int]] | None
     ) -> None:
         self._config, self._executor_address, self._executor_exit = config, executor_address, executor_exit
+        check_address(config.listen)
+        self._spec = ModelSpec.from_pretrained(config.model)  # Before the event loop, so that Ctrl-C ends a download.
         self._attached = asyncio.Event()
         self._settled = False
         self._failure = ""
@@ -59,12 +61,11 @@ class Scheduler:
             done.pop().result()
 
     async def _serve(self, stack: AsyncExitStack, while_serving: Callable[[str], Awaitable[None]] | None) -> None:
-        config = self._config
+        config, spec = self._config, self._spec
         self._public = PublicServer(config.listen)
         roots = Roots(config.adapter_dirs, config.allow_hub_adapters)
         store = Store(config.state_dir, config.adapter_disk)
         stack.callback(store.close)
-        spec = await asyncio.to_thread(ModelSpec.from_pretrained, config.model)
         dtype, memory = spec.serving_dtype(config.dtype), SharedMemory()
         host_memory = config.adapter_host_memory or int(HOST_SHARE * available_host_memory())
         staging = Staging(memory, host_memory)

@@ -40,3 +40,4 @@ def server(tied, plain_adapters):
     """Shared by tests that leave its adapters as they are."""
     with Server(tied, "--adapter-dir", plain_adapters, "--max-batch-tokens", 48) as running:
         yield running
+        assert "Traceback" not in running.log

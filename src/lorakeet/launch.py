@@ -75,11 +75,16 @@ def run_scheduler(
 @contextmanager
 def _scratch_folder() -> Iterator[Path]:
     """A private folder, locked while in use. Those that killed servers left behind are removed here."""
-    for stale in Path(tempfile.gettempdir()).glob(f"{SCRATCH_PREFIX}*"):
+    # It holds a Unix socket, whose path must be short.
+    parent = tempfile.gettempdir() if len(tempfile.gettempdir()) < 64 else "/tmp"
+    for stale in Path(parent).glob(f"{SCRATCH_PREFIX}*"):
         with suppress(OSError), (stale / "in-use").open() as marker:
             fcntl.flock(marker, fcntl.LOCK_EX | fcntl.LOCK_NB)
             shutil.rmtree(stale)
-    with tempfile.TemporaryDirectory(prefix=SCRATCH_PREFIX) as name, (Path(name) / "new").open("w") as marker:
+    with (
+        tempfile.TemporaryDirectory(prefix=SCRATCH_PREFIX, dir=parent) as name,
+        (Path(name) / "new").open("w") as marker,
+    ):
         fcntl.flock(marker, fcntl.LOCK_EX)
         (Path(name) / "new").rename(Path(name) / "in-use")
         yield Path(name)

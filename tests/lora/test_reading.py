@@ -101,6 +101,7 @@ def only_checkpoints(folder):
 ALIKE = {
     "bin": pickled("adapter_model.bin"),
     "pt": pickled("adapter_model.pt"),
+    "parameters": pickled("adapter_model.bin", lambda all_: {k: torch.nn.Parameter(v) for k, v in all_.items()}),
     "tensorizer": tensorized,
     "mlx": as_mlx,
     "float64": tensors(lambda all_: {key: value.double() for key, value in all_.items()}),

@@ -1,9 +1,11 @@
 """AdapterService, the state folder, and the three tiers."""
 
+import random
 import resource
 import shutil
 import sqlite3
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import grpc
@@ -11,7 +13,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from lorakeet.clients import Client
+from lorakeet.clients import Client, ServerError
 from lorakeet.clients.messages import upload_requests
 from lorakeet.protos import inference_pb2 as pb
 from lorakeet.protos.inference_pb2_grpc import AdapterServiceStub
@@ -42,6 +44,7 @@ def live(tied, plain_adapters, tmp_path_factory):
         server.root, server.state = root, home / "state"
         with Client(server.address) as server.client:
             yield server
+        assert "Traceback" not in server.log
 
 
 def listed(client):
@@ -316,3 +319,53 @@ def test_what_cannot_fit_is_refused_with_both_sizes(tight, check):
     check(tight, "pinned", "r4b")
     assert not client.pin_adapter("pinned", pinned=False).pinned
     check(tight, "r4", "r4")
+
+
+def test_every_answer_is_its_versions_while_names_change_under_load(tied, plain_adapters, tmp_path):
+    sources, budgets = ["r4", "r4b", "qv"], ("--adapter-memory", "150KiB", "--adapter-host-memory", "150KiB")
+    with (
+        Server(
+            tied, "--adapter-dir", plain_adapters, "--state-dir", tmp_path, "--kv-memory", "128KiB", *budgets
+        ) as server,
+        Client(server.address, timeout=100) as client,
+    ):
+        answers = [ask(server, PROMPT, adapter=source, max_tokens=30, **GREEDY) for source in sources]
+        expected = {answer.adapter_digests[0]: answer.token_ids for answer in answers}
+
+        def act(seed):
+            rng = random.Random(seed)
+            name, source = rng.choice("xyz"), rng.choice(sources)
+            with Client(server.address, timeout=rng.uniform(0.002, 0.05)) as hurried:
+                caller = hurried if rng.random() < 0.25 else client
+                try:
+                    if (roll := rng.random()) < 0.15:
+                        caller.load_adapter(name, source, pinned=rng.random() < 0.2)
+                    elif roll < 0.25:
+                        caller.upload_adapter(name, plain_adapters / source)
+                    elif roll < 0.3:
+                        caller.unload_adapter(name)
+                    elif roll < 0.35:
+                        caller.pin_adapter(name, pinned=rng.random() < 0.5)
+                    elif roll < 0.42:
+                        join(caller.generate(PROMPT, blend={name: rng.random(), "qv": 1}, max_tokens=5))
+                    else:
+                        answer = join(caller.generate(PROMPT, adapter=name, max_tokens=30, **GREEDY))
+                        assert answer.token_ids == expected[answer.adapter_digests[0]]
+                        return True
+                except ServerError as error:
+                    allowed = ["NOT_FOUND", "RESOURCE_EXHAUSTED"]
+                    if caller is hurried:
+                        allowed += ["DEADLINE_EXCEEDED", "CANCELLED"]
+                    if error.code.name not in allowed:
+                        raise
+            return False
+
+        with ThreadPoolExecutor(8) as threads:
+            assert sum(threads.map(act, range(400))) > 40
+        for name in "xyz":
+            client.load_adapter(name, "qv")
+            client.unload_adapter(name)
+        eventually(lambda: stored(tmp_path) == ([], []))
+        for source in ("r4", "r4b"):  # Both fit only if every lease and pin has come back.
+            assert client.pin_adapter(source).state == pb.ADAPTER_STATE_ON_DEVICE
+        assert "Traceback" not in server.log

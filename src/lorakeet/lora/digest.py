@@ -14,7 +14,7 @@ def content_digest(contents: Contents, texts: Mapping[str, str]) -> str:
     """It reads every value, so this is also where NaN and infinity are refused."""
     digest = hashlib.sha256(f"{contents.invocation_tokens} {text_digest(texts)}".encode())
     for name, scaling, tensor in _tensors(contents):
-        values = np.ascontiguousarray(tensor.detach().float().numpy())
+        values = np.ascontiguousarray(tensor.float().numpy())
         if not np.isfinite(values).all():
             raise AdapterError(f"{name} holds NaN or infinity; did its training diverge?")
         digest.update(f"{name} {values.shape} {float(scaling)!r}".encode())

@@ -86,7 +86,7 @@ def read_tensors(files: Files, group: tuple[str, ...]) -> dict[str, Tensor]:
         isinstance(key, str) and isinstance(value, Tensor) for key, value in tensors.items()
     ):
         raise AdapterError(f"{name} must hold only named tensors")
-    return tensors
+    return {key: tensor.detach() if tensor.requires_grad else tensor for key, tensor in tensors.items()}
 
 
 def _refuse_placeholder(name: str, start: bytes) -> None:
