@@ -66,6 +66,7 @@ def make_pool(kernels, adapters, page_lines=4):
         (1100, (40,), [0, 1, 0, 0, 0]),
         (2100, (70,), [37, 1, 2, 3, 0]),
         (64, (2200,), [2, 2, 0, 4, 0]),
+        (72, (40, 2100), [2] + [1] * 19),  # Enough adapters to run beside the base product.
     ],
 )
 def test_linear(kernels, inputs, widths, counts):
@@ -83,6 +84,7 @@ def test_linear(kernels, inputs, widths, counts):
         3: {1: {Field.DENSE: rounded(kernels, widths[0], inputs, scale=inputs**-0.5)} | vectors(widths[0])},
         4: {0: low_rank(3, 8)},  # It adapts another layer.
     }
+    adapters |= {slot: adapters[1 + slot % 3] for slot in range(5, len(counts))}
     slots = [slot for slot, count in enumerate(counts) for _ in range(count)]
     x, bias = rounded(kernels, len(slots), inputs), rounded(kernels, sum(widths))
     matrix = rounded(kernels, sum(widths), inputs, scale=inputs**-0.5)

@@ -53,10 +53,11 @@ TILE void panel_tile(const float* x, int64_t x_stride, const Right& right, int64
                 Lookahead& progress) {
   constexpr int VECS = PANELS * PANEL_VECS;
   Lookahead ahead = progress;
-  constexpr bool ADDS = requires { Right::adds_to_output; };
+  bool adds = false;
+  if constexpr (requires { right.adds_to_output; }) adds = right.adds_to_output;
   Vec sums[ROWS][VECS];
   UNROLL for (int r = 0; r < ROWS; r++) {
-    UNROLL for (int v = 0; v < VECS; v++) sums[r][v] = ADDS ? load(out + r * out_stride + v * LANES) : Vec{};
+    UNROLL for (int v = 0; v < VECS; v++) sums[r][v] = adds ? load(out + r * out_stride + v * LANES) : Vec{};
   }
   for (int64_t span = 0; span < right.spans(); span++) {
     decltype(right.at(0, 0)) from[PANELS];
