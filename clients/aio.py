@@ -1,13 +1,13 @@
 """The asyncio client."""
 
 import os
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from typing import TYPE_CHECKING, Self, Unpack, cast
 
 import grpc
 
 from lorakeet.clients import messages
-from lorakeet.clients.messages import GenerateOptions, Messages, Prompt, server_errors
+from lorakeet.clients.messages import GenerateOptions, Image, Messages, Pooling, Prompt, server_errors
 from lorakeet.protos import inference_pb2 as pb
 from lorakeet.protos.inference_pb2_grpc import AdapterServiceStub, InferenceServiceStub
 
@@ -45,8 +45,21 @@ class AsyncClient:
     def chat(self, chat: str | Messages, **options: Unpack[GenerateOptions]) -> AsyncGenerator[pb.GenerateResponse]:
         return self.generate(messages.as_chat(chat), **options)
 
-    async def tokenize(self, prompt: Prompt, *, adapter: str = "") -> list[int]:
-        request = pb.TokenizeRequest(prompt=messages.prompt_message(prompt), adapter=adapter)
+    async def embed(
+        self,
+        inputs: Sequence[Prompt],
+        *,
+        adapter: str = "",
+        blend: Mapping[str, float] | None = None,
+        pooling: Pooling | None = None,
+        normalize: bool = False,
+    ) -> list[list[float]]:
+        request = messages.embed_request(inputs, adapter, blend, pooling, normalize)
+        with server_errors():
+            return messages.vectors(await self._inference.Embed(request, timeout=self._timeout))
+
+    async def tokenize(self, prompt: Prompt, *, adapter: str = "", images: Sequence[Image] = ()) -> list[int]:
+        request = pb.TokenizeRequest(prompt=messages.prompt_message(prompt, images), adapter=adapter)
         with server_errors():
             return list((await self._inference.Tokenize(request, timeout=self._timeout)).token_ids)
 

@@ -1,10 +1,12 @@
 """What both clients share: building requests, and reporting failures."""
 
+import copy
 import os
+import struct
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 import grpc
 
@@ -14,14 +16,18 @@ from lorakeet.protos import inference_pb2 as pb
 DEFAULT_SERVER = "127.0.0.1:50051"
 UPLOAD_CHUNK = 1 << 20
 
-Messages = Sequence[Mapping[str, str]]
-Prompt = str | Sequence[int] | Messages
-"""Raw text, token ids, or chat messages such as {"role": "user", "content": "Hello"}."""
+Image = bytes | str | os.PathLike[str]
+"""An image file's contents, or its path on this machine."""
+Messages = Sequence[Mapping[str, Any]]
+Prompt = str | Sequence[int] | Messages | pb.Prompt
+"""Raw text, token ids, chat messages such as {"role": "user", "content": "Hello"}, or the message itself."""
+Pooling = Literal["last", "mean"]
 
 
 class GenerateOptions(TypedDict, total=False):
     """The fields of GenerateRequest, Sampling and Stopping, under the same names. None leaves one unset."""
 
+    images: Sequence[Image] | None
     adapter: str | None
     blend: Mapping[str, float] | None
     temperature: float | None
@@ -75,17 +81,69 @@ def as_chat(messages: str | Messages) -> Messages:
     return [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
 
 
-def prompt_message(prompt: Prompt) -> pb.Prompt:
+def prompt_message(prompt: Prompt, images: Sequence[Image] | None = None) -> pb.Prompt:
+    """In a chat, `images` go before the text of the last user's message."""
+    message = _bare_prompt(prompt)
+    if isinstance(images, str | bytes):
+        raise TypeError("images takes a list, of paths or of bytes")
+    files = [_read_image(image) for image in images or ()]
+    if files and (turns := [turn for turn in message.chat.messages if turn.role == "user"]):
+        for file in reversed(files):
+            turns[-1].parts.insert(0, pb.Part(image=file))
+    else:
+        message.images.extend(files)
+    return message
+
+
+def _bare_prompt(prompt: Prompt) -> pb.Prompt:
+    if isinstance(prompt, pb.Prompt):
+        return copy.copy(prompt)
     if isinstance(prompt, str):
         return pb.Prompt(text=prompt)
     items: Sequence[Any] = prompt
     if not len(items) or not isinstance(items[0], Mapping):
         return pb.Prompt(tokens=pb.TokenIds(ids=items))
+    chat = pb.Chat()
     for message in items:
         if set(message) != {"role", "content"}:
             raise ValueError(f"a chat message needs role and content and nothing else, not {sorted(message)}")
-    chat = [pb.Message(role=message["role"], parts=[pb.Part(text=message["content"])]) for message in items]
-    return pb.Prompt(chat=pb.Chat(messages=chat))
+        content = message["content"]
+        chat.messages.add(role=message["role"], parts=map(_part, [content] if isinstance(content, str) else content))
+    return pb.Prompt(chat=chat)
+
+
+def _part(part: str | Mapping[str, Any]) -> pb.Part:
+    if isinstance(part, str):
+        return pb.Part(text=part)
+    match {key: value for key, value in part.items() if key != "type"}:
+        case {"text": str(text), **others} if not others:
+            return pb.Part(text=text)
+        case {"image": image, **others} if not others:
+            return pb.Part(image=_read_image(image))
+    raise ValueError(f"a part of a message needs text or image and nothing else, not {sorted(part)}")
+
+
+def _read_image(image: Image) -> bytes:
+    return image if isinstance(image, bytes) else Path(image).read_bytes()
+
+
+def embed_request(
+    inputs: Sequence[Prompt], adapter: str, blend: Mapping[str, float] | None, pooling: Pooling | None, normalize: bool
+) -> pb.EmbedRequest:
+    if isinstance(inputs, str):
+        raise TypeError("inputs takes a list of prompts")
+    kind = pb.Pooling.Value(f"POOLING_{(pooling or 'unspecified').upper()}")
+    prompts = map(prompt_message, inputs)
+    return pb.EmbedRequest(inputs=prompts, adapter=adapter, blend=_weighted(blend), pooling=kind, normalize=normalize)
+
+
+def vectors(response: pb.EmbedResponse) -> list[list[float]]:
+    width = response.embeddings.shape[1]
+    return list(map(list, struct.iter_unpack(f"<{width}f", response.embeddings.data)))
+
+
+def _weighted(blend: Mapping[str, float] | None) -> list[pb.WeightedAdapter]:
+    return [pb.WeightedAdapter(name=name, weight=weight) for name, weight in (blend or {}).items()]
 
 
 def generate_request(prompt: Prompt, options: GenerateOptions) -> pb.GenerateRequest:
@@ -94,10 +152,10 @@ def generate_request(prompt: Prompt, options: GenerateOptions) -> pb.GenerateReq
     fields: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
     if isinstance(fields.get("stop"), str):
         fields["stop"] = [fields["stop"]]
-    fields["blend"] = [pb.WeightedAdapter(name=name, weight=weight) for name, weight in fields.get("blend", {}).items()]
+    fields["blend"] = _weighted(fields.get("blend"))
     for group, kind in (("sampling", pb.Sampling), ("stopping", pb.Stopping)):
         fields[group] = {name: fields.pop(name) for name in kind.DESCRIPTOR.fields_by_name if name in fields}
-    return pb.GenerateRequest(prompt=prompt_message(prompt), **fields)
+    return pb.GenerateRequest(prompt=prompt_message(prompt, fields.pop("images", None)), **fields)
 
 
 def upload_requests(name: str, folder: str | os.PathLike[str], pinned: bool) -> Iterator[pb.UploadAdapterRequest]:

@@ -1,13 +1,13 @@
 """The blocking client."""
 
 import os
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from typing import Self, Unpack
 
 import grpc
 
 from lorakeet.clients import messages
-from lorakeet.clients.messages import GenerateOptions, Messages, Prompt, server_errors
+from lorakeet.clients.messages import GenerateOptions, Image, Messages, Pooling, Prompt, server_errors
 from lorakeet.protos import inference_pb2 as pb
 from lorakeet.protos.inference_pb2_grpc import AdapterServiceStub, InferenceServiceStub
 
@@ -42,8 +42,21 @@ class Client:
         """As `generate`, but a string is a user's message."""
         return self.generate(messages.as_chat(chat), **options)
 
-    def tokenize(self, prompt: Prompt, *, adapter: str = "") -> list[int]:
-        request = pb.TokenizeRequest(prompt=messages.prompt_message(prompt), adapter=adapter)
+    def embed(
+        self,
+        inputs: Sequence[Prompt],
+        *,
+        adapter: str = "",
+        blend: Mapping[str, float] | None = None,
+        pooling: Pooling | None = None,
+        normalize: bool = False,
+    ) -> list[list[float]]:
+        request = messages.embed_request(inputs, adapter, blend, pooling, normalize)
+        with server_errors():
+            return messages.vectors(self._inference.Embed(request, timeout=self._timeout))
+
+    def tokenize(self, prompt: Prompt, *, adapter: str = "", images: Sequence[Image] = ()) -> list[int]:
+        request = pb.TokenizeRequest(prompt=messages.prompt_message(prompt, images), adapter=adapter)
         with server_errors():
             return list(self._inference.Tokenize(request, timeout=self._timeout).token_ids)
 

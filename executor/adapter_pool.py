@@ -20,7 +20,8 @@ class Resident:
 
     rank: int
     vocab_size: int
-    embedding: list[int]  # its directory entry
+    directory: Tensor
+    embedding: list[int]  # its entry in that
     head: list[int]
     embedding_rows: Tensor
     head_rows: Tensor
@@ -58,13 +59,15 @@ class AdapterPool:
 
     def install_dummy(self, slot: int, rank: int) -> None:
         """An adapter that changes nothing, but makes a step take the shape that `rank` gives it."""
-        nothing = torch.empty(0, dtype=torch.int64)
-        self._residents[slot] = Resident(rank, self._spec.vocab_size, [], [], nothing, nothing)
+        nothing, directory = torch.empty(0, dtype=torch.int64), torch.zeros(self.pool.directory.shape[1:])
+        self._residents[slot] = Resident(rank, self._spec.vocab_size, directory, [], [], nothing, nothing)
 
     def _describe(self, slot: int, directory: Tensor, vocab_size: int, rows: list[Tensor]) -> None:
         self.pool.directory[slot].copy_(directory, non_blocking=True)
         embedding, head = (directory[self._spec.modules[name].part].tolist() for name in (EMBEDDING, HEAD))
-        self._residents[slot] = Resident(int(directory[:, Field.RANK].max()), vocab_size, embedding, head, *rows)
+        self._residents[slot] = Resident(
+            int(directory[:, Field.RANK].max()), vocab_size, directory, embedding, head, *rows
+        )
 
     def _copy_weights(self, install: Install, memory: SharedMemoryReader) -> None:
         handle, lines = install.image.weights, self.pool.storage.view(-1, LINE)

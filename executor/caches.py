@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 import torch
 
 from lorakeet.errors import StartupError
-from lorakeet.executor.models.llama import Llama
+from lorakeet.executor.models.model import Model
+from lorakeet.executor.models.vision import Picture
 from lorakeet.executor.runner import Runner
 from lorakeet.kernels.interface import Kernels
 from lorakeet.kernels.step import PAGE_TOKENS
@@ -25,6 +26,7 @@ BATCH_TOKENS = {"cpu": 512, "cuda": 4096}
 # Default shares of free memory. A CPU's is shared with other programs, and is taken only as it is used.
 KV_SHARE = {"cpu": 0.25, "cuda": 0.8}
 ADAPTER_SHARE = {"cpu": 0.15, "cuda": 0.2}
+IMAGE_SHARE = 0.02
 GPU_RESERVE = 0.05  # of all its memory, for graphs and fragmentation
 WARM_RANK = 16
 
@@ -37,16 +39,24 @@ class Wishes:
     max_batch_tokens: int = 0
     kv_memory: int = 0
     adapter_memory: int = 0
+    image_memory: int = 0
+    quantize: bool = False
+    fp8_cache: bool = False
 
 
-def start_runner(model: Llama, kernels: Kernels, wishes: Wishes, memory: SharedMemoryReader) -> Runner:
+def start_runner(model: Model, kernels: Kernels, wishes: Wishes, memory: SharedMemoryReader) -> Runner:
     device = kernels.device.type
-    page_bytes = kernels.dtype.itemsize * sum(
-        math.prod(kernels.kv_page_shape(state.kv_heads, state.head_dim)) for state in model.states
-    )
-    tokens, context = wishes.max_batch_tokens or BATCH_TOKENS[device], wishes.max_context or model.spec.max_positions
+    spec, page_bytes = model.spec, sum(math.prod(state.shape) * state.dtype.itemsize for state in model.states)
+    tokens, context = wishes.max_batch_tokens or BATCH_TOKENS[device], wishes.max_context or spec.max_positions
     least = Capacity(min(MAX_ROWS, tokens), context, tokens, 1, PAGE_TOKENS, 1, 1, MIN_ADAPTER_PAGE)
+    least = replace(least, recurrent=bool(spec.conv_layers), bidirectional=not spec.causal)
+    if spec.vision:  # A token costs the tower about what it costs the language model.
+        least = replace(least, feature_pages=1, image_tokens=max(spec.vision.tiling.usual_tokens, tokens // 2))
     free = _free_gpu_memory(Runner(model, kernels, least, memory)) if device == "cuda" else available_host_memory()
+    if spec.vision:
+        token_bytes = spec.hidden_size * kernels.activation_dtype.itemsize
+        pages = _feature_pages(spec.vision.tiling.most_tokens, token_bytes, wishes.image_memory, free)
+        least, free = replace(least, feature_pages=pages), free - pages * PAGE_TOKENS * token_bytes
     capacity = _fit(least, wishes, page_bytes, free, device)
     log.info(
         "KV cache: %s for %d tokens. Adapter pool: %s. Context: %d tokens. Step: %d tokens.",
@@ -67,12 +77,26 @@ def _warm_up(runner: Runner) -> None:
     """Compiles and captures ahead of the first request. A GPU has a graph for each size, with and without LoRA."""
     if runner.kernels.device.type != "cuda":
         _run_dummy_step(runner, 1, 1, rank=0)
+        if runner.kernels.name != "triton":  # Its interpreter would take minutes.
+            _run_largest_image(runner, rank=0)
         return
     for rank in (WARM_RANK, 0):
         _run_largest_step(runner, rank)
         for rows in range(runner.capacity.rows, 0, -1):
             if rows <= 16 or rows % 16 == 0 or rows == runner.capacity.rows:
                 _run_dummy_step(runner, rows, 1, rank)
+
+
+def _feature_pages(largest_tile: int, token_bytes: int, wished: int, free: int) -> int:
+    page_bytes, least = PAGE_TOKENS * token_bytes, -(-largest_tile // PAGE_TOKENS)
+    pages = wished // page_bytes if wished else max(least, int(IMAGE_SHARE * free) // page_bytes)
+    if pages < least or pages * page_bytes > free:
+        raise StartupError(
+            f"--image-memory must be from {exact_size(least * page_bytes)}, which the largest tile takes, "
+            f"to the {exact_size(free)} that is free"
+        )
+    log.info("Image features: %s for %d tokens.", format_size(pages * page_bytes), pages * PAGE_TOKENS)
+    return pages
 
 
 def _fit(least: Capacity, wishes: Wishes, page_bytes: int, free: int, device: str) -> Capacity:
@@ -115,13 +139,25 @@ def _run_largest_step(runner: Runner, rank: int) -> None:
     _run_dummy_step(
         runner, capacity.rows, min(capacity.max_context - 1, capacity.max_batch_tokens // capacity.rows), rank
     )
+    if capacity.bidirectional:
+        _run_dummy_step(runner, 1, capacity.max_context, rank)
+    _run_largest_image(runner, rank)
+
+
+@torch.no_grad()
+def _run_largest_image(runner: Runner, rank: int) -> None:
+    """A strip one token high, with as many as any step can encode: no square tile is the worst case."""
+    if (vision := runner.model.spec.vision) and runner.model.encoder:
+        side, tokens = vision.tiling.token_side, max(vision.tiling.most_tokens, runner.capacity.image_tokens)
+        pixels = torch.zeros(side, side * tokens, 3, dtype=torch.uint8, device=runner.kernels.device)
+        runner.model.encoder([Picture(min(rank, 1), pixels)], runner.adapters, depth=1)
 
 
 def _run_dummy_step(runner: Runner, rows: int, count: int, rank: int) -> None:
     """Every row's pages are page 0, which holds nothing yet."""
-    slot = min(rank, 1)
+    slot, samples = min(rank, 1), int(runner.model.spec.generates)
     if slot:
         runner.adapters.install_dummy(slot, rank)
     admissions = [Admission(row, [0] * count, count, Sampling(temperature=1, logprobs=1)) for row in range(rows)]
-    chunks = [Chunk(slot, row, 0, count, count - 1, 1) for row in range(rows)]
+    chunks = [Chunk(slot, row, 0, count, (count - 1) * samples, samples) for row in range(rows)]
     runner.execute(Plan(0, 0, admissions=admissions, chunks=chunks)).result()

@@ -1,32 +1,23 @@
 """An executor's life: dial the scheduler, load the model, report, then run plans until the link closes."""
 
 import gc
-import logging
 import os
 import socket
 import time
 from functools import partial
 
 import torch
-from tqdm import tqdm
 
 from lorakeet import wire
-from lorakeet.checkpoint import torch_dtype
 from lorakeet.config import PROTOCOL_VERSION, ExecutorConfig
 from lorakeet.errors import StartupError, first_line
-from lorakeet.executor.caches import Wishes, start_runner
-from lorakeet.executor.device import open_kernels, pin_device
+from lorakeet.executor.caches import Wishes
+from lorakeet.executor.device import pin_device
 from lorakeet.executor.link import Link, LinkClosedError
-from lorakeet.executor.models.llama import Llama
-from lorakeet.executor.parallel import Parallel
+from lorakeet.executor.loader import load_runner
 from lorakeet.executor.runner import Outcome, Runner
-from lorakeet.executor.weights import Weights
-from lorakeet.kernels.cpu.backend import NativeKernels
 from lorakeet.protos import executor_pb2 as pb
-from lorakeet.shared_memory import SharedMemoryReader
 from lorakeet.spec import ModelSpec
-
-log = logging.getLogger(__name__)
 
 
 def run_executor(config: ExecutorConfig) -> None:
@@ -54,19 +45,6 @@ def run_executor(config: ExecutorConfig) -> None:
         link.close()
 
 
-def load_runner(spec: ModelSpec, kernels_choice: str, device: str, dtype: str, wishes: Wishes, memory: str) -> Runner:
-    if wishes.max_context and not 2 <= wishes.max_context <= spec.max_positions:
-        raise StartupError(f"--max-context {wishes.max_context} must be from 2 to the model's {spec.max_positions}")
-    kernels = open_kernels(kernels_choice, device, torch_dtype(dtype))
-    log.info("Loading the model as %s on %s.", dtype, device)
-    with tqdm(total=len(spec.modules) - spec.tied, desc="Loading weights", leave=False, disable=None, delay=2) as bar:
-        weights = Weights(spec, kernels, Parallel(range(spec.layers)), bar.update)
-        model = Llama(weights, wishes.max_context or spec.max_positions)
-    if isinstance(kernels, NativeKernels):
-        torch.set_num_threads(1)  # A second pool would spin on the kernels' cores.
-    return start_runner(model, kernels, wishes, SharedMemoryReader(memory))
-
-
 def _start(config: ExecutorConfig, settings: pb.Settings) -> tuple[Runner, pb.Capacity]:
     if settings.protocol_version != PROTOCOL_VERSION:
         raise StartupError(
@@ -74,10 +52,17 @@ def _start(config: ExecutorConfig, settings: pb.Settings) -> tuple[Runner, pb.Ca
             "run the same release of both"
         )
     device = pin_device(config.device)
-    spec = ModelSpec.from_pretrained(config.model or settings.model)
+    spec = ModelSpec.from_pretrained(config.model or settings.model, settings.load_format)
     dtype = settings.dtype if config.dtype == "auto" else config.dtype
     sizes = config.kv_memory or settings.kv_memory, config.adapter_memory or settings.adapter_memory
-    wishes = Wishes(settings.max_context, settings.max_batch_tokens, *sizes)
+    wishes = Wishes(
+        settings.max_context,
+        settings.max_batch_tokens,
+        *sizes,
+        settings.image_memory,
+        settings.quantize,
+        settings.fp8_cache,
+    )
     runner = load_runner(spec, config.kernels, device, dtype, wishes, settings.shared_memory)
     report = pb.Capacity(**vars(runner.capacity), fingerprint=spec.fingerprint(dtype), kernels=runner.kernels.name)
     report.host, report.pid, report.device = socket.gethostname(), os.getpid(), device

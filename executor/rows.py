@@ -9,6 +9,7 @@ from torch import Tensor
 from lorakeet.kernels.interface import Kernels
 from lorakeet.kernels.step import staged, upload
 from lorakeet.plan import Admission, Capacity
+from lorakeet.shared_memory import SharedMemoryReader
 
 
 class Rows:
@@ -16,13 +17,21 @@ class Rows:
         row_pages = -(-capacity.max_context // capacity.kv_page_tokens)
         self.tokens = kernels.allocate((capacity.rows, capacity.max_context), torch.int32)
         self.page_table = kernels.allocate((capacity.rows, row_pages), torch.int32)
+        self.prompt_lengths = kernels.allocate((capacity.rows,), torch.int32)
+        self.embeddings: dict[int, Tensor] = {}  # on the host, of prompts that came as such and have not all run
+        self.sums: dict[int, Tensor] = {}  # of the hidden states so far, for mean pooling
         self._admissions: dict[int, Admission] = {}
 
     def __getitem__(self, row: int) -> Admission:
         return self._admissions[row]
 
-    def admit(self, admission: Admission) -> None:
+    def admit(self, admission: Admission, memory: SharedMemoryReader) -> None:
         self._admissions[admission.row] = admission
+        self.prompt_lengths[admission.row].fill_(admission.prompt_length)
+        self.sums.pop(admission.row, None)
+        self.embeddings.pop(admission.row, None)
+        if admission.embeddings:
+            self.embeddings[admission.row] = memory.read(admission.embeddings, pinned=self.tokens.is_cuda)
         tokens = staged(np.array(admission.tokens, np.int32), self.tokens.device)
         self.tokens[admission.row, : len(tokens)].copy_(tokens, non_blocking=True)
 

@@ -81,8 +81,9 @@ def _adjust(logits: Tensor, admission: Admission, history: Tensor) -> None:
         ids = upload(list(sampling.logit_bias), np.int64, logits.device)
         revise(ids, logits[ids] + upload(list(sampling.logit_bias.values()), np.float32, logits.device))
     if (penalty := sampling.repetition_penalty) != 1:
-        seen = logits[history]
-        revise(history, torch.where(seen > 0, seen / penalty, seen * penalty))
+        seen = output if admission.embeddings else history
+        values = logits[seen]
+        revise(seen, torch.where(values > 0, values / penalty, values * penalty))
     if sampling.presence_penalty or sampling.frequency_penalty:
         counts = torch.zeros_like(logits).index_add_(0, output, logits.new_ones(len(output)))
         revise(output, logits[output] - sampling.presence_penalty - sampling.frequency_penalty * counts[output])

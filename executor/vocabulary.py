@@ -49,7 +49,7 @@ class Embedding:
 
 class Head:
     def __init__(self, weights: Weights, embedding: Embedding) -> None:
-        self._kernels = weights.kernels
+        self._kernels, self._scale = weights.kernels, weights.spec.logit_scale
         self._weight = embedding.table if weights.spec.tied else weights.table(HEAD)
         self._slices = Slices(weights.spec.modules[HEAD].part, (self._weight.outputs,))
 
@@ -68,4 +68,4 @@ class Head:
                 shift, size = entry[Field.SHIFT], adapters[slot].vocab_size
                 start = pool.read(slot, shift, 1, size)[:, ids] if shift else torch.zeros_like(changes)
                 logits[rows, ids] = logits[rows, ids].where(ids < vocab, start) + changes
-        return logits
+        return logits if self._scale == 1 else (logits * self._scale).where(logits != -math.inf, -math.inf)

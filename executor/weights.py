@@ -1,43 +1,82 @@
 """Hands layers their weights, cut for this rank and packed for the back end."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from lorakeet.checkpoint import Checkpoint
 from lorakeet.executor.parallel import Parallel
-from lorakeet.kernels.interface import Kernels, Slices, Weight
-from lorakeet.spec import ModelSpec
+from lorakeet.kernels.interface import FP8_CACHE, Kernels, Norm, Slices, Taps, Weight
+from lorakeet.kernels.quantized import Quantized, quantize_int8
+from lorakeet.loading.checkpoint import Checkpoint
+from lorakeet.spec import ModelSpec, Module
 
 
 class Weights:
-    def __init__(self, spec: ModelSpec, kernels: Kernels, parallel: Parallel, on_module: Callable[[], object]) -> None:
+    def __init__(
+        self,
+        spec: ModelSpec,
+        kernels: Kernels,
+        parallel: Parallel,
+        *,
+        quantize: bool = False,
+        fp8_cache: bool = False,
+        on_module: Callable[[], object] = lambda: None,
+    ) -> None:
         self.spec = spec
         self.kernels = kernels
         self.parallel = parallel
-        self._checkpoint = Checkpoint(spec)
-        self._on_module = on_module
+        self.kv_dtype = FP8_CACHE if fp8_cache else kernels.dtype
+        self.checkpoint = Checkpoint(spec)
+        self._quantize, self._on_module = quantize, on_module
 
-    def linear(self, name: str) -> tuple[Weight, Slices]:
-        """A fused layer's name gives its parts, stacked."""
+    def linear(self, name: str) -> list[tuple[Weight, Slices]]:
+        """A fused layer's parts are stacked into one product, unless they are quantized in different ways."""
         parts = self.spec.parts_of(name)
-        matrices, biases = [], []
-        for part in parts:
-            outputs, inputs = part.shard(self.parallel.rank, self.parallel.size)
-            matrices.append(self._read(f"{part.name}.weight")[outputs, inputs])
-            if part.has_bias:
-                biases.append(self._checkpoint.tensor(f"{part.name}.bias")[outputs])
-        matrix = matrices[0] if len(matrices) == 1 else torch.cat(matrices)
-        slices = Slices(parts[0].part, tuple(len(matrix) for matrix in matrices))
-        return self.kernels.pack(matrix, torch.cat(biases) if biases else None), slices
+        matrices = [self._matrix(part)[part.shard(self.parallel.rank, self.parallel.size)] for part in parts]
+        quantized = [matrix for matrix in matrices if isinstance(matrix, Quantized)]
+        if len(parts) > 1 and not quantized:
+            return [self._pack(torch.cat([m for m in matrices if isinstance(m, Tensor)]), parts, matrices)]
+        if len(parts) > 1 and all(map(quantized[0].is_like, matrices)):
+            return [self._pack(Quantized.stack(quantized), parts, matrices)]
+        return [self._pack(matrix, [part], [matrix]) for part, matrix in zip(parts, matrices, strict=True)]
 
     def table(self, name: str) -> Weight:
-        return self.kernels.pack(self._read(f"{name}.weight"))
+        matrix = self._matrix(self.spec.modules[name])
+        if isinstance(matrix, Quantized) and not matrix.groups.equal(matrix.groups.sort().values):
+            matrix = matrix.widen()  # Its rows are looked up, which needs their columns in order.
+        return self.kernels.pack(matrix)
 
-    def norm(self, name: str) -> Tensor:
-        return self._read(f"{name}.weight").to(self.kernels.device, torch.float32, copy=True)
+    def norm(self, name: str, eps: float) -> Norm:
+        return Norm(self.floats(f"{name}.weight"), self._float_bias(name), eps, self.spec.modules[name].part)
 
-    def _read(self, name: str) -> Tensor:
+    def taps(self, name: str) -> Taps:
+        weight = self.floats(f"{name}.weight")[:, 0].T.contiguous()
+        return Taps(weight, self._float_bias(name), self.spec.modules[name].part)
+
+    def kv_scales(self, attention: str) -> Tensor | None:
+        return self.checkpoint.kv_scales(attention).to(self.kernels.device) if self.kv_dtype == FP8_CACHE else None
+
+    def floats(self, name: str) -> Tensor:
+        if name.endswith(".weight"):
+            self._on_module()
+        return self.checkpoint.tensor(name).to(self.kernels.device, torch.float32, copy=True)
+
+    def _float_bias(self, name: str) -> Tensor | None:
+        return self.floats(f"{name}.bias") if self.spec.modules[name].has_bias else None
+
+    def _matrix(self, module: Module) -> Tensor | Quantized:
         self._on_module()
-        return self._checkpoint.tensor(name)
+        matrix = self.checkpoint.matrix(f"{module.name}.weight")
+        return quantize_int8(matrix) if self._quantize and isinstance(matrix, Tensor) else matrix
+
+    def _pack(
+        self, matrix: Tensor | Quantized, parts: Sequence[Module], pieces: Sequence[Tensor | Quantized]
+    ) -> tuple[Weight, Slices]:
+        biases = [
+            self.checkpoint.tensor(f"{part.name}.bias")[part.shard(self.parallel.rank, self.parallel.size)[0]]
+            for part in parts
+            if part.has_bias
+        ]
+        weight = self.kernels.pack(matrix, torch.cat(biases) if biases else None)
+        return weight, Slices(parts[0].part, tuple(map(len, pieces)))

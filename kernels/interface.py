@@ -2,15 +2,19 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
+from lorakeet.kernels.quantized import Code, Quantized, Scaling, join_nibbles, pick_nibbles
 from lorakeet.kernels.step import PAGE_TOKENS, Segments, Step, StepShape
 
 MAX_SLICES = 3
 NO_TOKEN = -1
+UNLIMITED = 1 << 30
+FP8_CACHE = torch.int8  # A KV cache of this type holds the bits of float8_e4m3fn values.
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,7 @@ class Weight:
     bias: Tensor | None
     outputs: int
     inputs: int
+    scaling: Scaling | None = None
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,36 @@ class Slices:
 
     first_part: int
     widths: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Norm:
+    """An RMS norm, or with a bias a layer norm. Its tensors are float32."""
+
+    weight: Tensor
+    bias: Tensor | None
+    eps: float
+    part: int
+
+
+@dataclass(frozen=True)
+class Heads:
+    """One layer's attention. A token sees its row's tokens from `behind` before it to `ahead` after it."""
+
+    count: int
+    dim: int
+    behind: int = UNLIMITED
+    ahead: int = 0
+    kv_scales: Tensor | None = None  # [2, KV heads] float32, by which an FP8 cache's keys and values are multiplied
+
+
+@dataclass(frozen=True)
+class Taps:
+    """A causal convolution of each channel by itself. Its tensors are float32."""
+
+    weight: Tensor  # [taps, width], oldest first
+    bias: Tensor | None
+    part: int
 
 
 @dataclass(frozen=True)
@@ -48,18 +83,36 @@ class Kernels(ABC):
         self.device = device
         self.dtype = dtype  # of weights, adapters and the KV cache
         self.activation_dtype = dtype
+        self.records = True  # A model clears it if its forward pass calls torch too, or if no two steps are alike.
 
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Zeroed memory that lasts as long as the model."""
         return torch.zeros(shape, dtype=dtype, device=self.device)
 
-    def pack(self, matrix: Tensor, bias: Tensor | None = None) -> Weight:
-        bias = None if bias is None else bias.to(self.device, self.dtype)
-        return Weight(matrix.to(self.device, self.dtype).contiguous(), bias, *matrix.shape)
+    def pack(self, matrix: Tensor | Quantized, bias: Tensor | None = None) -> Weight:
+        def place(tensor: Tensor | None) -> Tensor | None:
+            return None if tensor is None else tensor.to(self.device).contiguous()
+
+        bias = None if bias is None else bias.to(self.device, self.dtype, copy=True)
+        if isinstance(matrix, Tensor):
+            data = matrix.to(self.device, self.dtype, copy=True, memory_format=torch.contiguous_format)
+            return Weight(data, bias, matrix.shape[0], matrix.shape[1])
+        values, scaling = matrix.regular()
+        if scaling.code is Code.INT4:  # Two rows share their bytes.
+            values = functional.pad(values, (0, 0, 0, len(values) % 2))
+            values = join_nibbles(values[0::2], values[1::2])
+        scales = scaling.scales.to(self.device).contiguous()
+        scaling = replace(scaling, scales=scales, zeros=place(scaling.zeros), order=place(scaling.order))
+        return Weight(values.to(self.device, copy=True).contiguous(), bias, len(matrix), len(matrix.groups), scaling)
 
     def lookup(self, weight: Weight, ids: Tensor) -> Tensor:
         """The rows of a packed matrix, so that a tied embedding and head are one copy."""
-        return weight.data[ids].to(self.activation_dtype)
+        if (scaling := weight.scaling) is None:
+            return weight.data[ids].to(self.activation_dtype)
+        nibbles = scaling.code is Code.INT4
+        values = pick_nibbles(weight.data[ids // 2], ids[:, None] % 2 == 1) if nibbles else weight.data[ids]
+        zeros = None if scaling.zeros is None else scaling.zeros[ids]
+        return scaling.apply(values, scaling.scales[ids], zeros).to(self.activation_dtype)
 
     def kv_page_shape(self, kv_heads: int, head_dim: int) -> tuple[int, ...]:
         """One page of one layer's cache."""
@@ -70,7 +123,7 @@ class Kernels(ABC):
         return StepShape(tokens, query_block=tokens, rank=rank, replayable=False)
 
     def capture(self, forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        """Records `forward`, which has run once and calls nothing but this back end, for a cheaper replay."""
+        """Records `forward`, which has run once, for a cheaper replay."""
         return forward
 
     @abstractmethod
@@ -78,20 +131,34 @@ class Kernels(ABC):
         """The base product, with each token's adapter applied as `pool.py` describes."""
 
     @abstractmethod
-    def add_rms_norm(
-        self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float, part: int, segments: Segments
-    ) -> Tensor:
-        """Adds `update` to `residual` in place, and returns the sum normalised. `weight` is float32."""
+    def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm, segments: Segments) -> Tensor:
+        """Adds `update` to `residual` in place, and returns the sum normalised."""
+
+    @abstractmethod
+    def norm_heads(self, x: Tensor, norm: Norm, segments: Segments) -> None:
+        """Normalises each run of len(norm.weight) columns, in place. `x` may be some columns of a wider matrix."""
+
+    @abstractmethod
+    def gelu(self, x: Tensor, tanh: bool, segments: Segments) -> Tensor:
+        """Exact, or by the tanh approximation. It may overwrite `x`."""
+
+    @abstractmethod
+    def short_conv(self, bcx: Tensor, state: Tensor, taps: Taps, step: Step) -> Tensor:
+        """C * conv(B * x), from the three thirds of each token. A row's tokens before position 0 count as zeros.
+
+        `state` is [pages, kept, width], in the activations' type. A page keeps B * x of its latest tokens, each at its
+        offset modulo `kept`. It is read before it is written, so rows cannot share a page in the step that fills it.
+        """
 
     @abstractmethod
     def swiglu(self, gate_up: Tensor, segments: Segments) -> Tensor:
         """silu(gate) * up, from the two halves of each token."""
 
     @abstractmethod
-    def attention(self, qkv: Tensor, cache: Tensor, rope: Tensor, heads: int, step: Step) -> Tensor:
-        """Rotates q and k, stores every k and v, and only then attends causally. It may overwrite `qkv`.
+    def attention(self, qkv: Tensor, cache: Tensor, heads: Heads, step: Step) -> Tensor:
+        """Rotates q and k, stores every k and v, and only then attends. It may overwrite `qkv`.
 
-        `cache` is [pages, *kv_page_shape]. `rope` is float32 [positions, head_dim]: cosines, then sines.
+        `cache` is [pages, *kv_page_shape].
         """
 
     @abstractmethod

@@ -7,7 +7,7 @@ A part is one module of the model, such as one layer's q_proj. For a token of an
 
     y = (1 + gain) * (x (W + dense)^T + b + scale * x A^T B^T) + shift
 
-and a norm multiplies by (w + dense). Every adapter form is written in these terms.
+while a norm or a convolution has the weight (w + dense), and adds shift. Every adapter form is written in these terms.
 """
 
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ class Field(IntEnum):
     SCALE = 1  # the bits of a float32
     A = 2  # address of [rank, in]
     B = 3  # address of [rank, out], which is PEFT's B transposed
-    DENSE = 4  # address of [out, in], or of a norm's [width]
+    DENSE = 4  # address of [out, in], of a norm's [width], or of a convolution's [taps, width]
     GAIN = 5  # address of [out]
     SHIFT = 6  # address of [out]
     ROWS = 7  # address of [changed rows, hidden], for the embedding and the head; kernels do not read it

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from lorakeet.kernels.interface import NO_TOKEN, Draws, Kernels, Slices, Weight
+from lorakeet.kernels.interface import FP8_CACHE, NO_TOKEN, Draws, Heads, Kernels, Norm, Slices, Taps, Weight
 from lorakeet.kernels.pool import Field
+from lorakeet.kernels.quantized import Code, narrow_to_fp8, widen_values
 from lorakeet.kernels.step import PAGE_TOKENS, Segments, Step
 
 
@@ -19,7 +20,9 @@ class ReferenceKernels(Kernels):
         self.activation_dtype = torch.float32
 
     def linear(self, x: Tensor, weight: Weight, slices: Slices, segments: Segments) -> Tensor:
-        y = functional.linear(x, weight.data.float(), None if weight.bias is None else weight.bias.float())
+        matrix = self.lookup(weight, torch.arange(weight.outputs, device=self.device))
+        bias = None if weight.bias is None else weight.bias.float()
+        y = functional.linear(weight.scaling.ordered(x) if weight.scaling else x, matrix, bias)
         pool = segments.pool
         for first, count, slot in segments.tiles.tolist():
             inputs = x[first : first + count]
@@ -37,35 +40,59 @@ class ReferenceKernels(Kernels):
                     out += pool.read(slot, entry[Field.SHIFT], 1, width)
         return y
 
-    def add_rms_norm(
-        self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float, part: int, segments: Segments
-    ) -> Tensor:
+    def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm, segments: Segments) -> Tensor:
         if update is not None:
             residual += update
-        weights = weight.repeat(len(residual), 1)
-        for first, count, slot in segments.tiles.tolist():
-            if address := int(segments.pool.directory[slot, part, Field.DENSE]):
-                weights[first : first + count] += segments.pool.read(slot, address, 1, len(weight))
-        return residual * torch.rsqrt(residual.square().mean(1, keepdim=True) + eps) * weights
+        self.norm_heads(y := residual.clone(), norm, segments)
+        return y
+
+    def norm_heads(self, x: Tensor, norm: Norm, segments: Segments) -> None:
+        heads = x.unflatten(1, (-1, len(norm.weight)))
+        if norm.bias is not None:
+            heads -= heads.mean(2, keepdim=True)
+        heads *= torch.rsqrt(heads.square().mean(2, keepdim=True) + norm.eps)
+        heads *= _adapted(norm.weight[None], norm.part, Field.DENSE, segments)
+        if norm.bias is not None:
+            heads += _adapted(norm.bias[None], norm.part, Field.SHIFT, segments)
 
     def swiglu(self, gate_up: Tensor, segments: Segments) -> Tensor:
         gate, up = gate_up.chunk(2, dim=1)
         return functional.silu(gate) * up
 
-    def attention(self, qkv: Tensor, cache: Tensor, rope: Tensor, heads: int, step: Step) -> Tensor:
-        _, kv_heads, _, _, head_dim = cache.shape
-        q, k, v = qkv.view(len(qkv), -1, head_dim).split([heads, kv_heads, kv_heads], dim=1)
-        q, k = _rotate(q, rope[step.positions]), _rotate(k, rope[step.positions])
+    def gelu(self, x: Tensor, tanh: bool, segments: Segments) -> Tensor:
+        return functional.gelu(x, approximate="tanh" if tanh else "none")
+
+    def short_conv(self, bcx: Tensor, state: Tensor, taps: Taps, step: Step) -> Tensor:
+        b, c, x = bcx.chunk(3, dim=1)
+        weights, y = _adapted(taps.weight, taps.part, Field.DENSE, step.segments), torch.zeros_like(x)
+        for token, (row, position) in enumerate(zip(step.rows.tolist(), step.positions.tolist(), strict=True)):
+            for back in range(min(position + 1, len(taps.weight)))[::-1]:
+                page, offset = divmod(position - back, PAGE_TOKENS)
+                kept = state[step.page_table[row, page], offset % state.shape[1]]
+                if not back:
+                    kept.copy_(b[token] * x[token])
+                y[token] += weights[token, -1 - back] * kept
+        if taps.bias is not None:
+            y += _adapted(taps.bias[None], taps.part, Field.SHIFT, step.segments)[:, 0]
+        return c * y
+
+    def attention(self, qkv: Tensor, cache: Tensor, heads: Heads, step: Step) -> Tensor:
+        kv_heads, fp8 = cache.shape[1], cache.dtype == FP8_CACHE
+        q, k, v = qkv.view(len(qkv), -1, heads.dim).split([heads.count, kv_heads, kv_heads], dim=1)
+        q, kv = _rotate(q, step.rope), torch.stack([_rotate(k, step.rope), v], dim=2)
+        scales = 1 if heads.kv_scales is None else heads.kv_scales.T[:, :, None]
         pages = step.page_table[step.rows, step.positions // PAGE_TOKENS]
-        cache[pages, :, :, step.positions % PAGE_TOKENS] = torch.stack([k, v], dim=2).to(cache.dtype)
+        cache[pages, :, :, step.positions % PAGE_TOKENS] = narrow_to_fp8(kv / scales) if fp8 else kv.to(cache.dtype)
 
         out = torch.empty_like(q)
-        for first, count, row, position in step.blocks.tolist():
-            seen = torch.arange(position + count, device=self.device)
+        for first, count, row, position, length in step.blocks.tolist():
+            seen = torch.arange(length, device=self.device)
             stored = cache[step.page_table[row, seen // PAGE_TOKENS], :, :, seen % PAGE_TOKENS]
-            keys, values = stored.float().repeat_interleave(heads // kv_heads, dim=1).unbind(2)
-            scores = torch.einsum("qhd,khd->hqk", q[first : first + count], keys) / math.sqrt(head_dim)
-            scores.masked_fill_(seen > seen[position:, None], -math.inf)
+            stored = widen_values(stored, Code.FP8) * scales if fp8 else stored.float()
+            keys, values = stored.repeat_interleave(heads.count // kv_heads, dim=1).unbind(2)
+            scores = torch.einsum("qhd,khd->hqk", q[first : first + count], keys) / math.sqrt(heads.dim)
+            distance = seen - seen[position : position + count, None]
+            scores.masked_fill_((distance > heads.ahead) | (distance < -heads.behind), -math.inf)
             out[first : first + count] = torch.einsum("hqk,khd->qhd", scores.softmax(-1), values)
         return out.flatten(1)
 
@@ -103,8 +130,18 @@ def _mix(bits: Tensor) -> Tensor:
 
 
 def _rotate(x: Tensor, rope: Tensor) -> Tensor:
-    (cos, sin), (low, high) = rope[:, None].chunk(2, dim=-1), x.chunk(2, dim=-1)
-    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+    half = rope.shape[1] // 2
+    (cos, sin), (low, high, rest) = rope[:, None].tensor_split([half], -1), x.tensor_split([half, 2 * half], -1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1)
+
+
+def _adapted(base: Tensor, part: int, field: Field, segments: Segments) -> Tensor:
+    """[tokens, vectors, width]: `base` plus each token's adapter's change to it."""
+    values = base.repeat(len(segments.slots), 1, 1)
+    for first, count, slot in segments.tiles.tolist():
+        if address := int(segments.pool.directory[slot, part, field]):
+            values[first : first + count] += segments.pool.read(slot, address, base.shape[0], base.shape[1])
+    return values
 
 
 def _ends(slices: Slices) -> list[int]:

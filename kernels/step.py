@@ -15,6 +15,7 @@ from lorakeet.kernels.pool import PagedPool
 
 PAGE_TOKENS = 16
 TILE_TOKENS = 16
+BLOCK_FIELDS = 5
 
 
 class Span(Protocol):
@@ -57,8 +58,9 @@ class Step:
     segments: Segments
     rows: Tensor  # [tokens], -1 for padding
     positions: Tensor  # [tokens]
-    blocks: Tensor  # [n, 4]: first token, count, row, first position. Padding has count 0 and comes last.
+    blocks: Tensor  # [n, 5]: first token, count, row, first position, row's length. Padding has count 0, and is last.
     page_table: Tensor  # [rows, pages]
+    rope: Tensor  # [tokens, rotated values of a head] float32: cosines, then sines. The model fills it.
 
 
 def staged(array: npt.NDArray[Any], device: torch.device) -> Tensor:
@@ -97,8 +99,9 @@ def make_segments(pool: PagedPool, slots: Sequence[int], rank: int) -> Segments:
 
 
 class StepBuffers:
-    def __init__(self, pool: PagedPool, page_table: Tensor, max_tokens: int) -> None:
+    def __init__(self, pool: PagedPool, page_table: Tensor, max_tokens: int, rotated: int) -> None:
         self._pool = pool
+        self._rope = torch.zeros(max_tokens, rotated, device=page_table.device)
         self._page_table = page_table
         self._buffer = torch.zeros(self._bounds(max_tokens)[-1], dtype=torch.int32, device=page_table.device)
         self._replayable: dict[StepShape, Step] = {}
@@ -109,7 +112,8 @@ class StepBuffers:
         blocks, total = [], 0
         for span in spans:
             for at in range(0, span.count, shape.query_block):
-                blocks.append((total + at, min(shape.query_block, span.count - at), span.row, span.start + at))
+                count = min(shape.query_block, span.count - at)
+                blocks.append((total + at, count, span.row, span.start + at, span.start + span.count))
             total += span.count
 
         bounds = self._bounds(shape.tokens)
@@ -123,7 +127,7 @@ class StepBuffers:
         per_token[2, :total] += np.arange(total, dtype=np.int32)
         host[0] = total
         host[bounds[1] : bounds[1] + 3 * len(tiles)] = np.ravel(tiles)
-        host[bounds[2] : bounds[2] + 4 * len(blocks)] = np.ravel(blocks)
+        host[bounds[2] : bounds[2] + BLOCK_FIELDS * len(blocks)] = np.ravel(blocks)
         self._buffer[: len(host)].copy_(staged(host, self._buffer.device), non_blocking=True)
 
         if not shape.replayable:
@@ -135,10 +139,11 @@ class StepBuffers:
     @staticmethod
     def _bounds(tokens: int) -> tuple[int, int, int, int]:
         """Where the count, the per-token arrays, the tiles and the blocks end."""
-        return 1, 1 + 3 * tokens, 1 + 6 * tokens, 1 + 10 * tokens
+        return 1, 1 + 3 * tokens, 1 + 6 * tokens, 1 + (6 + BLOCK_FIELDS) * tokens
 
     def _view(self, shape: StepShape, tile_count: int, block_count: int) -> Step:
         token_count, per_token, tiles, blocks, _ = self._buffer.tensor_split(self._bounds(shape.tokens))
         slots, rows, positions = per_token.view(3, -1)
         segments = Segments(self._pool, shape.rank, token_count, slots, tiles.view(-1, 3)[:tile_count])
-        return Step(shape, segments, rows, positions, blocks.view(-1, 4)[:block_count], self._page_table)
+        blocks = blocks.view(-1, BLOCK_FIELDS)[:block_count]
+        return Step(shape, segments, rows, positions, blocks, self._page_table, self._rope[: shape.tokens])

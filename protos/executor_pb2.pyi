@@ -74,6 +74,10 @@ class Settings(google.protobuf.message.Message):
     KV_MEMORY_FIELD_NUMBER: builtins.int
     ADAPTER_MEMORY_FIELD_NUMBER: builtins.int
     SHARED_MEMORY_FIELD_NUMBER: builtins.int
+    LOAD_FORMAT_FIELD_NUMBER: builtins.int
+    QUANTIZE_FIELD_NUMBER: builtins.int
+    FP8_CACHE_FIELD_NUMBER: builtins.int
+    IMAGE_MEMORY_FIELD_NUMBER: builtins.int
     protocol_version: builtins.int
     model: builtins.str
     dtype: builtins.str
@@ -83,6 +87,10 @@ class Settings(google.protobuf.message.Message):
     adapter_memory: builtins.int
     shared_memory: builtins.str
     """Where to open the scheduler's shared memory."""
+    load_format: builtins.str
+    quantize: builtins.bool
+    fp8_cache: builtins.bool
+    image_memory: builtins.int
     def __init__(
         self,
         *,
@@ -94,8 +102,12 @@ class Settings(google.protobuf.message.Message):
         kv_memory: builtins.int = ...,
         adapter_memory: builtins.int = ...,
         shared_memory: builtins.str = ...,
+        load_format: builtins.str = ...,
+        quantize: builtins.bool = ...,
+        fp8_cache: builtins.bool = ...,
+        image_memory: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["adapter_memory", b"adapter_memory", "dtype", b"dtype", "kv_memory", b"kv_memory", "max_batch_tokens", b"max_batch_tokens", "max_context", b"max_context", "model", b"model", "protocol_version", b"protocol_version", "shared_memory", b"shared_memory"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapter_memory", b"adapter_memory", "dtype", b"dtype", "fp8_cache", b"fp8_cache", "image_memory", b"image_memory", "kv_memory", b"kv_memory", "load_format", b"load_format", "max_batch_tokens", b"max_batch_tokens", "max_context", b"max_context", "model", b"model", "protocol_version", b"protocol_version", "quantize", b"quantize", "shared_memory", b"shared_memory"]) -> None: ...
 
 global___Settings = Settings
 
@@ -117,6 +129,10 @@ class Capacity(google.protobuf.message.Message):
     ADAPTER_SLOTS_FIELD_NUMBER: builtins.int
     ADAPTER_PAGES_FIELD_NUMBER: builtins.int
     ADAPTER_PAGE_BYTES_FIELD_NUMBER: builtins.int
+    FEATURE_PAGES_FIELD_NUMBER: builtins.int
+    IMAGE_TOKENS_FIELD_NUMBER: builtins.int
+    RECURRENT_FIELD_NUMBER: builtins.int
+    BIDIRECTIONAL_FIELD_NUMBER: builtins.int
     rank: builtins.int
     fingerprint: builtins.str
     host: builtins.str
@@ -131,6 +147,10 @@ class Capacity(google.protobuf.message.Message):
     adapter_slots: builtins.int
     adapter_pages: builtins.int
     adapter_page_bytes: builtins.int
+    feature_pages: builtins.int
+    image_tokens: builtins.int
+    recurrent: builtins.bool
+    bidirectional: builtins.bool
     def __init__(
         self,
         *,
@@ -148,8 +168,12 @@ class Capacity(google.protobuf.message.Message):
         adapter_slots: builtins.int = ...,
         adapter_pages: builtins.int = ...,
         adapter_page_bytes: builtins.int = ...,
+        feature_pages: builtins.int = ...,
+        image_tokens: builtins.int = ...,
+        recurrent: builtins.bool = ...,
+        bidirectional: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["adapter_page_bytes", b"adapter_page_bytes", "adapter_pages", b"adapter_pages", "adapter_slots", b"adapter_slots", "device", b"device", "fingerprint", b"fingerprint", "host", b"host", "kernels", b"kernels", "kv_page_tokens", b"kv_page_tokens", "kv_pages", b"kv_pages", "max_batch_tokens", b"max_batch_tokens", "max_context", b"max_context", "pid", b"pid", "rank", b"rank", "rows", b"rows"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapter_page_bytes", b"adapter_page_bytes", "adapter_pages", b"adapter_pages", "adapter_slots", b"adapter_slots", "bidirectional", b"bidirectional", "device", b"device", "feature_pages", b"feature_pages", "fingerprint", b"fingerprint", "host", b"host", "image_tokens", b"image_tokens", "kernels", b"kernels", "kv_page_tokens", b"kv_page_tokens", "kv_pages", b"kv_pages", "max_batch_tokens", b"max_batch_tokens", "max_context", b"max_context", "pid", b"pid", "rank", b"rank", "recurrent", b"recurrent", "rows", b"rows"]) -> None: ...
 
 global___Capacity = Capacity
 
@@ -165,6 +189,8 @@ class Plan(google.protobuf.message.Message):
     ADMISSIONS_FIELD_NUMBER: builtins.int
     PAGE_WRITES_FIELD_NUMBER: builtins.int
     CHUNKS_FIELD_NUMBER: builtins.int
+    ENCODINGS_FIELD_NUMBER: builtins.int
+    PLACEMENTS_FIELD_NUMBER: builtins.int
     epoch: builtins.int
     step: builtins.int
     @property
@@ -179,6 +205,10 @@ class Plan(google.protobuf.message.Message):
     def chunks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Packed (slot, row, start, count, scored, samples), sorted by slot."""
 
+    @property
+    def encodings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Encoding]: ...
+    @property
+    def placements(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Placement]: ...
     def __init__(
         self,
         *,
@@ -188,10 +218,67 @@ class Plan(google.protobuf.message.Message):
         admissions: collections.abc.Iterable[global___Admission] | None = ...,
         page_writes: collections.abc.Iterable[builtins.int] | None = ...,
         chunks: collections.abc.Iterable[builtins.int] | None = ...,
+        encodings: collections.abc.Iterable[global___Encoding] | None = ...,
+        placements: collections.abc.Iterable[global___Placement] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["admissions", b"admissions", "chunks", b"chunks", "epoch", b"epoch", "installs", b"installs", "page_writes", b"page_writes", "step", b"step"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["admissions", b"admissions", "chunks", b"chunks", "encodings", b"encodings", "epoch", b"epoch", "installs", b"installs", "page_writes", b"page_writes", "placements", b"placements", "step", b"step"]) -> None: ...
 
 global___Plan = Plan
+
+@typing.final
+class Encoding(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SLOT_FIELD_NUMBER: builtins.int
+    PIXELS_FIELD_NUMBER: builtins.int
+    COUNT_FIELD_NUMBER: builtins.int
+    PAGES_FIELD_NUMBER: builtins.int
+    slot: builtins.int
+    count: builtins.int
+    @property
+    def pixels(self) -> global___Handle: ...
+    @property
+    def pages(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        slot: builtins.int = ...,
+        pixels: global___Handle | None = ...,
+        count: builtins.int = ...,
+        pages: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["pixels", b"pixels"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["count", b"count", "pages", b"pages", "pixels", b"pixels", "slot", b"slot"]) -> None: ...
+
+global___Encoding = Encoding
+
+@typing.final
+class Placement(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ROW_FIELD_NUMBER: builtins.int
+    POSITION_FIELD_NUMBER: builtins.int
+    COUNT_FIELD_NUMBER: builtins.int
+    PAGES_FIELD_NUMBER: builtins.int
+    OFFSET_FIELD_NUMBER: builtins.int
+    row: builtins.int
+    position: builtins.int
+    count: builtins.int
+    offset: builtins.int
+    @property
+    def pages(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        row: builtins.int = ...,
+        position: builtins.int = ...,
+        count: builtins.int = ...,
+        pages: collections.abc.Iterable[builtins.int] | None = ...,
+        offset: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["count", b"count", "offset", b"offset", "pages", b"pages", "position", b"position", "row", b"row"]) -> None: ...
+
+global___Placement = Placement
 
 @typing.final
 class Handle(google.protobuf.message.Message):
@@ -262,12 +349,17 @@ class Admission(google.protobuf.message.Message):
     TOKENS_FIELD_NUMBER: builtins.int
     PROMPT_LENGTH_FIELD_NUMBER: builtins.int
     SAMPLING_FIELD_NUMBER: builtins.int
+    EMBEDDINGS_FIELD_NUMBER: builtins.int
+    POOLING_FIELD_NUMBER: builtins.int
     row: builtins.int
     prompt_length: builtins.int
+    pooling: builtins.int
     @property
     def tokens(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
     def sampling(self) -> global___Sampling: ...
+    @property
+    def embeddings(self) -> global___Handle: ...
     def __init__(
         self,
         *,
@@ -275,9 +367,11 @@ class Admission(google.protobuf.message.Message):
         tokens: collections.abc.Iterable[builtins.int] | None = ...,
         prompt_length: builtins.int = ...,
         sampling: global___Sampling | None = ...,
+        embeddings: global___Handle | None = ...,
+        pooling: builtins.int = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["sampling", b"sampling"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["prompt_length", b"prompt_length", "row", b"row", "sampling", b"sampling", "tokens", b"tokens"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["embeddings", b"embeddings", "sampling", b"sampling"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["embeddings", b"embeddings", "pooling", b"pooling", "prompt_length", b"prompt_length", "row", b"row", "sampling", b"sampling", "tokens", b"tokens"]) -> None: ...
 
 global___Admission = Admission
 
@@ -353,6 +447,22 @@ global___Sampling = Sampling
 class Result(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class VectorsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        value: builtins.bytes
+        def __init__(
+            self,
+            *,
+            key: builtins.int = ...,
+            value: builtins.bytes = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     EPOCH_FIELD_NUMBER: builtins.int
     STEP_FIELD_NUMBER: builtins.int
     TOKEN_COUNTS_FIELD_NUMBER: builtins.int
@@ -360,6 +470,7 @@ class Result(google.protobuf.message.Message):
     SCORES_FIELD_NUMBER: builtins.int
     IDLE_SECONDS_FIELD_NUMBER: builtins.int
     BUSY_SECONDS_FIELD_NUMBER: builtins.int
+    VECTORS_FIELD_NUMBER: builtins.int
     epoch: builtins.int
     step: builtins.int
     idle_seconds: builtins.float
@@ -372,6 +483,8 @@ class Result(google.protobuf.message.Message):
     def tokens(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
     def scores(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Score]: ...
+    @property
+    def vectors(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.bytes]: ...
     def __init__(
         self,
         *,
@@ -382,8 +495,9 @@ class Result(google.protobuf.message.Message):
         scores: collections.abc.Iterable[global___Score] | None = ...,
         idle_seconds: builtins.float = ...,
         busy_seconds: builtins.float = ...,
+        vectors: collections.abc.Mapping[builtins.int, builtins.bytes] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["busy_seconds", b"busy_seconds", "epoch", b"epoch", "idle_seconds", b"idle_seconds", "scores", b"scores", "step", b"step", "token_counts", b"token_counts", "tokens", b"tokens"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["busy_seconds", b"busy_seconds", "epoch", b"epoch", "idle_seconds", b"idle_seconds", "scores", b"scores", "step", b"step", "token_counts", b"token_counts", "tokens", b"tokens", "vectors", b"vectors"]) -> None: ...
 
 global___Result = Result
 

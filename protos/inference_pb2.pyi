@@ -107,7 +107,7 @@ class Prompt(google.protobuf.message.Message):
 
     @property
     def images(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
-        """Encoded images, one for each image placeholder in `text`."""
+        """Encoded images, one for each `<image>` in `text`. As in the model's processor, no special tokens are then added."""
 
     def __init__(
         self,

@@ -6,10 +6,11 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from lorakeet.errors import LorakeetError, ResourceExhaustedError, UnavailableError
+from lorakeet.errors import LorakeetError, NotANumberError, ResourceExhaustedError, UnavailableError
 from lorakeet.plan import Capacity, Plan, Result
 from lorakeet.protos import inference_pb2 as pb
 from lorakeet.scheduler.adapters.staging import Lease, Staging
+from lorakeet.scheduler.attachments import Attachment
 from lorakeet.scheduler.policy.planner import Planner
 from lorakeet.scheduler.policy.request import Adapter, End, Progress, Request
 from lorakeet.sizes import exact_size
@@ -22,8 +23,8 @@ REPORT_SECONDS = 30
 class Stream:
     """A request's output. It piles up while the client is slow, and is then sent together."""
 
-    def __init__(self, lease: Lease | None) -> None:
-        self.lease = lease
+    def __init__(self, lease: Lease | None, attachment: Attachment | None) -> None:
+        self.lease, self.attachment = lease, attachment
         self._progress: list[Progress] = []
         self._error: LorakeetError | None = None
         self._arrived = asyncio.Event()
@@ -51,7 +52,7 @@ class Executor:
     info: pb.ExecutorInfo
     planner: Planner
     send: Callable[[Plan], None]
-    installing: dict[int, list[Lease]] = field(default_factory=dict)  # by step
+    reading: dict[int, list[Lease | Attachment]] = field(default_factory=dict)  # shared memory, by step
 
 
 @dataclass
@@ -96,18 +97,27 @@ class Engine:
         executor, self.executor, self._tally = self.executor, None, None
         for request in list(self._streams):
             self._close(request).fail(UnavailableError(f"{reason}; retry the request"))
-        for leases in executor.installing.values() if executor else ():
+        for leases in executor.reading.values() if executor else ():
             for lease in leases:
                 lease.release()
 
-    def submit(self, request: Request, lease: Lease | None) -> Stream:
+    def submit(self, request: Request, lease: Lease | None, attachment: Attachment | None) -> Stream:
         """The lease is released as soon as the request ends, however slowly its client reads."""
         if request.adapter:
             self.check_fit(request.adapter.digest, request.adapter.size)
         self.planner.add(request)
-        stream = self._streams[request] = Stream(lease)
+        stream = self._streams[request] = Stream(lease, attachment)
         self._pump_soon()
         return stream
+
+    async def vector_of(self, request: Request, attachment: Attachment | None) -> bytes:
+        stream = self.submit(request, None, attachment)
+        try:
+            while not (last := (await stream.take())[-1]).end:
+                pass
+            return last.vector
+        finally:
+            self.cancel(request)
 
     def cancel(self, request: Request) -> None:
         if request in self._streams:
@@ -143,12 +153,11 @@ class Engine:
             return
         updates = self.planner.apply(result)
         self._pump()  # First, so that the executor is not kept waiting.
-        for lease in self.executor.installing.pop(result.step, ()):
+        for lease in self.executor.reading.pop(result.step, ()):
             lease.release()
         for progress in updates:
             if progress.end is End.NOT_A_NUMBER:
-                cause = "the model's output for this request is NaN or infinite; its adapter may overflow this --dtype"
-                self._close(progress.request).fail(LorakeetError(cause))
+                self._close(progress.request).fail(NotANumberError())
             elif progress.request in self._streams:
                 (self._close(progress.request) if progress.end else self._streams[progress.request]).put(progress)
         self._count(result)
@@ -173,8 +182,11 @@ class Engine:
             return
         planner = self.executor.planner
         while len(planner.flights) < self._depth and (flight := planner.plan()):
-            if flight.installed:  # Their shared memory must outlast the copy, even if their requests do not.
-                self.executor.installing[flight.plan.step] = [self._staging.hold(a.digest) for a in flight.installed]
+            # Shared memory must outlast the plan that reads it, even if its request does not.
+            readers = flight.admitted + ([request for _, request in flight.work] if flight.plan.encodings else [])
+            attachments = filter(None, (self._streams[request].attachment for request in readers))
+            leases = (self._staging.hold(adapter.digest) for adapter in flight.installed)
+            self.executor.reading[flight.plan.step] = [*leases, *map(Attachment.hold, attachments)]
             self.executor.send(flight.plan)
         while planner.turned_away:
             cause = (

@@ -16,7 +16,9 @@ from lorakeet.scheduler.adapters.registry import Registry
 from lorakeet.scheduler.adapters.roots import Roots
 from lorakeet.scheduler.adapters.staging import Staging
 from lorakeet.scheduler.adapters.store import Store
+from lorakeet.scheduler.attachments import Attachments
 from lorakeet.scheduler.engine import Engine
+from lorakeet.scheduler.inputs import Inputs
 from lorakeet.scheduler.listening import PublicServer, check_address, private_server
 from lorakeet.scheduler.services.adapters import AdapterService
 from lorakeet.scheduler.services.executors import ExecutorService
@@ -40,7 +42,8 @@ class Scheduler:
     ) -> None:
         self._config, self._executor_address, self._executor_exit = config, executor_address, executor_exit
         check_address(config.listen)
-        self._spec = ModelSpec.from_pretrained(config.model)  # Before the event loop, so that Ctrl-C ends a download.
+        # Before the event loop, so that Ctrl-C ends a download.
+        self._spec = ModelSpec.from_pretrained(config.model, config.load_format)
         self._attached = asyncio.Event()
         self._settled = False
         self._failure = ""
@@ -78,8 +81,10 @@ class Scheduler:
 
         prompts = Prompts()
         stack.callback(prompts.close)
+        inputs = Inputs(spec, prompts, Attachments(memory))
+        stack.callback(inputs.close)
         try:
-            inference = InferenceService(spec, tokenizers.base, prompts, registry, engine)
+            inference = InferenceService(spec, tokenizers.base, prompts, inputs, registry, engine)
         except InvalidArgumentError as error:
             raise StartupError(f"cannot load the model {spec.name}: {error}") from error
         adapters = AdapterService(registry, staging, engine, config.max_upload)
@@ -103,7 +108,11 @@ class Scheduler:
         config = self._config
         settings = executor_pb2.Settings(
             protocol_version=PROTOCOL_VERSION,
-            model=str(spec.folder),
+            model=str(spec.source.path),
+            load_format=spec.source.format,
+            quantize=config.quantize is not None,
+            fp8_cache=config.kv_dtype == "fp8",
+            image_memory=config.image_memory or 0,
             dtype=dtype,
             max_context=config.max_context or 0,
             max_batch_tokens=config.max_batch_tokens or 0,

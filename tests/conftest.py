@@ -7,8 +7,12 @@ from hypothesis import settings
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Before PEFT, which imports Triton.
 
-from scripts.server import Server
-from tests.support import tiny
+from tests.support import torchvision_oracle
+
+torchvision_oracle.make_importable()  # Before transformers, which looks for it once.
+
+from scripts.server import Server  # noqa: E402
+from tests.support import tiny  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -1,1 +1,1 @@
-"""Each model is an embedding, a range of layers and a head, composed from `executor.layers`."""
+"""The models, composed from `executor.layers`."""

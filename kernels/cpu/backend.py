@@ -3,18 +3,20 @@
 import ctypes
 from collections.abc import Callable
 from ctypes import Structure, c_int64, c_void_p
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from lorakeet.kernels.cpu import calls
-from lorakeet.kernels.cpu.calls import DTYPES, Matrix
+from lorakeet.kernels.cpu.calls import DTYPES, Matrix, address
 from lorakeet.kernels.cpu.memory import Slabs, Workspace
-from lorakeet.kernels.interface import Draws, Kernels, Slices, Weight
+from lorakeet.kernels.interface import Draws, Heads, Kernels, Norm, Slices, Taps, Weight
+from lorakeet.kernels.quantized import Code, Quantized, join_nibbles, pick_nibbles
 from lorakeet.kernels.step import PAGE_TOKENS, Segments, Step, StepShape
 
-PANEL = 16
+PANEL, HALF = 16, 8
 QUERY_ROWS = 30  # query heads that attend together: their scores stay in the L2 cache
 
 
@@ -34,25 +36,37 @@ class NativeKernels(Kernels):
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return self._slabs.take(shape, dtype)
 
-    def pack(self, matrix: Tensor, bias: Tensor | None = None) -> Weight:
-        # Widening is exact, so 16-bit weights stay 16-bit under float32.
-        dtype = matrix.dtype if self.dtype == torch.float32 and matrix.dtype in DTYPES else self.dtype
-        outputs, inputs = matrix.shape
-        if outputs % PANEL:
-            matrix = functional.pad(matrix, (0, 0, 0, -outputs % PANEL))
-        panels = self.allocate((len(matrix) // PANEL, inputs, PANEL), dtype)
-        panels.copy_(matrix.reshape(-1, PANEL, inputs).transpose(1, 2))
-        return Weight(panels, None if bias is None else bias.float().contiguous(), outputs, inputs)
+    def pack(self, matrix: Tensor | Quantized, bias: Tensor | None = None) -> Weight:
+        bias = None if bias is None else bias.to(torch.float32, copy=True)
+        if isinstance(matrix, Tensor):
+            # Widening is exact, so 16-bit weights stay 16-bit under float32.
+            dtype = matrix.dtype if self.dtype == torch.float32 and matrix.dtype in DTYPES else self.dtype
+            return Weight(self._panels(matrix, dtype), bias, matrix.shape[0], matrix.shape[1])
+        values, scaling = matrix.regular()
+        if scaling.code is Code.INT4:
+            low, high = functional.pad(values, (0, 0, 0, -len(values) % PANEL)).unflatten(0, (-1, 2, HALF)).unbind(1)
+            data = self._panels(join_nibbles(low, high).flatten(0, 1), torch.int8, HALF)
+        else:
+            data = self._panels(values, torch.int8)
+        zeros = None if scaling.zeros is None else self._panels(scaling.zeros, torch.float32)
+        scaling = replace(scaling, scales=self._panels(scaling.scales, torch.float32), zeros=zeros)
+        return Weight(data, bias, len(matrix), len(matrix.groups), scaling)
 
     def lookup(self, weight: Weight, ids: Tensor) -> Tensor:
-        return weight.data[ids // PANEL, :, ids % PANEL].float()
+        panels, columns = ids // PANEL, ids % PANEL
+        if (scaling := weight.scaling) is None:
+            return weight.data[panels, :, columns].float()
+        values = weight.data[panels, :, columns % weight.data.shape[2]]
+        values = pick_nibbles(values, columns[:, None] >= HALF) if scaling.code is Code.INT4 else values
+        zeros = None if scaling.zeros is None else scaling.zeros[panels, :, columns]
+        return scaling.apply(values, scaling.scales[panels, :, columns], zeros)
 
     def kv_page_shape(self, kv_heads: int, head_dim: int) -> tuple[int, ...]:
         return kv_heads, 2, PAGE_TOKENS * -(-head_dim // PANEL) * PANEL
 
     def step_shape(self, tokens: int, spans: int, rank: int, group: int, max_tokens: int) -> StepShape:
-        # These kernels read counts and ranks from memory, so one capture serves every step.
-        return StepShape(max_tokens, query_block=max(1, QUERY_ROWS // group), rank=1, replayable=True)
+        # These kernels read counts and ranks from memory, so one capture serves every step. It cannot record torch.
+        return StepShape(max_tokens if self.records else tokens, max(1, QUERY_ROWS // group), 1, self.records)
 
     def capture(self, forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
         recorded: list[tuple[str, Structure]] = []
@@ -73,32 +87,45 @@ class NativeKernels(Kernels):
         return replay
 
     def linear(self, x: Tensor, weight: Weight, slices: Slices, segments: Segments) -> Tensor:
-        y = self._workspace.take(len(x), weight.outputs)
-        bias = None if weight.bias is None else weight.bias.data_ptr()
-        base = weight.data.data_ptr(), DTYPES[weight.data.dtype], bias
+        y, dtype, scaled = self._workspace.take(len(x), weight.outputs), DTYPES.get(weight.data.dtype), calls.Scaling()
+        if scaling := weight.scaling:
+            tensors = map(address, (scaling.scales, scaling.zeros, scaling.order))
+            dtype, scaled = scaling.code, calls.Scaling(scaling.columns, scaling.group, *tensors)
+        base = weight.data.data_ptr(), dtype, address(weight.bias), scaled
         adapters = slices.first_part, slices.widths, calls.Segments.of(segments)
         self._call("linear", calls.LinearCall(Matrix.of(x), Matrix.of(y), *base, *adapters))
         return y
 
-    def add_rms_norm(
-        self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float, part: int, segments: Segments
-    ) -> Tensor:
-        y = self._workspace.take(*residual.shape)
-        matrices = Matrix.of(residual), Matrix.of(update), Matrix.of(y)
-        self._call("add_rms_norm", calls.NormCall(*matrices, weight.data_ptr(), eps, part, calls.Segments.of(segments)))
-        return y
+    def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm, segments: Segments) -> Tensor:
+        return self._norm(residual, update, self._workspace.take(*residual.shape), norm, segments)
+
+    def norm_heads(self, x: Tensor, norm: Norm, segments: Segments) -> None:
+        self._norm(x, None, x, norm, segments)
 
     def swiglu(self, gate_up: Tensor, segments: Segments) -> Tensor:
         y = self._workspace.take(len(gate_up), gate_up.shape[1] // 2)
-        self._call("swiglu", calls.SwigluCall(Matrix.of(gate_up), Matrix.of(y), segments.token_count.data_ptr()))
+        self._call("swiglu", calls.ActivationCall(Matrix.of(gate_up), Matrix.of(y), address(segments.token_count)))
         return y
 
-    def attention(self, qkv: Tensor, cache: Tensor, rope: Tensor, heads: int, step: Step) -> Tensor:
-        head_dim = rope.shape[1]
-        y = self._workspace.take(len(qkv), heads * head_dim)
-        layer = cache.data_ptr(), DTYPES[cache.dtype], rope.data_ptr(), heads, cache.shape[1], head_dim
+    def gelu(self, x: Tensor, tanh: bool, segments: Segments) -> Tensor:
+        call = calls.ActivationCall(Matrix.of(x), Matrix.of(x), address(segments.token_count))
+        self._call("gelu_tanh" if tanh else "gelu", call)
+        return x
+
+    def short_conv(self, bcx: Tensor, state: Tensor, taps: Taps, step: Step) -> Tensor:
+        y = self._workspace.take(len(bcx), state.shape[2])
+        layer = *map(address, (state, taps.weight, taps.bias)), state.shape[1], len(taps.weight), taps.part
+        batch = *map(address, (step.rows, step.positions, step.page_table)), step.page_table.shape[1]
+        segments = calls.Segments.of(step.segments)
+        self._call("short_conv", calls.ConvCall(Matrix.of(bcx), Matrix.of(y), *layer, *batch, segments))
+        return y
+
+    def attention(self, qkv: Tensor, cache: Tensor, heads: Heads, step: Step) -> Tensor:
+        y = self._workspace.take(len(qkv), heads.count * heads.dim)
+        layer = cache.data_ptr(), calls.CACHE_DTYPES[cache.dtype], Matrix.of(step.rope), address(heads.kv_scales)
+        sizes = heads.count, cache.shape[1], heads.dim, heads.behind, heads.ahead
         batch = step.blocks.data_ptr(), len(step.blocks), step.page_table.data_ptr(), step.page_table.shape[1]
-        self._call("attention", calls.AttentionCall(Matrix.of(qkv), Matrix.of(y), *layer, *batch))
+        self._call("attention", calls.AttentionCall(Matrix.of(qkv), Matrix.of(y), *layer, *sizes, *batch))
         return y
 
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:
@@ -106,6 +133,21 @@ class NativeKernels(Kernels):
         pointers = draws.floats.data_ptr(), draws.integers.data_ptr(), tokens.data_ptr()
         self._call("sample", calls.SampleCall(Matrix.of(logits), len(logits), *pointers))
         return tokens
+
+    def _norm(self, residual: Tensor, update: Tensor | None, y: Tensor, norm: Norm, segments: Segments) -> Tensor:
+        layer = address(norm.weight), address(norm.bias), norm.eps, len(norm.weight), norm.part
+        matrices = map(Matrix.of, (residual, update, y))
+        self._call("add_norm", calls.NormCall(*matrices, *layer, calls.Segments.of(segments)))
+        return y
+
+    def _panels(self, matrix: Tensor, dtype: torch.dtype, width: int = PANEL) -> Tensor:
+        """[panels, columns, width], with no other copy of the matrix on the way."""
+        whole, rest = divmod(len(matrix), width)
+        panels = self.allocate((whole + bool(rest), matrix.shape[1], width), dtype)
+        panels[:whole] = matrix[: whole * width].unflatten(0, (whole, width)).transpose(1, 2)
+        if rest:
+            panels[whole, :, :rest] = matrix[whole * width :].T
+        return panels
 
     def _call(self, name: str, call: Structure) -> None:
         if self._recording is None:

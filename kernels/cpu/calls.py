@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from lorakeet.kernels import step
-from lorakeet.kernels.interface import MAX_SLICES
+from lorakeet.kernels.interface import FP8_CACHE, MAX_SLICES
+from lorakeet.kernels.quantized import Code
 
 BUILDS = ("portable", "avx2", "avx512")
 DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+CACHE_DTYPES = DTYPES | {FP8_CACHE: int(Code.FP8)}
 
 
 def open_build(name: str) -> ctypes.CDLL:
@@ -28,12 +30,16 @@ def usable_builds() -> list[str]:
     return [name for name in BUILDS[: level + 1] if importlib.util.find_spec(f"lorakeet.kernels.cpu._{name}")]
 
 
+def address(tensor: Tensor | None) -> int | None:
+    return None if tensor is None else tensor.data_ptr()
+
+
 class Matrix(Structure):
     _fields_ = (("data", c_void_p), ("stride", c_int64), ("width", c_int64))
 
     @classmethod
     def of(cls, tensor: Tensor | None) -> "Matrix":
-        if tensor is None:
+        if tensor is None or not tensor.shape[1]:
             return cls()
         if tensor.dtype != torch.float32 or tensor.stride(1) != 1:
             raise TypeError("native kernels take float32 activations with contiguous rows")
@@ -73,6 +79,16 @@ class Segments(Structure):
         )
 
 
+class Scaling(Structure):
+    _fields_ = (
+        ("columns", c_int64),
+        ("group", c_int64),
+        ("scales", c_void_p),
+        ("zeros", c_void_p),
+        ("order", c_void_p),
+    )
+
+
 class LinearCall(Structure):
     _fields_ = (
         ("x", Matrix),
@@ -80,6 +96,7 @@ class LinearCall(Structure):
         ("weight", c_void_p),
         ("dtype", c_int64),
         ("bias", c_void_p),
+        ("scaling", Scaling),
         ("first_part", c_int64),
         ("widths", c_int64 * MAX_SLICES),
         ("segments", Segments),
@@ -92,14 +109,28 @@ class NormCall(Structure):
         ("update", Matrix),
         ("y", Matrix),
         ("weight", c_void_p),
+        ("bias", c_void_p),
         ("eps", c_double),
+        ("width", c_int64),
         ("part", c_int64),
         ("segments", Segments),
     )
 
 
-class SwigluCall(Structure):
-    _fields_ = (("gate_up", Matrix), ("y", Matrix), ("token_count", c_void_p))
+class ActivationCall(Structure):
+    _fields_ = (("x", Matrix), ("y", Matrix), ("token_count", c_void_p))
+
+
+class ConvCall(Structure):
+    _fields_ = (
+        ("bcx", Matrix),
+        ("y", Matrix),
+        *((name, c_void_p) for name in ("state", "weight", "bias")),
+        *((name, c_int64) for name in ("kept", "taps", "part")),
+        *((name, c_void_p) for name in ("rows", "positions", "page_table")),
+        ("row_pages", c_int64),
+        ("segments", Segments),
+    )
 
 
 class AttentionCall(Structure):
@@ -108,10 +139,9 @@ class AttentionCall(Structure):
         ("y", Matrix),
         ("cache", c_void_p),
         ("dtype", c_int64),
-        ("rope", c_void_p),
-        ("heads", c_int64),
-        ("kv_heads", c_int64),
-        ("head_dim", c_int64),
+        ("rope", Matrix),
+        ("kv_scales", c_void_p),
+        *((name, c_int64) for name in ("heads", "kv_heads", "head_dim", "behind", "ahead")),
         ("blocks", c_void_p),
         ("max_blocks", c_int64),
         ("page_table", c_void_p),

@@ -3,11 +3,23 @@
 import triton
 import triton.language as tl
 
-from lorakeet.kernels.step import PAGE_TOKENS
+from lorakeet.kernels.gpu.quantized import from_fp8, to_fp8
+from lorakeet.kernels.step import BLOCK_FIELDS, PAGE_TOKENS
 
-PAGE = tl.constexpr(PAGE_TOKENS)
+PAGE, BLOCK_SIZE = tl.constexpr(PAGE_TOKENS), tl.constexpr(BLOCK_FIELDS)
 # Finite, so that a row which sees no key in its split gives weight 0 instead of NaN.
 LOWEST = tl.constexpr(-1e30)
+
+
+@triton.jit
+def store_cached(target: tl.tensor, values: tl.tensor, scale: tl.tensor, mask: tl.tensor, FP8: tl.constexpr) -> None:
+    tl.store(target, to_fp8(values.to(tl.float32) / scale) if FP8 else values, mask)
+
+
+@triton.jit
+def load_cached(source: tl.tensor, mask: tl.tensor, dtype: tl.constexpr, FP8: tl.constexpr) -> tl.tensor:
+    stored = tl.load(source, mask, other=0)
+    return from_fp8(stored).to(dtype) if FP8 else stored
 
 
 @triton.jit
@@ -17,38 +29,46 @@ def rotate_and_store(
     rope: tl.tensor,
     rows: tl.tensor,
     positions: tl.tensor,
+    kv_scales: tl.tensor,
     page_table: tl.tensor,
     row_pages: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
+    ROTATED: tl.constexpr,
     HEAD_BLOCK: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
+    FP8: tl.constexpr,
 ) -> None:
     """Grid: tokens, blocks of q, k and v heads. Queries are rotated in place."""
     token = tl.program_id(0).to(tl.int64)
     row, position = tl.load(rows + token), tl.load(positions + token)
     if row >= 0:
         head = (tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK))[:, None]
-        pair = tl.arange(0, DIM_BLOCK // 2)[None, :]
-        inside = pair < DIM // 2
-        mask = (head < HEADS + 2 * KV_HEADS) & inside
-        source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * DIM + pair
-        low = tl.load(source, mask, other=0.0).to(tl.float32)
-        high = tl.load(source + DIM // 2, mask, other=0.0).to(tl.float32)
-        is_value = head >= HEADS + KV_HEADS
-        cos = tl.where(is_value, 1.0, tl.load(rope + position * DIM + pair, inside, other=0.0))
-        sin = tl.where(is_value, 0.0, tl.load(rope + position * DIM + DIM // 2 + pair, inside, other=0.0))
-        new_low = (low * cos - high * sin).to(qkv.dtype.element_ty)
-        new_high = (high * cos + low * sin).to(qkv.dtype.element_ty)
-        tl.store(source, new_low, mask & (head < HEADS))
-        tl.store(source + DIM // 2, new_high, mask & (head < HEADS))
-
+        source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * DIM
+        is_value, is_cached = head >= HEADS + KV_HEADS, (head >= HEADS) & (head < HEADS + 2 * KV_HEADS)
         page = tl.load(page_table + row * row_pages + position // PAGE).to(tl.int64)
         kv_head = head - HEADS - is_value.to(tl.int32) * KV_HEADS
         target = cache + (((page * KV_HEADS + kv_head) * 2 + is_value.to(tl.int32)) * PAGE + position % PAGE) * DIM
-        tl.store(target + pair, new_low, mask & (head >= HEADS))
-        tl.store(target + pair + DIM // 2, new_high, mask & (head >= HEADS))
+        scale = tl.load(kv_scales + head - HEADS, is_cached, other=1.0) if FP8 else 1.0
+        if ROTATED > 0:
+            half: tl.constexpr = ROTATED // 2
+            pair = tl.arange(0, DIM_BLOCK // 2)[None, :]
+            mask = (head < HEADS + 2 * KV_HEADS) & (pair < half)
+            low = tl.load(source + pair, mask, other=0.0).to(tl.float32)
+            high = tl.load(source + half + pair, mask, other=0.0).to(tl.float32)
+            cos = tl.where(is_value, 1.0, tl.load(rope + token * ROTATED + pair, pair < half, other=0.0))
+            sin = tl.where(is_value, 0.0, tl.load(rope + token * ROTATED + half + pair, pair < half, other=0.0))
+            new_low = (low * cos - high * sin).to(qkv.dtype.element_ty)
+            new_high = (high * cos + low * sin).to(qkv.dtype.element_ty)
+            tl.store(source + pair, new_low, mask & (head < HEADS))
+            tl.store(source + half + pair, new_high, mask & (head < HEADS))
+            store_cached(target + pair, new_low, scale, mask & is_cached, FP8)
+            store_cached(target + half + pair, new_high, scale, mask & is_cached, FP8)
+        if ROTATED < DIM:
+            rest = ROTATED + tl.arange(0, DIM_BLOCK)[None, :]
+            unrotated = is_cached & (rest < DIM)
+            store_cached(target + rest, tl.load(source + rest, unrotated, other=0.0), scale, unrotated, FP8)
 
 
 @triton.jit
@@ -58,6 +78,7 @@ def attend(
     y: tl.tensor,  # [tokens, HEADS, SPLITS, DIM]
     log_totals: tl.tensor,  # [tokens, HEADS, SPLITS] float32, to base 2; used when SPLITS > 1
     blocks: tl.tensor,
+    kv_scales: tl.tensor,
     page_table: tl.tensor,
     row_pages: tl.tensor,
     HEADS: tl.constexpr,
@@ -66,10 +87,13 @@ def attend(
     DIM_BLOCK: tl.constexpr,
     QUERIES: tl.constexpr,  # covers a block's tokens times the query heads of one KV head
     KEYS: tl.constexpr,
+    BEHIND: tl.constexpr,
+    AHEAD: tl.constexpr,
+    FP8: tl.constexpr,
     SPLITS: tl.constexpr,
 ) -> None:
     """Grid: blocks of queries, KV heads, splits of the context. The softmax is kept up as keys go by."""
-    block, kv_head, split = blocks + tl.program_id(0) * 4, tl.program_id(1), tl.program_id(2)
+    block, kv_head, split = blocks + tl.program_id(0) * BLOCK_SIZE, tl.program_id(1), tl.program_id(2)
     count, position = tl.load(block + 1), tl.load(block + 3)
     if count > 0:
         group: tl.constexpr = HEADS // KV_HEADS
@@ -78,26 +102,33 @@ def attend(
         mask = (offset < count)[:, None] & (dims < DIM)
         q = tl.load(qkv + ((token * (HEADS + 2 * KV_HEADS) + head) * DIM)[:, None] + dims, mask, other=0.0)
         pages = page_table + tl.load(block + 2) * row_pages
-        share = tl.cdiv(position + count, SPLITS * KEYS) * KEYS
-        end = tl.minimum(position + count, (split + 1) * share)
+        begin = tl.maximum(position - BEHIND, 0) // KEYS * KEYS
+        end = tl.minimum(position + count + AHEAD, tl.load(block + 4))
+        share = tl.cdiv(end - begin, SPLITS * KEYS) * KEYS
+        end = tl.minimum(end, begin + (split + 1) * share)
+        key_scale = tl.load(kv_scales + kv_head) if FP8 else 1.0
 
         best = tl.full((QUERIES,), LOWEST, tl.float32)
         total = tl.zeros((QUERIES,), tl.float32)
         mixed = tl.zeros((QUERIES, DIM_BLOCK), tl.float32)
-        for first in range(split * share, end, KEYS):
+        for first in range(begin + split * share, end, KEYS):
             seen = first + tl.arange(0, KEYS)
             page = tl.load(pages + seen // PAGE, seen < end, other=0).to(tl.int64)
             keys = cache + (((page * KV_HEADS + kv_head) * 2 * PAGE + seen % PAGE) * DIM)[:, None] + dims
             stored = (seen < end)[:, None] & (dims < DIM)
-            scores = tl.dot(q, tl.trans(tl.load(keys, stored, other=0.0)), input_precision="ieee")
-            scores *= 1.4426950408889634 / DIM**0.5
-            scores = tl.where(seen[None, :] <= (position + offset)[:, None], scores, float("-inf"))
+            scores = tl.dot(q, tl.trans(load_cached(keys, stored, q.dtype, FP8)), input_precision="ieee")
+            scores *= key_scale * (1.4426950408889634 / DIM**0.5)
+            distance = seen[None, :] - (position + offset)[:, None]
+            visible = (distance <= AHEAD) & (distance >= -BEHIND) & (seen < end)[None, :]
+            scores = tl.where(visible, scores, float("-inf"))
             new_best = tl.maximum(best, tl.max(scores, 1))
             weights, fade = tl.exp2(scores - new_best[:, None]), tl.exp2(best - new_best)
-            values = tl.load(keys + PAGE * DIM, stored, other=0.0)
+            values = load_cached(keys + PAGE * DIM, stored, q.dtype, FP8)
             mixed = tl.dot(weights.to(values.dtype), values, mixed * fade[:, None], input_precision="ieee")
             total, best = total * fade + tl.sum(weights, 1), new_best
 
+        if FP8:
+            mixed *= tl.load(kv_scales + KV_HEADS + kv_head)
         total = tl.maximum(total, 1e-30)
         out = (token * HEADS + head) * SPLITS + split
         tl.store(y + (out * DIM)[:, None] + dims, (mixed / total[:, None]).to(y.dtype.element_ty), mask)

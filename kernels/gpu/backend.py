@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 from triton import cdiv, next_power_of_2
 
-from lorakeet.kernels.gpu import attention, lora, pointwise, sampling
-from lorakeet.kernels.interface import MAX_SLICES, Draws, Kernels, Slices, Weight
+from lorakeet.kernels.gpu import attention, convolution, lora, pointwise, quantized, sampling
+from lorakeet.kernels.interface import FP8_CACHE, MAX_SLICES, Draws, Heads, Kernels, Norm, Slices, Taps, Weight
 from lorakeet.kernels.pool import LINE, PagedPool, lines
 from lorakeet.kernels.step import Segments, Step, StepShape
 
@@ -51,7 +51,7 @@ class TritonKernels(Kernels):
         return replay
 
     def linear(self, x: Tensor, weight: Weight, slices: Slices, segments: Segments) -> Tensor:
-        y = functional.linear(x, weight.data, weight.bias)
+        y = self._multiply_base(x, weight)
         if not segments.rank:
             return y
         tiles, count, rank = len(segments.tiles), len(slices.widths), _padded_rank(segments.rank)
@@ -67,16 +67,11 @@ class TritonKernels(Kernels):
         self.launch(lora.expand, grid, y=y, ALIGNMENT=math.gcd(16, *slices.widths), num_stages=1, **widths, **shared)
         return y
 
-    def add_rms_norm(
-        self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float, part: int, segments: Segments
-    ) -> Tensor:
-        y = torch.empty_like(residual)
-        tensors = residual, residual if update is None else update, y, weight
-        sizes = {"WIDTH": len(weight), "LINES": next_power_of_2(lines(len(weight)))}
-        sizes |= {"ADD": update is not None, "ADAPTERS": segments.rank > 0}
-        pool = _pool_arguments(segments.pool)
-        self.launch(pointwise.add_rms_norm, (len(y),), *tensors, eps, segments.slots, part=part, **sizes, **pool)
-        return y
+    def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm, segments: Segments) -> Tensor:
+        return self._norm(residual, update, torch.empty_like(residual), norm, segments)
+
+    def norm_heads(self, x: Tensor, norm: Norm, segments: Segments) -> None:
+        self._norm(x, None, x, norm, segments)
 
     def swiglu(self, gate_up: Tensor, segments: Segments) -> Tensor:
         tokens, width = len(gate_up), gate_up.shape[1] // 2
@@ -84,29 +79,42 @@ class TritonKernels(Kernels):
         self.launch(pointwise.swiglu, (tokens, cdiv(width, 1024)), gate_up, y, WIDTH=width, BLOCK=1024)
         return y
 
-    def attention(self, qkv: Tensor, cache: Tensor, rope: Tensor, heads: int, step: Step) -> Tensor:
-        tokens, kv_heads, dim = len(qkv), cache.shape[1], cache.shape[-1]
-        sizes = {"HEADS": heads, "DIM": dim, "DIM_BLOCK": max(16, next_power_of_2(dim))}
-        paged = sizes | {"page_table": step.page_table, "row_pages": step.page_table.shape[1], "KV_HEADS": kv_heads}
-        grid = tokens, cdiv(heads + 2 * kv_heads, 16)
-        self.launch(
-            attention.rotate_and_store, grid, qkv, cache, rope, step.rows, step.positions, HEAD_BLOCK=16, **paged
-        )
+    def gelu(self, x: Tensor, tanh: bool, segments: Segments) -> Tensor:
+        self.launch(pointwise.gelu, (len(x), cdiv(x.shape[1], 1024)), x, WIDTH=x.shape[1], TANH=tanh, BLOCK=1024)
+        return x
 
-        decoding = step.shape.query_block == 1
-        splits = _splits(len(step.blocks) * kv_heads, most=16) if decoding else 1
-        y = qkv.new_empty((tokens, heads * dim))
-        parts = y if splits == 1 else qkv.new_empty((tokens, heads, splits, dim), dtype=torch.float32)
-        log_totals = qkv.new_empty((tokens, heads, splits), dtype=torch.float32)
-        queries = max(
-            16, next_power_of_2(heads // kv_heads if decoding else step.shape.query_block * heads // kv_heads)
-        )
+    def short_conv(self, bcx: Tensor, state: Tensor, taps: Taps, step: Step) -> Tensor:
+        _, kept, width = state.shape
+        y, grid = bcx.new_empty((len(bcx), width)), (len(bcx), cdiv(width, 8 * LINE))
+        shared = {"rows": step.rows, "positions": step.positions, "WIDTH": width, "KEPT": kept, "LINES": 8}
+        shared |= {"row_table": step.page_table, "row_pages": step.page_table.shape[1]}
+        layer = {"part": taps.part, "TAPS": len(taps.weight), "HAS_BIAS": taps.bias is not None}
+        tensors = bcx, state, y, taps.weight, _or(taps.bias, taps.weight), step.segments.slots
+        self.launch(convolution.convolve, grid, *tensors, **shared, **layer, **_pool_arguments(step.segments.pool))
+        self.launch(convolution.keep_inputs, grid, bcx, state, **shared)
+        return y
+
+    def attention(self, qkv: Tensor, cache: Tensor, heads: Heads, step: Step) -> Tensor:
+        tokens, kv_heads, dim = len(qkv), cache.shape[1], heads.dim
+        sizes = {"HEADS": heads.count, "DIM": dim, "DIM_BLOCK": max(16, next_power_of_2(dim))}
+        paged = sizes | {"page_table": step.page_table, "row_pages": step.page_table.shape[1], "KV_HEADS": kv_heads}
+        paged |= {"kv_scales": _or(heads.kv_scales, qkv), "FP8": cache.dtype == FP8_CACHE}
+        grid, rotated = (tokens, cdiv(heads.count + 2 * kv_heads, 16)), step.rope.shape[1]
+        tensors = qkv, cache, step.rope if rotated else qkv, step.rows, step.positions
+        self.launch(attention.rotate_and_store, grid, *tensors, HEAD_BLOCK=16, ROTATED=rotated, **paged)
+
+        splits = _splits(len(step.blocks) * kv_heads, most=16) if step.shape.query_block == 1 else 1
+        y = qkv.new_empty((tokens, heads.count * dim))
+        parts = y if splits == 1 else qkv.new_empty((tokens, heads.count, splits, dim), dtype=torch.float32)
+        log_totals = qkv.new_empty((tokens, heads.count, splits), dtype=torch.float32)
+        queries = max(16, next_power_of_2(step.shape.query_block * heads.count // kv_heads))
         paged |= {"QUERIES": queries, "KEYS": 128 // self.dtype.itemsize, "SPLITS": splits, "num_stages": 2}
-        self.launch(
-            attention.attend, (len(step.blocks), kv_heads, splits), qkv, cache, parts, log_totals, step.blocks, **paged
-        )
+        paged |= {"BEHIND": heads.behind, "AHEAD": heads.ahead}
+        grid3 = len(step.blocks), kv_heads, splits
+        self.launch(attention.attend, grid3, qkv, cache, parts, log_totals, step.blocks, **paged)
         if splits > 1:
-            self.launch(attention.join_splits, (tokens, heads), parts, log_totals, y, step.rows, SPLITS=splits, **sizes)
+            grid = tokens, heads.count
+            self.launch(attention.join_splits, grid, parts, log_totals, y, step.rows, SPLITS=splits, **sizes)
         return y
 
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:
@@ -117,6 +125,41 @@ class TritonKernels(Kernels):
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: object, **keywords: object) -> None:
         kernel[grid](*arguments, **keywords)
+
+    def _multiply_base(self, x: Tensor, weight: Weight) -> Tensor:
+        if (scaling := weight.scaling) is None:
+            return functional.linear(x, weight.data, weight.bias)
+        y, rows = x.new_empty((len(x), weight.outputs)), 16 if len(x) <= 32 else 64
+        sizes = {
+            "OUTPUTS": weight.outputs,
+            "COLUMNS": scaling.columns,
+            "GROUP": scaling.group,
+            "M": rows,
+            "N": 2 * rows,
+        }
+        sizes |= {"K": min(128 // self.dtype.itemsize, max(16, next_power_of_2(scaling.group)))}
+        sizes |= {
+            "CODE": int(scaling.code),
+            "HAS_ZEROS": scaling.zeros is not None,
+            "HAS_BIAS": weight.bias is not None,
+        }
+        tensors = scaling.ordered(x), weight.data, scaling.scales, _or(scaling.zeros, y), _or(weight.bias, y), y
+        self.launch(quantized.product, (cdiv(len(x), rows), cdiv(weight.outputs, 2 * rows)), *tensors, len(x), **sizes)
+        return y
+
+    def _norm(self, residual: Tensor, update: Tensor | None, y: Tensor, norm: Norm, segments: Segments) -> Tensor:
+        width = len(norm.weight)
+        tensors = residual, _or(update, residual), y, norm.weight, _or(norm.bias, norm.weight)
+        sizes = {"WIDTH": width, "LINES": next_power_of_2(lines(width)), "ADAPTERS": segments.rank > 0}
+        sizes |= {"ADD": update is not None, "CENTRE": norm.bias is not None, "part": norm.part}
+        grid, pool = (len(y), y.shape[1] // width), _pool_arguments(segments.pool)
+        self.launch(pointwise.add_norm, grid, *tensors, norm.eps, y.stride(0), segments.slots, **sizes, **pool)
+        return y
+
+
+def _or(tensor: Tensor | None, stand_in: Tensor) -> Tensor:
+    """A kernel takes a pointer even for a tensor that it is told not to read."""
+    return stand_in if tensor is None else tensor
 
 
 def _padded_rank(rank: int) -> int:

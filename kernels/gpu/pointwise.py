@@ -1,18 +1,20 @@
-"""The norm with its residual, and the activation."""
+"""The norm with its residual, and the activations."""
 
 import triton
 import triton.language as tl
 
-from lorakeet.kernels.gpu.lora import DENSE, FIELDS, LINE, load_vector
+from lorakeet.kernels.gpu.lora import DENSE, FIELDS, LINE, SHIFT, load_vector
 
 
 @triton.jit(do_not_specialize=["part"])
-def add_rms_norm(
+def add_norm(
     residual: tl.tensor,
     update: tl.tensor,
     y: tl.tensor,
     weight: tl.tensor,
+    bias: tl.tensor,
     eps: tl.tensor,
+    stride: tl.tensor,  # of all three matrices
     slots: tl.tensor,
     storage: tl.tensor,
     page_table: tl.tensor,
@@ -24,23 +26,38 @@ def add_rms_norm(
     WIDTH: tl.constexpr,
     LINES: tl.constexpr,  # a power of two that covers WIDTH
     ADD: tl.constexpr,
+    CENTRE: tl.constexpr,
     ADAPTERS: tl.constexpr,
 ) -> None:
-    """Grid: tokens."""
+    """Grid: tokens, runs of WIDTH columns."""
     columns = tl.arange(0, LINES * LINE)[None, :]
-    at, mask = tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
+    at, mask = tl.program_id(0).to(tl.int64) * stride + tl.program_id(1) * WIDTH + columns, columns < WIDTH
     x = tl.load(residual + at, mask, other=0.0).to(tl.float32)
     if ADD:
         x += tl.load(update + at, mask, other=0.0).to(tl.float32)
         tl.store(residual + at, x.to(residual.dtype.element_ty), mask)
-    scale = tl.load(weight + columns, mask, other=0.0)
+    scale, shift = tl.load(weight + columns, mask, other=0.0), tl.zeros((1, LINES * LINE), tl.float32)
+    if CENTRE:
+        x, shift = tl.where(mask, x - tl.sum(x) / WIDTH, 0.0), tl.load(bias + columns, mask, other=0.0)
     if ADAPTERS:
         slot = tl.load(slots + tl.program_id(0))
-        change = tl.load(directory + (slot * PARTS + part) * FIELDS + DENSE)
-        if change != 0:
+        entry = directory + (slot * PARTS + part) * FIELDS
+        weight_change, bias_change = tl.load(entry + DENSE), tl.load(entry + SHIFT)
+        if (weight_change | bias_change) != 0:
             pages = page_table + slot * pool_pages
-            scale += load_vector(storage, pages, change, 0, (WIDTH + LINE - 1) // LINE, LINES, PAGE_SHIFT)
-    tl.store(y + at, (x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * scale).to(y.dtype.element_ty), mask)
+            scale += load_vector(storage, pages, weight_change, 0, (WIDTH + LINE - 1) // LINE, LINES, PAGE_SHIFT)
+            shift += load_vector(storage, pages, bias_change, 0, (WIDTH + LINE - 1) // LINE, LINES, PAGE_SHIFT)
+    tl.store(y + at, (x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * scale + shift).to(y.dtype.element_ty), mask)
+
+
+@triton.jit
+def gelu(values: tl.tensor, WIDTH: tl.constexpr, TANH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    """Grid: tokens, blocks of columns. In place."""
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    at = values + tl.program_id(0).to(tl.int64) * WIDTH + columns
+    x = tl.load(at, columns < WIDTH, other=0.0).to(tl.float32)
+    share = tl.sigmoid(1.59576912 * (x + 0.044715 * x * x * x)) if TANH else 0.5 + 0.5 * tl.erf(x * 0.707106781)
+    tl.store(at, (x * share).to(values.dtype.element_ty), columns < WIDTH)
 
 
 @triton.jit

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lorakeet.adapter_files import TEXT_FILES
-from lorakeet.checkpoint import Checkpoint, torch_dtype
 from lorakeet.errors import AdapterError, quoted
+from lorakeet.loading.checkpoint import Checkpoint, torch_dtype
 from lorakeet.lora.assemble import Contents
 from lorakeet.lora.blend import blend, check_blendable
-from lorakeet.lora.digest import content_digest
+from lorakeet.lora.digest import content_digest, visual_digest
 from lorakeet.lora.files import Files, read_text
 from lorakeet.lora.model import read_contents
 from lorakeet.lora.packing import PackedAdapter, pack
@@ -36,6 +36,7 @@ class Profile:
     tokenizer: Tokenizer
     vocab_size: int
     invocation_tokens: tuple[int, ...]
+    visual_digest: str
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ class AdapterReader:
         if not packed.directory.any():
             raise AdapterError("its tensors only repeat the base model's, so it would serve the base model")
         summary = Summary(parsed.digest, contents.rank, packed.weights.nbytes, tuple(contents.warnings))
-        details = parsed.tokenizer, contents.vocab_size, contents.invocation_tokens
+        details = parsed.tokenizer, contents.vocab_size, contents.invocation_tokens, visual_digest(contents)
         return Profile(summary, digests or (parsed.digest,), *details), packed
 
     def blend(self, parts: Sequence[tuple[str, Parsed, float]]) -> Loaded:

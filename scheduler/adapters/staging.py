@@ -112,7 +112,8 @@ class Staging:
                     region, handles = await asyncio.wrap_future(
                         self._threads.submit(self._memory.write, packed.tensors)
                     )
-                    adapter = Adapter(digest, profile.summary.size, AdapterImage(packed.vocab_size, *handles))
+                    image = AdapterImage(packed.vocab_size, *handles)
+                    adapter = Adapter(digest, profile.summary.size, image, profile.visual_digest)
                     self._staged[digest] = Staged(profile, adapter, region)
                     self.tier.add(digest, size)
                 return self.hold(digest)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from lorakeet.plan import Admission, Capacity, Chunk, Plan, Result, Score
+from lorakeet.scheduler.policy.features import FeatureCache
 from lorakeet.scheduler.policy.lora_state import LoraState
 from lorakeet.scheduler.policy.pages import Pages
 from lorakeet.scheduler.policy.prefix_cache import PrefixCache
@@ -19,6 +20,7 @@ class Flight:
     plan: Plan
     budget: int  # of tokens, while it is being made
     work: list[tuple[Chunk, Request]] = field(default_factory=list)
+    admitted: list[Request] = field(default_factory=list)
     installed: list[Adapter] = field(default_factory=list)
 
 
@@ -27,6 +29,7 @@ class Planner:
         self.capacity = capacity
         self.pages = Pages(capacity.kv_pages)
         self.lora = LoraState(capacity)
+        self.features = FeatureCache(capacity)
         self.waiting = RequestQueue()
         self.running: list[Request] = []  # oldest first
         self.flights: deque[Flight] = deque()
@@ -52,12 +55,16 @@ class Planner:
     def plan(self) -> Flight | None:
         flight = Flight(Plan(self._epoch, self._step), self.capacity.max_batch_tokens)
         self.lora.begin_plan()
+        self.features.begin_plan()
         if self._continue_running(flight):
             self._admit_waiting(flight)
+        self.features.end_plan()
+        for _, request in flight.work if self.capacity.recurrent else ():
+            self._publish(request)
         for adapter, install in self.lora.take_installs():
             flight.installed.append(adapter)
             flight.plan.installs.append(install)
-        if not flight.work and not flight.installed:
+        if not (flight.work or flight.installed or flight.admitted):
             return None
         flight.work.sort(key=lambda item: item[0])
         flight.plan.chunks = [chunk for chunk, _ in flight.work]
@@ -74,6 +81,7 @@ class Planner:
             request.unsampled -= chunk.samples
             if request.end is None and (tokens or chunk.scored or not request.max_tokens):
                 progress.append(self._advance(request, chunk, tokens, result.scores.get(index, [])))
+                progress[-1].vector = result.vectors.get(index, b"")
             if not request.plans and request in self._leaving:
                 self._leaving.remove(request)
                 self._free(request)
@@ -82,6 +90,7 @@ class Planner:
     def check(self) -> None:
         self.pages.check()
         self.lora.check()
+        self.features.check()
         holders = [*self.running, *self._leaving]
         assert len(holders) + len(self._free_rows) == self.capacity.rows, "rows do not add up"
         assert len({page for request in holders for page in request.pages}) == self.pages.total - self.pages.available
@@ -109,9 +118,10 @@ class Planner:
         return True
 
     def _admit_waiting(self, flight: Flight) -> None:
-        admitted = []
         for request in self.waiting:
-            if not flight.budget or not self._free_rows or request.plans:
+            if flight.budget <= 0 or not self._free_rows or request.plans:
+                break
+            if self.capacity.bidirectional and flight.work and request.prompt_length > flight.budget:
                 break
             if request.adapter and not self.lora.can_ever_hold(request.adapter):
                 self.turned_away.append(request)
@@ -124,12 +134,11 @@ class Planner:
                 break
             if request.adapter is None or self.lora.make_resident(request.adapter):
                 self._admit(flight, request, shared, fresh)
-                admitted.append(request)
         for request in self.turned_away:
             self.end(request, End.NO_ROOM)
-        for request in admitted:
+        for request in flight.admitted:
             self.waiting.discard(request)
-        if admitted:
+        if flight.admitted:
             self.running.sort(key=by_arrival)
 
     def _admit(self, flight: Flight, request: Request, shared: list[int], fresh: int) -> None:
@@ -142,21 +151,32 @@ class Planner:
         request.published, request.computed = len(shared), len(shared) * self.capacity.kv_page_tokens
         if request.cached_tokens is None:
             request.cached_tokens = request.computed
-        flight.plan.admissions.append(Admission(row, list(request.tokens), request.prompt_length, request.sampling))
-        self._schedule(flight, request, min(request.runnable(), flight.budget))
+        details = request.prompt_length, request.sampling, request.embeddings, request.pooling
+        flight.plan.admissions.append(Admission(row, list(request.tokens), *details))
+        flight.admitted.append(request)
+        tokens = request.runnable()
+        self._schedule(flight, request, tokens if self.capacity.bidirectional else min(tokens, flight.budget))
 
     def _schedule(self, flight: Flight, request: Request, tokens: int) -> None:
         assert request.row is not None
+        slot = self.lora.slot(request.row, request.computed)
+        if request.tiles and not (tokens := self.features.cover(request, tokens, slot, flight.plan)):
+            return
         start, end = request.computed, request.computed + tokens
         samples = int(request.max_tokens > 0 and end == len(request.tokens) + request.unsampled)
         scored = max(0, min(end, request.prompt_length - 1) - start) if request.unscored else 0
-        chunk = Chunk(self.lora.slot(request.row, start), request.row, start, tokens, scored, samples)
+        chunk = Chunk(slot, request.row, start, tokens, scored, samples)
         flight.work.append((chunk, request))
         flight.budget -= tokens
         request.computed = end
         request.unsampled += samples
         request.plans += 1
-        self._prefixes.publish(request)
+        if not self.capacity.recurrent:
+            self._publish(request)
+
+    def _publish(self, request: Request) -> None:
+        if not self.capacity.bidirectional:
+            self._prefixes.publish(request)
 
     def _advance(self, request: Request, chunk: Chunk, tokens: list[int], scores: list[Score]) -> Progress:
         # After a preemption, the start of the prompt may be scored for a second time.
@@ -178,7 +198,7 @@ class Planner:
                 break
         progress.tokens = request.tokens[length:]
         progress.scores = scores[chunk.scored : chunk.scored + len(progress.tokens)]
-        self._prefixes.publish(request)
+        self._publish(request)
         if progress.end:
             self.end(request, progress.end)
         return progress
@@ -196,6 +216,7 @@ class Planner:
 
     def _stop_running(self, request: Request) -> None:
         self.running.remove(request)
+        self.features.release(request)
         if request.plans:
             self._leaving.add(request)
         else:

@@ -3,6 +3,7 @@
 import hashlib
 from array import array
 
+from lorakeet.plan import Pooling
 from lorakeet.scheduler.policy.pages import Pages
 from lorakeet.scheduler.policy.request import Request
 
@@ -14,6 +15,8 @@ class PrefixCache:
 
     def find(self, request: Request) -> list[int]:
         """Pages that the request can skip. It must still run its last token, and all that it has yet to score."""
+        if request.pooling is Pooling.MEAN:
+            return []
         count = (request.scored if request.unscored else len(request.tokens) - 1) // self._page_tokens
         return self._pages.find(self._hashes(request, count)[:count])
 
@@ -31,9 +34,12 @@ class PrefixCache:
         for index in range(len(hashes), count):
             end = (index + 1) * self._page_tokens
             # Cryptographic, because a collision would hand one tenant's text to another.
-            page_hash = hashlib.sha256(hashes[-1] if hashes else bytes(32))
+            page_hash = hashlib.sha256(hashes[-1] if hashes else hashlib.sha256(request.salt).digest())
             page_hash.update(array("I", request.tokens[end - self._page_tokens : end]))
             if request.adapter and end > request.adapter_from:
                 page_hash.update(f"{request.adapter.digest} from {request.adapter_from}".encode())
+            for tile in request.tiles:
+                if tile.start < end and tile.end > end - self._page_tokens:
+                    page_hash.update(tile.digest + f" at {tile.start}".encode())
             hashes.append(page_hash.digest())
         return hashes

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from lorakeet.plan import AdapterImage, Sampling, Score
+from lorakeet.plan import AdapterImage, Handle, Pooling, Sampling, Score
 
 
 @dataclass(frozen=True, eq=False)
@@ -12,6 +12,21 @@ class Adapter:
     digest: str
     size: int  # bytes in the pool
     image: AdapterImage
+    visual_digest: str = ""  # of its changes to the image encoder, if it has any
+
+
+@dataclass(frozen=True)
+class Tile:
+    """A piece of an image, whose features stand in for `count` tokens of a prompt."""
+
+    start: int
+    count: int
+    digest: bytes
+    pixels: Handle
+
+    @property
+    def end(self) -> int:
+        return self.start + self.count
 
 
 class End(Enum):
@@ -31,6 +46,10 @@ class Request:
     adapter_from: int = 0  # earlier positions run on the base model (aLoRA)
     score_prompt: bool = False
     lockstep: bool = False  # sits plans out until its last token is known
+    tiles: Sequence[Tile] = ()
+    embeddings: Handle | None = None
+    pooling: Pooling = Pooling.NONE
+    salt: bytes = b""  # Only requests with the same one share KV pages.
 
     prompt_length: int = field(init=False)
     end: End | None = None
@@ -44,6 +63,7 @@ class Request:
     unsampled: int = 0  # tokens that plans in flight will add
     plans: int = 0  # in flight, that include it
     cached_tokens: int | None = None
+    encoded_tiles: int = 0
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
@@ -73,4 +93,5 @@ class Progress:
     tokens: Sequence[int] = ()
     scores: Sequence[Score] = ()
     prompt_scores: Sequence[Score] = ()
+    vector: bytes = b""
     end: End | None = None

@@ -1,5 +1,6 @@
 """InferenceService."""
 
+import asyncio
 import logging
 import secrets
 from collections.abc import AsyncIterator, Sequence
@@ -7,13 +8,22 @@ from contextlib import asynccontextmanager
 from typing import NamedTuple
 
 from lorakeet import __version__
-from lorakeet.errors import UnimplementedError, quoted
+from lorakeet.errors import InvalidArgumentError, LorakeetError, quoted
+from lorakeet.plan import Pooling
 from lorakeet.protos import inference_pb2 as pb
 from lorakeet.scheduler.adapters.registry import Registry
 from lorakeet.scheduler.adapters.staging import Lease
 from lorakeet.scheduler.engine import Engine
-from lorakeet.scheduler.services.requests import build_request, check_fields, sampling_defaults
-from lorakeet.scheduler.services.responses import Responder
+from lorakeet.scheduler.inputs import Inputs
+from lorakeet.scheduler.policy.request import Request
+from lorakeet.scheduler.services.requests import (
+    build_embedding,
+    build_request,
+    check_embed_fields,
+    check_fields,
+    sampling_defaults,
+)
+from lorakeet.scheduler.services.responses import Responder, write_vectors
 from lorakeet.scheduler.services.status import Context, rpc
 from lorakeet.scheduler.text.prompts import Prompts, check_ids, check_size
 from lorakeet.scheduler.text.tokenizer import Tokenizer
@@ -33,24 +43,34 @@ class Voice(NamedTuple):
 
 class InferenceService:
     def __init__(
-        self, spec: ModelSpec, tokenizer: Tokenizer, prompts: Prompts, registry: Registry, engine: Engine
+        self,
+        spec: ModelSpec,
+        tokenizer: Tokenizer,
+        prompts: Prompts,
+        inputs: Inputs,
+        registry: Registry,
+        engine: Engine,
     ) -> None:
-        self._model, self._prompts, self._registry, self._engine = spec.name, prompts, registry, engine
+        self._spec, self._prompts, self._inputs, self._registry, self._engine = spec, prompts, inputs, registry, engine
         self._base = Voice(None, tokenizer, spec.vocab_size, ())
         self._defaults = sampling_defaults(spec.generation_config)
 
     @rpc
     async def Generate(self, message: pb.GenerateRequest, context: Context) -> None:
+        if not self._spec.generates:
+            raise InvalidArgumentError("this model is bidirectional or has no head, so it cannot generate; call Embed")
         check_fields(message)
         max_context = self._engine.planner.capacity.max_context
-        async with self._voice(message.adapter, message.blend) as voice:
-            prompt = await self._prompts.token_ids(message.prompt, voice.tokenizer, voice.vocab_size)
+        async with (
+            self._voice(message.adapter, message.blend) as voice,
+            self._inputs.open(message.prompt, voice.tokenizer, voice.vocab_size, max_context) as prompt,
+        ):
             limits = {"vocab_size": voice.vocab_size, "max_context": max_context}
             request = build_request(
                 message, prompt, voice.lease, eos_ids=voice.tokenizer.eos_ids, defaults=self._defaults, **limits
             )
             responder = Responder(message, request, voice.tokenizer.vocabulary, voice.digests)
-            stream = self._engine.submit(request, voice.lease)
+            stream = self._engine.submit(request, voice.lease, prompt.attachment)
             try:
                 while not responder.finished:
                     for response in responder.messages(await stream.take()):
@@ -59,26 +79,41 @@ class InferenceService:
                         await context.write(response)
             finally:
                 self._engine.cancel(request)
-                log.info(
-                    "Request %s (tenant %s, adapter %s) %s: %d prompt tokens, %d generated.",
-                    quoted(message.request_id or secrets.token_hex(8)),
-                    quoted(message.tenant or message.adapter),
-                    quoted(message.adapter or "+".join(part.name for part in message.blend)),
-                    "finished" if responder.finished else "was cut short",
-                    request.prompt_length,
-                    request.generated,
-                )
+                _log_request(message, request, responder.finished)
 
     @rpc
     async def Embed(self, message: pb.EmbedRequest, context: Context) -> pb.EmbedResponse:
-        raise UnimplementedError("this server does not compute embeddings")
+        check_embed_fields(message)
+        pooling = Pooling(message.pooling or (Pooling.LAST if self._spec.causal else Pooling.MEAN))
+        max_context, response = self._engine.planner.capacity.max_context, pb.EmbedResponse()
+
+        async def embed(index: int, voice: Voice) -> bytes:
+            try:
+                async with self._inputs.open(
+                    message.inputs[index], voice.tokenizer, voice.vocab_size, max_context
+                ) as prompt:
+                    request = build_embedding(prompt, voice.lease, pooling, max_context)
+                    vector = await self._engine.vector_of(request, prompt.attachment)
+            except InvalidArgumentError as error:
+                raise InvalidArgumentError(f"inputs[{index}]: {error}") from error
+            response.usage.prompt_tokens += request.prompt_length
+            response.usage.cached_prompt_tokens += request.cached_tokens or 0
+            return vector
+
+        async with self._voice(message.adapter, message.blend) as voice:
+            try:
+                async with asyncio.TaskGroup() as group:
+                    tasks = [group.create_task(embed(index, voice)) for index in range(len(message.inputs))]
+            except* LorakeetError as failures:
+                raise failures.exceptions[0] from None
+        write_vectors(response, [task.result() for task in tasks], message.normalize)
+        return response
 
     @rpc
     async def Tokenize(self, message: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
         async with self._voice(message.adapter) as voice:
-            return pb.TokenizeResponse(
-                token_ids=await self._prompts.token_ids(message.prompt, voice.tokenizer, voice.vocab_size)
-            )
+            ids = await self._inputs.token_ids(message.prompt, voice.tokenizer, voice.vocab_size)
+            return pb.TokenizeResponse(token_ids=ids)
 
     @rpc
     async def Detokenize(self, message: pb.DetokenizeRequest, context: Context) -> pb.DetokenizeResponse:
@@ -95,7 +130,7 @@ class InferenceService:
 
     @rpc
     async def GetServerInfo(self, message: pb.GetServerInfoRequest, context: Context) -> pb.GetServerInfoResponse:
-        info = pb.GetServerInfoResponse(version=__version__, model=self._model)
+        info = pb.GetServerInfoResponse(version=__version__, model=self._spec.name)
         if executor := self._engine.executor:
             info.executors.append(executor.info)
             info.max_context_tokens = executor.planner.capacity.max_context
@@ -115,3 +150,16 @@ class InferenceService:
             yield Voice(lease, lease.profile.tokenizer, lease.profile.vocab_size, lease.profile.digests)
         finally:
             lease.release()
+
+
+def _log_request(message: pb.GenerateRequest, request: Request, finished: bool) -> None:
+    log.info(
+        "Request %s (tenant %s, adapter %s) %s: %d prompt tokens, %d generated%s.",
+        quoted(message.request_id or secrets.token_hex(8)),
+        quoted(message.tenant or message.adapter),
+        quoted(message.adapter or "+".join(part.name for part in message.blend)),
+        "finished" if finished else "was cut short",
+        request.prompt_length,
+        request.generated,
+        f", {request.encoded_tiles} of {len(request.tiles)} tiles encoded" if request.tiles else "",
+    )

@@ -1,4 +1,4 @@
-"""Checks a GenerateRequest, and turns it into the planner's request."""
+"""Checks a GenerateRequest or an EmbedRequest, and turns it into the planner's request."""
 
 import math
 import secrets
@@ -6,9 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from lorakeet.errors import InvalidArgumentError, quoted
-from lorakeet.plan import Sampling
+from lorakeet.plan import Pooling, Sampling
 from lorakeet.protos import inference_pb2 as pb
 from lorakeet.scheduler.adapters.staging import Lease
+from lorakeet.scheduler.inputs import Input, check_length
 from lorakeet.scheduler.policy.request import Request
 from lorakeet.scheduler.text.prompts import check_ids
 
@@ -16,6 +17,7 @@ MAX_LOGPROBS = 256
 MAX_STOPS = 256
 MAX_STOP_LENGTH = 1024
 MAX_BLEND = 16
+MAX_INPUTS = 2048
 RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
     "temperature": (lambda value: value >= 0, "0 or more"),
     "top_p": (lambda value: 0 < value <= 1, "above 0 and at most 1"),
@@ -38,8 +40,9 @@ def sampling_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
 def check_fields(message: pb.GenerateRequest) -> None:
     """All that needs neither the adapter nor the tokens."""
     stopping = message.stopping
-    if message.prompt.HasField("text") and not message.prompt.text:
-        raise InvalidArgumentError("the prompt is empty: it has no text")
+    _check_text(message.prompt)
+    if message.prompt_logprobs and message.prompt.HasField("embeddings"):
+        raise InvalidArgumentError("prompt_logprobs needs a prompt of tokens, and this one is given as embeddings")
     _check_ranges(_given(message.sampling), "sampling.")
     if any(math.isnan(bias) or bias == math.inf for bias in message.sampling.logit_bias.values()):
         raise InvalidArgumentError("sampling.logit_bias must not hold NaN or positive infinity")
@@ -56,6 +59,25 @@ def check_fields(message: pb.GenerateRequest) -> None:
             raise InvalidArgumentError(
                 f"stopping.min_tokens, {stopping.min_tokens}, is above max_tokens, {stopping.max_tokens}"
             )
+    _check_blend(message)
+
+
+def check_embed_fields(message: pb.EmbedRequest) -> None:
+    if not 0 < len(message.inputs) <= MAX_INPUTS:
+        raise InvalidArgumentError(f"inputs has {len(message.inputs)} prompts, and takes from 1 to {MAX_INPUTS}")
+    if message.pooling not in pb.Pooling.values():
+        raise InvalidArgumentError(f"pooling is {message.pooling}, which is not a kind of pooling")
+    for prompt in message.inputs:
+        _check_text(prompt)
+    _check_blend(message)
+
+
+def _check_text(prompt: pb.Prompt) -> None:
+    if prompt.HasField("text") and not prompt.text and not prompt.images:
+        raise InvalidArgumentError("the prompt is empty: it has no text")
+
+
+def _check_blend(message: pb.GenerateRequest | pb.EmbedRequest) -> None:
     if message.blend and message.adapter:
         raise InvalidArgumentError("give adapter or blend, not both")
     if len(message.blend) > MAX_BLEND:
@@ -69,7 +91,7 @@ def check_fields(message: pb.GenerateRequest) -> None:
 
 def build_request(
     message: pb.GenerateRequest,
-    prompt: list[int],
+    prompt: Input,
     lease: Lease | None,
     *,
     vocab_size: int,
@@ -78,13 +100,8 @@ def build_request(
     defaults: Mapping[str, Any],
 ) -> Request:
     stopping, given = message.stopping, message.sampling
-    if not prompt:
-        raise InvalidArgumentError("the prompt is empty: it has no tokens")
     wanted = stopping.max_tokens if stopping.HasField("max_tokens") else max_context
-    if (room := max_context - len(prompt)) < min(1, wanted):
-        raise InvalidArgumentError(
-            f"the prompt is too long: it has {len(prompt)} tokens, and the context holds {max_context}, output included"
-        )
+    check_length(len(prompt.tokens), max_context, output=min(1, wanted))
     check_ids("stopping.stop_token_ids", stopping.stop_token_ids, vocab_size)
     check_ids("sampling.logit_bias", list(given.logit_bias), vocab_size)
     stop_ids = set(stopping.stop_token_ids)
@@ -100,8 +117,24 @@ def build_request(
         stop_token_ids=frozenset(stop_ids),
         logprobs=message.logprobs if message.HasField("logprobs") else None,
     )
-    request = Request(prompt, min(wanted, room), sampling, score_prompt=message.prompt_logprobs)
-    if lease and (start := _activation(prompt, lease.profile.invocation_tokens)) is not None:
+    request = _request(prompt, min(wanted, max_context - len(prompt.tokens)), sampling, lease)
+    request.score_prompt = message.prompt_logprobs
+    return request
+
+
+def build_embedding(prompt: Input, lease: Lease | None, pooling: Pooling, max_context: int) -> Request:
+    check_length(len(prompt.tokens), max_context)
+    request = _request(prompt, 0, Sampling(), lease)
+    request.pooling = pooling
+    return request
+
+
+def _request(prompt: Input, max_tokens: int, sampling: Sampling, lease: Lease | None) -> Request:
+    request = Request(prompt.tokens, max_tokens, sampling, tiles=prompt.tiles, embeddings=prompt.embeddings)
+    request.salt = prompt.salt
+    if lease and lease.profile.invocation_tokens and prompt.embeddings:
+        raise InvalidArgumentError("an aLoRA adapter looks for its invocation in tokens, and this prompt is embeddings")
+    if lease and (start := _activation(prompt.tokens, lease.profile.invocation_tokens)) is not None:
         request.adapter, request.adapter_from = lease.adapter, start
     return request
 

@@ -3,6 +3,9 @@
 import math
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
+from lorakeet.errors import NotANumberError
 from lorakeet.plan import Score
 from lorakeet.protos import inference_pb2 as pb
 from lorakeet.scheduler.policy.request import End, Progress, Request
@@ -72,3 +75,13 @@ class Responder:
         response.usage.cached_prompt_tokens = self._request.cached_tokens or 0
         response.usage.generated_tokens = self._generated
         response.adapter_digests.extend(self._digests)
+
+
+def write_vectors(response: pb.EmbedResponse, vectors: Sequence[bytes], normalize: bool) -> None:
+    values = np.frombuffer(b"".join(vectors), np.float32).reshape(len(vectors), -1)
+    if not np.isfinite(values).all():
+        raise NotANumberError
+    if normalize:
+        values = values / np.linalg.norm(values, axis=1, keepdims=True).clip(min=1e-12)
+    response.embeddings.shape.extend(values.shape)
+    response.embeddings.data = values.astype("<f4").tobytes()

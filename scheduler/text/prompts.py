@@ -1,13 +1,13 @@
-"""Turns a Prompt message into token ids, off the event loop unless that is quick."""
+"""Renders chats and encodes text, off the event loop unless that is quick."""
 
 import asyncio
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
-from lorakeet.errors import InvalidArgumentError, UnimplementedError, first_line
+from lorakeet.errors import InvalidArgumentError, first_line
 from lorakeet.protos import inference_pb2 as pb
 from lorakeet.sandbox import Sandbox, SandboxError, render_chat
 from lorakeet.scheduler.text.tokenizer import Tokenizer
@@ -28,25 +28,9 @@ class Prompts:
         self._encoding_threads = ThreadPoolExecutor(2, "tokenizer")
         self._template_turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
-    async def token_ids(self, prompt: pb.Prompt, tokenizer: Tokenizer, vocab_size: int) -> list[int]:
-        kind = prompt.WhichOneof("input")
-        if prompt.images or any(part.HasField("image") for message in prompt.chat.messages for part in message.parts):
-            raise InvalidArgumentError("the prompt has an image, but this model reads only text")
-        if kind == "embeddings":
-            raise UnimplementedError("prompts given as embeddings are not supported; send text, tokens or a chat")
-        if kind is None:
-            raise InvalidArgumentError("the prompt is empty: give it text, tokens or a chat")
-        if kind == "tokens":
-            check_size(len(prompt.tokens.ids))
-            ids = list(prompt.tokens.ids)
-        else:
-            text = prompt.text if kind == "text" else await self._render(prompt.chat, tokenizer)
-            check_size(len(text))
-            # A template writes the special tokens itself.
-            encode = partial(tokenizer.vocabulary.encode, text, special=kind == "text")
-            ids = await self.off_loop(len(text), encode)
-        check_ids("the prompt", ids, vocab_size)
-        return ids
+    async def encode(self, text: str, tokenizer: Tokenizer, special: bool) -> list[int]:
+        check_size(len(text))
+        return await self.off_loop(len(text), partial(tokenizer.vocabulary.encode, text, special))
 
     async def off_loop(self, size: int, work: Callable[[], T]) -> T:
         """Small work is done at once, because a thread would cost more."""
@@ -57,13 +41,14 @@ class Prompts:
             threads.shutdown(wait=False, cancel_futures=True)
         self._sandbox.close()
 
-    async def _render(self, chat: pb.Chat, tokenizer: Tokenizer) -> str:
+    async def render(self, chat: pb.Chat, tokenizer: Tokenizer, in_parts: bool) -> str:
+        """A vision model's template takes each message `in_parts`, and writes a placeholder for each image."""
         if not chat.messages:
             raise InvalidArgumentError("the prompt is empty: its chat has no messages")
         if not (template := tokenizer.template):
             raise InvalidArgumentError("this model has no chat template; send text or tokens")
-        check_size(size := chat.ByteSize())
-        messages = [{"role": m.role, "content": "".join(part.text for part in m.parts)} for m in chat.messages]
+        check_size(size := sum(len(m.role) + sum(1 + len(part.text) for part in m.parts) for m in chat.messages))
+        messages = [{"role": message.role, "content": _content(message, in_parts)} for message in chat.messages]
         if not all(message["role"] for message in messages):
             raise InvalidArgumentError('each message needs a role, such as "user"')
         if tokenizer.template_is_trusted:
@@ -85,6 +70,12 @@ class Prompts:
         except SandboxError as error:
             raise InvalidArgumentError(f"the adapter's chat template failed: {error}") from error
         return text
+
+
+def _content(message: pb.Message, in_parts: bool) -> Any:
+    if not in_parts:
+        return "".join(part.text for part in message.parts)
+    return [{"type": "image"} if p.HasField("image") else {"type": "text", "text": p.text} for p in message.parts]
 
 
 def check_ids(where: str, ids: Sequence[int], vocab_size: int) -> None:

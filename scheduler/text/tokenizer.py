@@ -11,8 +11,10 @@ import tokenizers
 from lorakeet.errors import AdapterError, StartupError, UnsupportedAdapterError, first_line, quoted
 from lorakeet.lora.digest import text_digest
 from lorakeet.lora.files import parse_json
+from lorakeet.scheduler.text.loading import chat_template, load_tokenizer
 from lorakeet.scheduler.text.vocabulary import Vocabulary
 from lorakeet.spec import ModelSpec, token_ids
+from lorakeet.tiling import PLACEHOLDER
 
 SPECIAL_NAMES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 SAMPLING_FIELDS = (
@@ -39,16 +41,13 @@ class Tokenizer:
 
 class Tokenizers:
     def __init__(self, spec: ModelSpec) -> None:
-        from transformers import AutoTokenizer
-
         try:
-            if not any((spec.folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
-                raise FileNotFoundError(f"there is no tokenizer.json in {spec.folder}")
-            loaded: Any = AutoTokenizer.from_pretrained(spec.folder, trust_remote_code=False)
-            vocabulary = Vocabulary(loaded.backend_tokenizer)
-            template = loaded.get_chat_template() if loaded.chat_template else None
+            loaded = load_tokenizer(spec)
+            vocabulary, template = Vocabulary(loaded.backend_tokenizer), chat_template(loaded, spec)
         except Exception as error:  # transformers raises many kinds.
             raise StartupError(f"cannot load the tokenizer of {spec.name}: {first_line(error)}") from error
+        if spec.vision and vocabulary.token_id(PLACEHOLDER) is None:
+            raise StartupError(f"cannot load the tokenizer of {spec.name}: it has no {PLACEHOLDER} token")
         special = {name: token for name, token in loaded.special_tokens_map.items() if isinstance(token, str)}
         self.base = Tokenizer(vocabulary, spec.eos_token_ids | token_ids(loaded.eos_token_id), template, special)
         self._spec = spec

@@ -3,9 +3,9 @@
 import time
 from pathlib import Path
 
-from lorakeet.checkpoint import Checkpoint, torch_dtype
 from lorakeet.executor.caches import Wishes
-from lorakeet.executor.process import load_runner
+from lorakeet.executor.loader import load_runner
+from lorakeet.loading.checkpoint import Checkpoint, torch_dtype
 from lorakeet.lora.files import find_files
 from lorakeet.lora.model import read_contents
 from lorakeet.lora.packing import pack

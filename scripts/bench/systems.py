@@ -29,15 +29,15 @@ def lorakeet_rate(server: Server, jobs: Sequence[Job], concurrency: int | None =
 
 
 @contextmanager
-def llama_cpp(spec: ModelSpec, adapters: Path, count: int) -> Iterator[Rate]:
+def llama_cpp(spec: ModelSpec, adapters: Path, count: int, kind: str = "F16") -> Iterator[Rate]:
     from scripts.bench import to_gguf
 
-    binary, base = WORK / "llama.cpp/bin/llama-server", adapters.parent / "base.gguf"
+    binary, base = WORK / "llama.cpp/bin/llama-server", adapters.parent / f"{kind}.gguf"
     if not binary.exists():
         script = Path(__file__).with_name("build_llama_cpp.sh")
         subprocess.run([script, WORK / "llama.cpp"], env=os.environ | {"PYTHON": sys.executable}, check=True)
     if not base.exists():
-        to_gguf.write_base(spec, base)
+        to_gguf.write_base(spec, base, kind)
     files = [adapters.parent / f"a{index}.gguf" for index in range(count)]
     for file in files:
         if not file.exists():

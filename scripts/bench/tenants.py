@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import save_file
 from tqdm import trange
 
-from lorakeet.spec import ModelSpec
+from lorakeet.spec import ModelSpec, is_visual
 from scripts.load_test import Job
 
 PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
@@ -30,8 +30,10 @@ def write_adapters(
         for module in modules:
             a = torch.randn(rank, module.inputs, generator=rng) / module.inputs**0.5
             b = torch.randn(module.outputs, rank, generator=rng) * 0.1 / rank**0.5
+            in_language_model = spec.vision and not is_visual(module.name)
+            path = module.name.replace("model.", "model.language_model.") if in_language_model else module.name
             for half, tensor in (("A", a), ("B", b)):
-                tensors[f"base_model.model.{module.name}.lora_{half}.weight"] = tensor.bfloat16()
+                tensors[f"base_model.model.{path}.lora_{half}.weight"] = tensor.bfloat16()
         folder.mkdir(parents=True, exist_ok=True)
         save_file(tensors, folder / "adapter_model.safetensors")
         config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "r": rank, "lora_alpha": 2 * rank}

@@ -1,4 +1,4 @@
-"""Writes a SmolLM2 checkpoint and its adapters as 16-bit GGUF, for llama.cpp."""
+"""Writes a SmolLM2 checkpoint and its adapters as GGUF, for llama.cpp."""
 
 import json
 from functools import cache
@@ -11,7 +11,7 @@ from torch import Tensor
 from lorakeet.lora import LoRAModel, ModelSpec
 
 
-def write_base(spec: ModelSpec, path: Path) -> None:
+def write_base(spec: ModelSpec, path: Path, kind: str = "F16") -> None:
     writer = gguf.GGUFWriter(path.with_suffix(".part"), "llama")
     writer.add_block_count(spec.layers)
     writer.add_context_length(spec.max_positions)
@@ -34,10 +34,12 @@ def write_base(spec: ModelSpec, path: Path) -> None:
     )
     writer.add_eos_token_id(min(spec.eos_token_ids))
     writer.add_add_bos_token(False)
+    writer.add_chat_template(json.loads((spec.folder / "tokenizer_config.json").read_bytes())["chat_template"])
 
     for name, weight in load_file(spec.folder / "model.safetensors").items():
-        weight = _interleave(spec, name, weight.half()) if weight.dim() == 2 else weight.float()
-        writer.add_tensor(_gguf_name(spec, name.removesuffix(".weight")), weight.numpy())
+        stored = gguf.GGMLQuantizationType[kind if weight.dim() == 2 else "F32"]
+        data = gguf.quantize(_interleave(spec, name, weight.float()).numpy(), stored)
+        writer.add_tensor(_gguf_name(spec, name.removesuffix(".weight")), data, raw_dtype=stored)
     _close(writer, path)
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 PROTOCOL_VERSION = 1
 DTYPES = ("float32", "float16", "bfloat16")
+LOAD_FORMATS = ("safetensors", "bin", "mistral", "gguf")
 KERNELS = ("native", "triton", "reference")
 
 
@@ -15,11 +16,15 @@ class SchedulerConfig:
     listen: str = "127.0.0.1:50051"
     adapters: dict[str, str] = field(default_factory=dict)
     adapter_dirs: tuple[Path, ...] = ()
+    load_format: str = "auto"
     dtype: str = "auto"
+    quantize: str | None = None
+    kv_dtype: str = "auto"
     max_context: int | None = None
     max_batch_tokens: int | None = None
     kv_memory: int | None = None
     adapter_memory: int | None = None
+    image_memory: int | None = None
     adapter_host_memory: int | None = None
     adapter_disk: int | None = None
     max_upload: int = 4 << 30

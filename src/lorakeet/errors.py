@@ -33,6 +33,11 @@ class UnavailableError(LorakeetError):
     status = "UNAVAILABLE"
 
 
+class NotANumberError(LorakeetError):
+    def __str__(self) -> str:
+        return "the model's output for this request is NaN or infinite; its adapter may overflow this --dtype"
+
+
 class AdapterError(InvalidArgumentError):
     """An adapter is broken, does not fit the model, or has a form that cannot be served."""
 

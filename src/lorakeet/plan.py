@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import NamedTuple
 
 
@@ -17,6 +18,10 @@ class Capacity:
     adapter_slots: int  # numbered from 1
     adapter_pages: int
     adapter_page_bytes: int
+    feature_pages: int = 0  # of image features, with as many tokens as a KV page
+    image_tokens: int = 0  # that a step may encode, unless one tile has more
+    recurrent: bool = False  # A page can be shared only from the plan after the one that fills it.
+    bidirectional: bool = False  # A prompt runs in one step, even past the budget, and shares no pages.
 
 
 @dataclass(frozen=True)
@@ -62,6 +67,12 @@ class Sampling:
     logprobs: int | None = None  # alternatives for each token; None for no log-probabilities at all
 
 
+class Pooling(IntEnum):
+    NONE = 0
+    LAST = 1
+    MEAN = 2
+
+
 @dataclass(frozen=True)
 class Admission:
     """Gives a row to a request, whether new or preempted."""
@@ -70,6 +81,29 @@ class Admission:
     tokens: Sequence[int]  # the prompt, and any output so far
     prompt_length: int
     sampling: Sampling
+    embeddings: Handle | None = None  # [prompt length, hidden], in place of the prompt's tokens
+    pooling: int = Pooling.NONE  # The chunk that ends the prompt then gives a vector.
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """Runs the tower on one tile, and keeps its `count` features in `pages`."""
+
+    slot: int
+    pixels: Handle
+    count: int
+    pages: Sequence[int]
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Puts `count` features of a tile, from its `offset` on, in place of a row's tokens from `position` on."""
+
+    row: int
+    position: int
+    count: int
+    pages: Sequence[int]
+    offset: int
 
 
 class Chunk(NamedTuple):
@@ -93,6 +127,8 @@ class Plan:
     admissions: list[Admission] = field(default_factory=list)
     page_writes: list[tuple[int, int, int]] = field(default_factory=list)  # row, index, page
     chunks: list[Chunk] = field(default_factory=list)  # sorted by slot
+    encodings: list[Encoding] = field(default_factory=list)
+    placements: list[Placement] = field(default_factory=list)
 
 
 class Score(NamedTuple):
@@ -107,5 +143,6 @@ class Result:
     step: int
     tokens: list[list[int]]  # for each chunk; a negative one means that its logits were not numbers
     scores: dict[int, list[Score]]  # by chunk: its scored prompt tokens, then its sampled ones
+    vectors: dict[int, bytes] = field(default_factory=dict)  # by chunk: its pooled hidden state, in float32
     idle_seconds: float = 0.0  # that the executor waited for this plan
     busy_seconds: float = 0.0

@@ -60,7 +60,7 @@ def first_matches(patterns: list[str], paths: list[str]) -> list[str | None]:
     return [next((pattern for pattern, regex in compiled.items() if regex.match(path)), None) for path in paths]
 
 
-def render_chat(template: str, messages: list[dict[str, str]], variables: dict[str, str], max_length: int) -> str:
+def render_chat(template: str, messages: list[dict[str, Any]], variables: dict[str, str], max_length: int) -> str:
     from transformers.utils.chat_template_utils import render_jinja_template
 
     options: dict[str, Any] = {"chat_template": template, "add_generation_prompt": True, **variables}

@@ -1,7 +1,7 @@
 """What both processes know about the model: its sizes, its modules, and how they are fused and sharded."""
 
 import hashlib
-import json
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -9,38 +9,29 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from lorakeet.config import DTYPES
-from lorakeet.errors import StartupError, first_line
-from lorakeet.hub import find_model
+from lorakeet.rope import Rope
+from lorakeet.tiling import Tiling
 
-EMBEDDING, HEAD, FINAL_NORM = "model.embed_tokens", "lm_head", "model.norm"
+EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
+TOWER, PROJECTOR = "model.vision_tower", "model.multi_modal_projector"
+POSITIONS = f"{TOWER}.embeddings.position_embedding"
 # Layers that run as one product, and the checkpoint's modules that make them up.
-FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
-ROPE_KEYS = {
-    "default": (),
-    "linear": ("factor",),
-    "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
-}
-# Options that change the output, with the one value of each that is served.
-NEUTRAL_OPTIONS = {
-    "hidden_act": "silu",
-    "partial_rotary_factor": 1,
-    "rope_interleaved": False,
-    "logit_scale": 1,
-    "is_causal": True,
-    "bias": False,
-    "qkv_bias": False,
-    "sliding_window": None,
-    "interleaved_sliding_window": None,
-    "quantization_config": None,
-}
+FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj"), "w13": ("w1", "w3")}
+WRAPPERS = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "module"}
+PREFIXES = {"base_model", "model", "language_model"}
 
 
 class Kind(Enum):
     EMBEDDING = auto()
     NORM = auto()
+    CONVOLUTION = auto()  # its `inputs` are its taps
     COLUMN = auto()  # a linear layer whose outputs are split across tensor-parallel ranks
     ROW = auto()  # one whose inputs are
+    WHOLE = auto()  # one that every rank has whole
+
+
+LINEAR = (Kind.COLUMN, Kind.ROW, Kind.WHOLE)
+Description = Iterator[tuple[str, Kind, int, int, bool]]
 
 
 @dataclass(frozen=True)
@@ -54,7 +45,11 @@ class Module:
 
     @property
     def weight_shape(self) -> tuple[int, ...]:
-        shapes = {Kind.NORM: (self.outputs,), Kind.EMBEDDING: (self.inputs, self.outputs)}
+        shapes = {
+            Kind.NORM: (self.outputs,),
+            Kind.EMBEDDING: (self.inputs, self.outputs),
+            Kind.CONVOLUTION: (self.outputs, 1, self.inputs),
+        }
         return shapes.get(self.kind, (self.outputs, self.inputs))
 
     def shard(self, rank: int, size: int) -> tuple[slice, slice]:
@@ -67,9 +62,60 @@ class Module:
 
 
 @dataclass(frozen=True)
+class Vision:
+    """A SigLIP2 tower and its projector."""
+
+    hidden_size: int
+    intermediate_size: int
+    layers: int
+    unused_layers: int  # that the checkpoint has after those
+    heads: int
+    norm_eps: float
+    activation: str
+    positions: int  # a square table
+    projector_size: int
+    projector_activation: str
+    projector_bias: bool
+    projector_norm: bool
+    tiling: Tiling
+
+    def describe(self, text_size: int) -> Description:
+        hidden, inner = self.hidden_size, self.intermediate_size
+        yield f"{TOWER}.embeddings.patch_embedding", Kind.WHOLE, 3 * self.tiling.encoder_patch_size**2, hidden, True
+        yield POSITIONS, Kind.EMBEDDING, self.positions, hidden, False
+        for layer in (f"{TOWER}.encoder.layers.{index}" for index in range(self.layers)):
+            yield f"{layer}.layer_norm1", Kind.NORM, hidden, hidden, True
+            for projection in ("q_proj", "k_proj", "v_proj", "out_proj"):
+                yield f"{layer}.self_attn.{projection}", Kind.WHOLE, hidden, hidden, True
+            yield f"{layer}.layer_norm2", Kind.NORM, hidden, hidden, True
+            yield f"{layer}.mlp.fc1", Kind.WHOLE, hidden, inner, True
+            yield f"{layer}.mlp.fc2", Kind.WHOLE, inner, hidden, True
+        yield f"{TOWER}.post_layernorm", Kind.NORM, hidden, hidden, True
+        joined = hidden * self.tiling.downsample_factor**2
+        if self.projector_norm:
+            yield f"{PROJECTOR}.layer_norm", Kind.NORM, joined, joined, True
+        yield f"{PROJECTOR}.linear_1", Kind.WHOLE, joined, self.projector_size, self.projector_bias
+        yield f"{PROJECTOR}.linear_2", Kind.WHOLE, self.projector_size, text_size, self.projector_bias
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where a model's files are."""
+
+    format: str
+    folder: Path
+    file: Path | None = None  # of a GGUF model
+
+    @property
+    def path(self) -> Path:
+        return self.file or self.folder
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelSpec:
     """A base model's shape. Only `from_pretrained` is public."""
 
+    family: str  # "llama" or "lfm2"
     vocab_size: int
     hidden_size: int
     intermediate_size: int
@@ -78,32 +124,42 @@ class ModelSpec:
     kv_heads: int
     head_dim: int
     norm_eps: float
-    rope: Mapping[str, Any]
+    rope: Rope
     max_positions: int
     tied: bool
-    attention_bias: bool
-    mlp_bias: bool
-    # These say where the model is and how it is prompted, so the fingerprint leaves them out.
+    windows: tuple[int, ...]  # each layer's sliding window, or 0
+    qkv_bias: bool = False
+    out_bias: bool = False
+    mlp_bias: bool = False
+    causal: bool = True
+    generates: bool = True  # An embedding model has no use for a head.
+    logit_scale: float = 1.0
+    conv_layers: tuple[int, ...] = ()
+    conv_taps: int = 0
+    conv_bias: bool = False
+    vision: Vision | None = None
+    # These say where the model is and how it is stored and prompted, so the fingerprint leaves them out.
     name: str = field(repr=False)
-    folder: Path = field(repr=False)
+    source: Source = field(repr=False)
     dtype: str = field(repr=False)
+    quantization: Mapping[str, Any] = field(repr=False)
     eos_token_ids: frozenset[int] = field(repr=False)
     generation_config: Mapping[str, Any] = field(repr=False)
 
     @classmethod
-    def from_pretrained(cls, model: str | Path) -> "ModelSpec":
-        """Reads the config of a folder or a Hugging Face id."""
-        folder = find_model(str(model))
-        try:
-            config = json.loads((folder / "config.json").read_bytes())
-            generation = folder / "generation_config.json"
-            return _parse(
-                str(model), folder, config, json.loads(generation.read_bytes()) if generation.exists() else {}
-            )
-        except KeyError as error:
-            raise StartupError(f"cannot load the model {model}: its config.json lacks {error}") from error
-        except (OSError, ValueError, TypeError, AttributeError) as error:
-            raise StartupError(f"cannot load the model {model}: {first_line(error)}") from error
+    def from_pretrained(cls, model: str | Path, load_format: str = "auto") -> "ModelSpec":
+        """Reads the config of a folder, a GGUF file or a Hugging Face id."""
+        from lorakeet.loading.config import read_spec
+
+        return read_spec(str(model), load_format)
+
+    @property
+    def folder(self) -> Path:
+        return self.source.folder
+
+    @property
+    def final_norm(self) -> str:
+        return "model.embedding_norm" if self.family == "lfm2" else "model.norm"
 
     def serving_dtype(self, choice: str) -> str:
         return self.dtype if choice == "auto" else choice
@@ -113,7 +169,7 @@ class ModelSpec:
 
     @cached_property
     def modules(self) -> dict[str, Module]:
-        """By checkpoint name. The parts of a fused layer are neighbours."""
+        """By `module_name`. The parts of a fused layer are neighbours."""
         return {row[0]: Module(row[0], part, *row[1:]) for part, row in enumerate(self._describe())}
 
     def parts_of(self, name: str) -> list[Module]:
@@ -121,22 +177,66 @@ class ModelSpec:
         parent, _, leaf = name.rpartition(".")
         return [self.modules[f"{parent}.{part}"] for part in FUSED[leaf]] if leaf in FUSED else [self.modules[name]]
 
-    def _describe(self) -> Iterator[tuple[str, Kind, int, int, bool]]:
-        hidden, inner = self.hidden_size, self.intermediate_size
-        query, key = self.heads * self.head_dim, self.kv_heads * self.head_dim
+    def never_runs(self, name: str) -> bool:
+        """Whether a tensor belongs to a part of the model that no output depends on."""
+        if self.vision and (layer := re.match(rf"{TOWER}\.encoder\.layers\.(\d+)\.", name)):
+            return self.vision.layers <= int(layer[1]) < self.vision.layers + self.vision.unused_layers
+        is_pooler = self.vision is not None and name.startswith(f"{TOWER}.head.")
+        return is_pooler or (not self.generates and name.startswith(f"{HEAD}."))
+
+    def _describe(self) -> Description:
+        hidden = self.hidden_size
         yield EMBEDDING, Kind.EMBEDDING, self.vocab_size, hidden, False
-        for layer in (f"model.layers.{index}" for index in range(self.layers)):
-            yield f"{layer}.input_layernorm", Kind.NORM, hidden, hidden, False
-            yield f"{layer}.self_attn.q_proj", Kind.COLUMN, hidden, query, self.attention_bias
-            yield f"{layer}.self_attn.k_proj", Kind.COLUMN, hidden, key, self.attention_bias
-            yield f"{layer}.self_attn.v_proj", Kind.COLUMN, hidden, key, self.attention_bias
-            yield f"{layer}.self_attn.o_proj", Kind.ROW, query, hidden, self.attention_bias
-            yield f"{layer}.post_attention_layernorm", Kind.NORM, hidden, hidden, False
-            yield f"{layer}.mlp.gate_proj", Kind.COLUMN, hidden, inner, self.mlp_bias
-            yield f"{layer}.mlp.up_proj", Kind.COLUMN, hidden, inner, self.mlp_bias
-            yield f"{layer}.mlp.down_proj", Kind.ROW, inner, hidden, self.mlp_bias
-        yield FINAL_NORM, Kind.NORM, hidden, hidden, False
+        for index in range(self.layers):
+            layer = self._lfm2_layer(index in self.conv_layers) if self.family == "lfm2" else self._llama_layer()
+            yield from ((f"model.layers.{index}.{row[0]}", *row[1:]) for row in layer)
+        yield self.final_norm, Kind.NORM, hidden, hidden, False
         yield HEAD, Kind.COLUMN, hidden, self.vocab_size, False
+        if self.vision:
+            yield from self.vision.describe(hidden)
+
+    def _attention(self, out: str) -> Description:
+        hidden, query, key = self.hidden_size, self.heads * self.head_dim, self.kv_heads * self.head_dim
+        for name, width in (("q_proj", query), ("k_proj", key), ("v_proj", key)):
+            yield f"self_attn.{name}", Kind.COLUMN, hidden, width, self.qkv_bias
+        yield f"self_attn.{out}", Kind.ROW, query, hidden, self.out_bias
+
+    def _llama_layer(self) -> Description:
+        hidden, inner = self.hidden_size, self.intermediate_size
+        yield "input_layernorm", Kind.NORM, hidden, hidden, False
+        yield from self._attention("o_proj")
+        yield "post_attention_layernorm", Kind.NORM, hidden, hidden, False
+        yield "mlp.gate_proj", Kind.COLUMN, hidden, inner, self.mlp_bias
+        yield "mlp.up_proj", Kind.COLUMN, hidden, inner, self.mlp_bias
+        yield "mlp.down_proj", Kind.ROW, inner, hidden, self.mlp_bias
+
+    def _lfm2_layer(self, convolves: bool) -> Description:
+        hidden, inner = self.hidden_size, self.intermediate_size
+        yield "operator_norm", Kind.NORM, hidden, hidden, False
+        if convolves:
+            yield "conv.in_proj", Kind.COLUMN, hidden, 3 * hidden, self.conv_bias
+            yield "conv.conv", Kind.CONVOLUTION, self.conv_taps, hidden, self.conv_bias
+            yield "conv.out_proj", Kind.ROW, hidden, hidden, self.conv_bias
+        else:
+            yield from self._attention("out_proj")
+            yield "self_attn.q_layernorm", Kind.NORM, self.head_dim, self.head_dim, False
+            yield "self_attn.k_layernorm", Kind.NORM, self.head_dim, self.head_dim, False
+        yield "ffn_norm", Kind.NORM, hidden, hidden, False
+        yield "feed_forward.w1", Kind.COLUMN, hidden, inner, False
+        yield "feed_forward.w3", Kind.COLUMN, hidden, inner, False
+        yield "feed_forward.w2", Kind.ROW, inner, hidden, False
+
+
+def module_name(path: str) -> str:
+    """One name for a module or its tensor, with or without the wrappers that tools put around a model."""
+    segments = [segment for segment in path.split(".") if segment not in WRAPPERS and segment != "vision_model"]
+    while segments and segments[0] in PREFIXES:
+        del segments[0]
+    return ".".join(segments if segments[:1] == [HEAD] else ["model", *segments])
+
+
+def is_visual(module: str) -> bool:
+    return module.startswith((TOWER, PROJECTOR))
 
 
 def token_ids(value: Any) -> frozenset[int]:
@@ -145,41 +245,3 @@ def token_ids(value: Any) -> frozenset[int]:
     if not all(isinstance(token, int) for token in ids):
         raise ValueError("eos_token_id is not a token id or a list of them")
     return frozenset(ids)
-
-
-def _parse(name: str, folder: Path, config: dict[str, Any], generation: dict[str, Any]) -> ModelSpec:
-    # Read here, not by transformers, whose Llama drops some options silently and takes seconds to import.
-    if config.get("model_type") != "llama":
-        raise ValueError(f"its model_type is {config.get('model_type')!r}, and only 'llama' is supported")
-    scaling = config.get("rope_parameters") or config.get("rope_scaling") or {}
-    for option, neutral in NEUTRAL_OPTIONS.items():
-        if (value := scaling.get(option, config.get(option))) not in (None, neutral):
-            raise ValueError(f"its config has {option}={value!r}, which is not supported")
-    if other_layers := set(config.get("layer_types") or ()) - {"full_attention"}:
-        raise ValueError(f"its layer_types include {sorted(other_layers)}, which are not supported")
-    rope_type = scaling.get("rope_type") or scaling.get("type") or "default"
-    if rope_type not in ROPE_KEYS:
-        raise ValueError(f"its RoPE type is {rope_type!r}; supported: {', '.join(ROPE_KEYS)}")
-    rope = {"type": rope_type, "theta": float(scaling.get("rope_theta") or config.get("rope_theta") or 10000)}
-    heads = config["num_attention_heads"]
-    dtype = config.get("dtype") or config.get("torch_dtype")
-    return ModelSpec(
-        vocab_size=config["vocab_size"],
-        hidden_size=config["hidden_size"],
-        intermediate_size=config["intermediate_size"],
-        layers=config["num_hidden_layers"],
-        heads=heads,
-        kv_heads=config.get("num_key_value_heads") or heads,
-        head_dim=config.get("head_dim") or config["hidden_size"] // heads,
-        norm_eps=config.get("rms_norm_eps", 1e-6),
-        rope=rope | {key: (config | scaling)[key] for key in ROPE_KEYS[rope_type]},
-        max_positions=config.get("max_position_embeddings", 2048),
-        tied=config.get("tie_word_embeddings", False),
-        attention_bias=config.get("attention_bias", False),
-        mlp_bias=config.get("mlp_bias", False),
-        name=name,
-        folder=folder,
-        dtype=dtype if dtype in DTYPES else "float32",
-        eos_token_ids=token_ids(config.get("eos_token_id")) | token_ids(generation.get("eos_token_id")),
-        generation_config=generation,
-    )

@@ -4,7 +4,20 @@ from dataclasses import fields
 from itertools import chain, islice
 from typing import Any
 
-from lorakeet.plan import AdapterImage, Admission, Capacity, Chunk, Handle, Install, Plan, Result, Sampling, Score
+from lorakeet.plan import (
+    AdapterImage,
+    Admission,
+    Capacity,
+    Chunk,
+    Encoding,
+    Handle,
+    Install,
+    Placement,
+    Plan,
+    Result,
+    Sampling,
+    Score,
+)
 from lorakeet.protos import executor_pb2 as pb
 
 LINK_OPTIONS = (
@@ -24,7 +37,12 @@ def encode_plan(plan: Plan) -> pb.Plan:
         message.installs.add(slot=install.slot, pages=install.pages, vocab_size=install.image.vocab_size, **handles)
     for admission in plan.admissions:
         sampling = vars(admission.sampling) | {"stop_token_ids": list(admission.sampling.stop_token_ids)}
-        message.admissions.add(**vars(admission) | {"sampling": sampling})
+        embeddings = admission.embeddings and vars(admission.embeddings)
+        message.admissions.add(**vars(admission) | {"sampling": sampling, "embeddings": embeddings})
+    for encoding in plan.encodings:
+        message.encodings.add(**vars(encoding) | {"pixels": vars(encoding.pixels)})
+    for placement in plan.placements:
+        message.placements.add(**vars(placement))
     return message
 
 
@@ -34,15 +52,18 @@ def decode_plan(message: pb.Plan) -> Plan:
         message.epoch,
         message.step,
         [_decode_install(install) for install in message.installs],
-        [Admission(a.row, list(a.tokens), a.prompt_length, _decode_sampling(a.sampling)) for a in message.admissions],
+        [_decode_admission(admission) for admission in message.admissions],
         list(zip(writes, writes, writes, strict=True)),
         list(map(Chunk._make, zip(*[chunks] * len(Chunk._fields), strict=True))),
+        [Encoding(e.slot, _decode_handle(e.pixels), e.count, list(e.pages)) for e in message.encodings],
+        [Placement(p.row, p.position, p.count, list(p.pages), p.offset) for p in message.placements],
     )
 
 
 def encode_result(result: Result) -> pb.Result:
     message = pb.Result(epoch=result.epoch, step=result.step, token_counts=map(len, result.tokens))
     message.idle_seconds, message.busy_seconds = result.idle_seconds, result.busy_seconds
+    message.vectors.update(result.vectors)
     message.tokens.extend(chain.from_iterable(result.tokens))
     for chunk, scores in result.scores.items():
         for score in scores:
@@ -56,15 +77,27 @@ def decode_result(message: pb.Result) -> Result:
     scores: dict[int, list[Score]] = {}
     for score in message.scores:
         scores.setdefault(score.chunk, []).append(Score(score.logprob, score.top_ids, score.top_logprobs))
-    return Result(message.epoch, message.step, tokens, scores, message.idle_seconds, message.busy_seconds)
+    return Result(
+        message.epoch, message.step, tokens, scores, dict(message.vectors), message.idle_seconds, message.busy_seconds
+    )
 
 
 def decode_capacity(message: pb.Capacity) -> Capacity:
     return Capacity(**{field.name: getattr(message, field.name) for field in fields(Capacity)})
 
 
+def _decode_handle(message: pb.Handle) -> Handle:
+    return Handle(message.offset, message.dtype, tuple(message.shape))
+
+
+def _decode_admission(message: pb.Admission) -> Admission:
+    embeddings = _decode_handle(message.embeddings) if message.HasField("embeddings") else None
+    sampling = _decode_sampling(message.sampling)
+    return Admission(message.row, list(message.tokens), message.prompt_length, sampling, embeddings, message.pooling)
+
+
 def _decode_install(message: pb.Install) -> Install:
-    handles = (Handle(h.offset, h.dtype, tuple(h.shape)) for h in (getattr(message, name) for name in HANDLES))
+    handles = (_decode_handle(getattr(message, name)) for name in HANDLES)
     return Install(message.slot, list(message.pages), AdapterImage(message.vocab_size, *handles))
 
 

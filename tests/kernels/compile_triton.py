@@ -10,8 +10,9 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from lorakeet.kernels.gpu import backend
-from lorakeet.kernels.interface import Draws, Slices, Weight
+from lorakeet.kernels.interface import FP8_CACHE, Draws, Heads, Norm, Slices, Taps, Weight
 from lorakeet.kernels.pool import LINE, Field, PagedPool
+from lorakeet.kernels.quantized import Code, Scaling
 from lorakeet.kernels.step import StepBuffers
 from lorakeet.plan import Chunk
 
@@ -20,6 +21,7 @@ TYPES = {
     torch.float16: "*fp16",
     torch.bfloat16: "*bf16",
     torch.int32: "*i32",
+    torch.int8: "*i8",
     float: "fp32",
     int: "i32",
 }
@@ -45,7 +47,7 @@ class Compiler(backend.TritonKernels):
         print(json.dumps(report))
 
 
-def launch_everything(dtype, hidden, heads, kv_heads, dim):
+def launch_everything(dtype, hidden, heads, kv_heads, dim, code, unusual=False):
     kernels = Compiler(torch.device("cpu"), dtype)
     directory, table = torch.zeros(2, 4, len(Field), dtype=torch.int32), torch.zeros(2, 8, dtype=torch.int32)
     pool, widths = (
@@ -54,18 +56,25 @@ def launch_everything(dtype, hidden, heads, kv_heads, dim):
     )
     for count in (1, 40):
         shape = kernels.step_shape(count, 1, 16, heads // kv_heads, 64)
-        step = StepBuffers(pool, table, 64).prepare([Chunk(1, 0, 0, count, 0, 1)], shape)
+        step = StepBuffers(pool, table, 64, 16 if unusual else dim).prepare([Chunk(1, 0, 0, count, 0, 1)], shape)
         x, qkv = (torch.zeros(shape.tokens, width, dtype=dtype) for width in (hidden, sum(widths)))
-        cache = torch.zeros(1, *kernels.kv_page_shape(kv_heads, dim), dtype=dtype)
-        kernels.attention(qkv, cache, torch.zeros(64, dim), heads, step)
+        cache = torch.zeros(1, *kernels.kv_page_shape(kv_heads, dim), dtype=FP8_CACHE if unusual else dtype)
+        layer = Heads(heads, dim, 9, 9, torch.ones(2, kv_heads)) if unusual else Heads(heads, dim)
+        kernels.attention(qkv, cache, layer, step)
     with mock.patch.object(backend.functional, "linear", return_value=qkv):
         kernels.linear(x, Weight(x, None, sum(widths), hidden), Slices(0, widths), step.segments)
-    kernels.add_rms_norm(x, x, torch.zeros(hidden), 1e-5, 0, step.segments)
+    vector, bytes_ = torch.zeros(hidden), torch.zeros(1, dtype=torch.int8)
+    bias = vector if unusual else None
+    scaling = Scaling(code, hidden, 128, vector, bias, None)
+    kernels.linear(x, Weight(bytes_, None, sum(widths), hidden, scaling), Slices(0, widths), step.segments)
+    kernels.add_norm(x, x, Norm(vector, bias, 1e-5, 0), step.segments)
+    kernels.short_conv(x, torch.zeros(1, 2, hidden, dtype=dtype), Taps(torch.zeros(3, hidden), bias, 0), step)
+    kernels.gelu(x, unusual, step.segments)
     kernels.swiglu(x, step.segments)
     kernels.sample(torch.zeros(1, 300), Draws(torch.zeros(1, 3), torch.zeros(1, 3, dtype=torch.int32)))
 
 
 if __name__ == "__main__":
-    launch_everything(torch.bfloat16, 4096, 32, 8, 128)
-    launch_everything(torch.float16, 104, 3, 1, 72)
-    launch_everything(torch.float32, 576, 9, 3, 64)
+    launch_everything(torch.bfloat16, 4096, 32, 8, 128, Code.FP8)
+    launch_everything(torch.float16, 104, 3, 1, 72, Code.INT4, unusual=True)
+    launch_everything(torch.float32, 576, 9, 3, 64, Code.INT8)

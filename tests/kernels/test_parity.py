@@ -2,12 +2,15 @@
 
 import math
 import random
+from dataclasses import replace
 
 import pytest
 import torch
+from torch.nn import functional
 
-from lorakeet.kernels.interface import NO_TOKEN, Draws, Slices
+from lorakeet.kernels.interface import FP8_CACHE, NO_TOKEN, UNLIMITED, Draws, Heads, Norm, Slices, Taps
 from lorakeet.kernels.pool import LINE, Field, PagedPool, lines
+from lorakeet.kernels.quantized import Code, Quantized
 from lorakeet.kernels.reference import ReferenceKernels
 from lorakeet.kernels.step import PAGE_TOKENS, StepBuffers, make_segments
 from lorakeet.plan import Chunk
@@ -29,6 +32,10 @@ def activations(kernels, values):
     return values.to(kernels.device, kernels.activation_dtype, copy=True)
 
 
+def floats(kernels, values):
+    return values.to(kernels.device, torch.float32)
+
+
 def assert_close(kernels, actual, expected, dtype=None):
     epsilon = torch.finfo(dtype or kernels.activation_dtype).eps
     tolerance = max(2e-5, 2 * epsilon) * expected.abs().max().item()
@@ -48,7 +55,7 @@ def make_pool(kernels, adapters, page_lines=4):
                     continue
                 directory[slot, part, field] = sum(map(len, flats[slot]))
                 padding = lines(value.shape[1]) * LINE - value.shape[1]
-                flats[slot].append(torch.nn.functional.pad(value.float(), (0, padding)).reshape(-1, LINE))
+                flats[slot].append(functional.pad(value.float(), (0, padding)).reshape(-1, LINE))
             directory[slot, part, Field.RANK] = len(terms.get(Field.A, ()))
     pieces = [(slot, *item) for slot, flat in flats.items() for item in enumerate(torch.cat(flat).split(page_lines))]
     storage = torch.full((len(pieces) + 2, page_lines, LINE), math.nan, dtype=kernels.dtype)
@@ -106,22 +113,57 @@ def test_linear(kernels, inputs, widths, counts):
     assert kernels.lookup(weight, ids.to(kernels.device)).cpu().double().equal(matrix[ids])
 
 
+@pytest.mark.parametrize("code", Code)
+@pytest.mark.parametrize(("tokens", "group", "zeros", "shuffled"), [(1, 104, 0, 0), (7, 32, 1, 0), (40, 13, 1, 1)])
+def test_quantized_linear(kernels, code, tokens, group, zeros, shuffled):
+    outputs, inputs, top = 151, 104, 8 if code is Code.INT4 else 128
+    values = torch.randint(-top, top, (outputs, inputs), dtype=torch.int8)
+    if code is Code.FP8:
+        values[values & 127 == 127] = 0  # NaN
+    exact = values.view(torch.float8_e4m3fn).double() if code is Code.FP8 else values.double()
+    groups = torch.randint(8, (inputs,)) if shuffled else torch.arange(inputs) // group
+    scales = torch.rand(outputs, 8) / top
+    points = torch.randint(-top, top, (outputs, 8)).float() * zeros * (code is not Code.FP8)
+    matrix = (exact - points[:, groups]) * scales[:, groups]
+    x, bias, a, b = (rounded(kernels, *shape) for shape in ((tokens, inputs), (outputs,), (2, inputs), (2, outputs)))
+
+    weight = kernels.pack(Quantized(code, values, scales, groups, points), bias.to(kernels.dtype))
+    pool = make_pool(kernels, {1: {0: {Field.A: a, Field.B: b, Field.SCALE: 0.1}}})
+    y = kernels.linear(activations(kernels, x), weight, Slices(0, (outputs,)), make_segments(pool, [1] * tokens, 2))
+    assert_close(kernels, y, x @ matrix.T + bias + 0.1 * x @ a.T @ b)
+    assert weight.data.nbytes < 2 * values.numel() * (0.5 if code is Code.INT4 else 1)
+    if not shuffled:
+        ids = torch.tensor([0, 9, 150, 17])
+        assert_close(kernels, kernels.lookup(weight, ids.to(kernels.device)), matrix[ids])
+
+
 @pytest.mark.parametrize("width", [24, 104, 576])
-@pytest.mark.parametrize("adds", [False, True])
-def test_norm(kernels, width, adds):
+@pytest.mark.parametrize(("adds", "centres"), [(False, False), (True, False), (True, True)])
+def test_norm(kernels, width, adds, centres):
     slots = [0] * 9 + [1, 1, 2]
     residual, update = rounded(kernels, len(slots), width), rounded(kernels, len(slots), width) * adds
-    weight, change = rounded(kernels, width), rounded(kernels, 1, width)
-    segments = make_segments(make_pool(kernels, {1: {2: {Field.DENSE: change}}, 2: {}}), slots, rank=1)
-    total = residual + update
-    expected = total / (total.square().mean(1, keepdim=True) + 1e-5).sqrt()
-    expected *= weight + change * (torch.tensor(slots) == 1)[:, None]
+    weight, bias, weight_change, bias_change = rounded(kernels, 4, 1, width)
+    terms = {Field.DENSE: weight_change} | ({Field.SHIFT: bias_change} if centres else {})
+    segments = make_segments(make_pool(kernels, {1: {2: terms}, 2: {}}), slots, rank=1)
+    total, adapted = residual + update, (torch.tensor(slots) == 1)[:, None]
+    expected = (functional.layer_norm if centres else functional.rms_norm)(total, [width], eps=1e-5)
+    expected = expected * (weight + weight_change * adapted) + (bias + bias_change * adapted) * centres
 
+    norm = Norm(floats(kernels, weight[0]), floats(kernels, bias[0]) if centres else None, 1e-5, 2)
     stream, added = activations(kernels, residual), activations(kernels, update) if adds else None
-    assert_close(
-        kernels, kernels.add_rms_norm(stream, added, weight.float().to(kernels.device), 1e-5, 2, segments), expected
-    )
+    assert_close(kernels, kernels.add_norm(stream, added, norm, segments), expected)
     assert_close(kernels, stream, total)
+    heads = activations(kernels, total.repeat(1, 4))
+    kernels.norm_heads(heads[:, width : 3 * width], norm, segments)
+    assert_close(kernels, heads, torch.cat([total, expected, expected, total], 1))
+
+
+@pytest.mark.parametrize("approximation", ["none", "tanh"])
+def test_gelu(kernels, approximation):
+    x, segments = rounded(kernels, 3, 1100).clamp(-3, 3), make_segments(make_pool(kernels, {}), [0] * 3, rank=0)
+    x[0, :2] = torch.tensor([-200, 0])
+    y = kernels.gelu(activations(kernels, x), approximation == "tanh", segments)
+    assert_close(kernels, y, functional.gelu(x, approximate=approximation))
 
 
 def test_swiglu(kernels):
@@ -132,39 +174,91 @@ def test_swiglu(kernels):
     assert_close(kernels, kernels.swiglu(activations(kernels, gate_up), segments), gate * gate.sigmoid() * up)
 
 
-@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(6, 2, 24), (2, 2, 72), (5, 1, 64), (1, 1, 104)])
-def test_attention_over_chunks_and_decoding(kernels, heads, kv_heads, dim):
-    steps = [{0: 37, 2: 1}, {0: 100, 1: 16, 2: 1}, {0: 1, 1: 1, 2: 1}, {0: 1, 1: 1, 2: 1}, {1: 1}]
-    length, row_pages = 140, 9
-    angles = torch.rand(length, dim // 2).double() * 6
-    qkv = rounded(kernels, 3, length, heads + 2 * kv_heads, dim)
-    q, k, v = qkv.split([heads, kv_heads, kv_heads], dim=2)
-    q, k = (torch.complex(*x.chunk(2, -1)) * torch.polar(angles**0, angles)[:, None] for x in (q, k))
-    q, k, v = (x.transpose(1, 2) for x in (torch.cat([q.real, q.imag], -1), torch.cat([k.real, k.imag], -1), v))
-    expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+LENGTH, ROW_PAGES = 140, 9
+CHUNKED = [{0: 37, 2: 1}, {0: 100, 1: 16, 2: 1}, {0: 1, 1: 1, 2: 1}, {0: 1, 1: 2, 2: 1}, {1: 1}]
 
-    rope = torch.cat([angles.cos(), angles.sin()], 1).float().to(kernels.device)
-    cache = kernels.allocate((3 * row_pages, *kernels.kv_page_shape(kv_heads, dim)), kernels.dtype)
-    cache.fill_(math.nan)  # As an earlier request may have left it.
-    page_table = torch.randperm(3 * row_pages).view(3, -1).int().to(kernels.device)
-    assert row_pages * PAGE_TOKENS >= length
-    buffers, done = StepBuffers(make_pool(kernels, {}), page_table, 128), [0, 0, 0]
-    for counts in steps:
-        chunks = [Chunk(0, row, done[row], count, 0, 0) for row, count in counts.items()]
-        places = [(chunk.row, chunk.start + at) for chunk in chunks for at in range(chunk.count)]
-        rows, positions = torch.tensor(places).T
-        shape = kernels.step_shape(len(rows), len(chunks), 0, heads // kv_heads, 128)
-        padded = torch.nn.functional.pad(qkv[rows, positions].flatten(1), (0, 0, 0, shape.tokens - len(rows)))
-        out = kernels.attention(activations(kernels, padded), cache, rope, heads, buffers.prepare(chunks, shape))
-        assert_close(kernels, out[: len(rows)], expected[rows, :, positions].flatten(1), kernels.dtype)
+
+def ragged_steps(kernels, counts_by_row, values, pool, group=1, rope=None):
+    """Runs three rows of `values` in pieces. Row 2 has the pool's last adapter. Yields each step's input and places."""
+    rope = torch.zeros(LENGTH, 0) if rope is None else rope
+    page_table = torch.randperm(3 * ROW_PAGES).view(3, -1).int().to(kernels.device)
+    assert ROW_PAGES * PAGE_TOKENS >= LENGTH
+    buffers, done = StepBuffers(pool, page_table, 128, rope.shape[1]), [0, 0, 0]
+    for counts in counts_by_row:
+        slot = len(pool.directory) - 1
+        chunks = [Chunk(slot * (row == 2), row, done[row], count, 0, 0) for row, count in counts.items()]
+        rows, positions = torch.tensor([(c.row, c.start + at) for c in chunks for at in range(c.count)]).T
+        step = buffers.prepare(chunks, kernels.step_shape(len(rows), len(chunks), slot, group, 128))
+        step.rope[: len(rows)] = rope[positions]
+        padded = functional.pad(values[rows, positions].flatten(1), (0, 0, 0, step.shape.tokens - len(rows)))
+        yield activations(kernels, padded), step, rows, positions
         done = [count + counts.get(row, 0) for row, count in enumerate(done)]
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "rotated", "fp8"),
+    [
+        (Heads(6, 24), 2, 24, False),
+        (Heads(2, 72, behind=20), 2, 72, False),
+        (Heads(5, 64, behind=0), 1, 16, False),
+        (Heads(1, 104), 1, 104, False),
+        (Heads(4, 24), 2, 0, True),
+        (Heads(2, 72, ahead=UNLIMITED), 2, 0, False),
+        (Heads(2, 24, behind=9, ahead=9), 1, 24, False),
+    ],
+)
+def test_attention_over_chunks_and_decoding(kernels, heads, kv_heads, rotated, fp8):
+    angles = torch.rand(LENGTH, rotated // 2).double() * 6
+    qkv = rounded(kernels, 3, LENGTH, heads.count + 2 * kv_heads, heads.dim)
+    q, k, v = qkv.clone().split([heads.count, kv_heads, kv_heads], dim=2)
+    for x in (q, k) if rotated else ():
+        turned = torch.complex(*x[..., :rotated].chunk(2, -1)) * torch.polar(angles**0, angles)[:, None]
+        x[..., :rotated] = torch.cat([turned.real, turned.imag], -1)
+    if fp8:  # The scales make some values saturate, and others subnormal.
+        scales = torch.tensor([[2**-8, 1], [16, 0.25]])
+        k, v = (
+            (x / by[:, None]).clamp(-448, 448).float().to(torch.float8_e4m3fn).double() * by[:, None]
+            for x, by in zip((k, v), scales, strict=True)
+        )
+        heads = replace(heads, kv_scales=floats(kernels, scales))
+    distance = torch.arange(LENGTH) - torch.arange(LENGTH)[:, None]
+    lengths = torch.tensor([77, 1, 33] if heads.ahead else [LENGTH] * 3)
+    mask = (distance <= heads.ahead) & (distance >= -heads.behind) & (torch.arange(LENGTH) < lengths.view(3, 1, 1, 1))
+    expected = functional.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v)), mask, enable_gqa=True)
+
+    shape = 3 * ROW_PAGES, *kernels.kv_page_shape(kv_heads, heads.dim)
+    cache = kernels.allocate(shape, FP8_CACHE if fp8 else kernels.dtype)
+    cache.fill_(127 if fp8 else math.nan)  # As an earlier request may have left it.
+    counts = [dict(enumerate(lengths.tolist()))] if heads.ahead else CHUNKED
+    rope, pool = torch.cat([angles.cos(), angles.sin()], 1), make_pool(kernels, {})
+    for x, step, rows, positions in ragged_steps(kernels, counts, qkv, pool, heads.count // kv_heads, rope):
+        out = kernels.attention(x, cache, heads, step)
+        assert_close(kernels, out[: len(rows)], expected[rows, :, positions].flatten(1), kernels.dtype)
+
+
+@pytest.mark.parametrize(("width", "taps", "kept", "biased"), [(104, 3, 2, False), (600, 4, 7, True)])
+def test_short_convolution_over_chunks_and_decoding(kernels, width, taps, kept, biased):
+    bcx, (weight, change) = rounded(kernels, 3, LENGTH, 3, width), rounded(kernels, 2, taps, width)
+    bias, shift = rounded(kernels, 2, 1, width) * biased
+    expected = []
+    for row, (b, c, x) in enumerate(bcx.permute(0, 2, 3, 1)):
+        own_weight, own_bias = weight + change * (row == 2), bias + shift * (row == 2)
+        mixed = functional.conv1d(b * x, own_weight.T[:, None], own_bias[0], padding=taps - 1, groups=width)
+        expected.append((c * mixed[:, :LENGTH]).T)
+
+    pool = make_pool(kernels, {1: {3: {Field.DENSE: change, Field.SHIFT: shift}}})
+    state = kernels.allocate((3 * ROW_PAGES, kept, width), kernels.activation_dtype).fill_(math.nan)
+    layer = Taps(floats(kernels, weight), floats(kernels, bias[0]) if biased else None, 3)
+    for x, step, rows, positions in ragged_steps(kernels, CHUNKED, bcx, pool):
+        out = kernels.short_conv(x, state, layer, step)
+        assert_close(kernels, out[: len(rows)], torch.stack(expected)[rows, positions])
 
 
 def draw(kernels, logits, settings, keys):
     """Each setting is (temperature, top_k, top_p, min_p)."""
-    floats = [(t and 1 / t, p, math.log(least) if least else -math.inf) for t, _, p, least in settings]
+    limits = [(t and 1 / t, p, math.log(least) if least else -math.inf) for t, _, p, least in settings]
     integers = torch.cat([torch.tensor([[setting[1]] for setting in settings]), keys], 1).int()
-    draws = Draws(torch.tensor(floats).to(kernels.device), integers.to(kernels.device))
+    draws = Draws(torch.tensor(limits).to(kernels.device), integers.to(kernels.device))
     return kernels.sample(logits.to(kernels.device), draws).cpu()
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from lorakeet.plan import Capacity, Result, Sampling, Score
 from lorakeet.scheduler.policy.planner import Planner
-from lorakeet.scheduler.policy.request import Adapter, End, Request
+from lorakeet.scheduler.policy.request import Adapter, End, Request, Tile
 
 PAGE, VOCAB, STOP = 4, 12, 0
 
@@ -19,13 +19,14 @@ def next_token(history):
 
 
 def adapter(number, pages):
-    return Adapter(f"digest{number}", 10 * pages - 3, image=number)
+    return Adapter(f"digest{number}", 10 * pages - 3, image=number, visual_digest="tower" * (number % 2))
 
 
 class FakeExecutor:
     def __init__(self, capacity):
         self.capacity = capacity
         self.tokens, self.page_table, self.kv, self.slots, self.pool = {}, {}, {}, {}, {}
+        self.features = {}
 
     def run(self, plan):
         for install in plan.installs:
@@ -41,11 +42,29 @@ class FakeExecutor:
             self.page_table[row, index] = page
         assert sum(chunk.count for chunk in plan.chunks) <= self.capacity.max_batch_tokens
         assert [chunk.slot for chunk in plan.chunks] == sorted(chunk.slot for chunk in plan.chunks)
+        for encoding in plan.encodings:
+            assert max(encoding.pages) < self.capacity.feature_pages
+            tower = self.slots[encoding.slot].image % 2 if encoding.slot else 0
+            self.features |= {
+                (encoding.pages[at // PAGE], at % PAGE): (encoding.pixels, at, tower) for at in range(encoding.count)
+            }
+        assert (
+            len(plan.encodings) < 2 or sum(encoding.count for encoding in plan.encodings) <= self.capacity.image_tokens
+        )
+        placed = {
+            (piece.row, piece.position + at - piece.offset): self.features[piece.pages[at // PAGE], at % PAGE]
+            for piece in plan.placements
+            for at in range(piece.offset, piece.offset + piece.count)
+        }
+        if self.capacity.recurrent:  # A chunk reads the state before it, which this very step must not be writing.
+            written = {self.place(c.row, at) for c in plan.chunks for at in range(c.start, c.start + c.count)}
+            assert not written & {self.place(chunk.row, chunk.start - 1) for chunk in plan.chunks if chunk.start}
         for chunk in plan.chunks:
             assert chunk.count > 0
             (number,) = {self.pool[page] for page in self.slots[chunk.slot].pages} if chunk.slot else {0}
             for position in range(chunk.start, chunk.start + chunk.count):
-                self.kv[self.place(chunk.row, position)] = self.tokens[chunk.row][position], number
+                value = placed.get((chunk.row, position), self.tokens[chunk.row][position])
+                self.kv[self.place(chunk.row, position)] = value, number
         result = Result(plan.epoch, plan.step, [], {})
         for index, chunk in enumerate(plan.chunks):
             history = [self.kv[self.place(chunk.row, position)] for position in range(chunk.start + chunk.count)]
@@ -92,6 +111,8 @@ class Simulation:
 def alone(request):
     """What the request would give with the executor to itself."""
     tokens, number = request.tokens[: request.prompt_length], request.adapter.image if request.adapter else 0
+    for tile in request.tiles:
+        tokens[tile.start : tile.end] = [(tile.pixels, at, number % 2) for at in range(tile.count)]
     while len(tokens) < request.prompt_length + request.max_tokens:
         tokens.append(next_token([(token, number * (at >= request.adapter_from)) for at, token in enumerate(tokens)]))
         if tokens[-1] in request.sampling.stop_token_ids:
@@ -107,6 +128,10 @@ def random_request(rng, context, adapters):
     request = Request(prompt, max_tokens, sampling, rng.choice([None, *adapters]), lockstep=rng.random() < 0.2)
     request.score_prompt = not max_tokens or rng.random() < 0.2
     request.adapter_from = rng.randrange(len(prompt)) if request.adapter and rng.random() < 0.3 else 0
+    start = rng.choice([0, 3, 99, 99])
+    while not request.adapter_from and start + (count := 2 * (picture := rng.randint(1, 4)) - 1) <= len(prompt):
+        request.tiles = [*request.tiles, Tile(start, count, bytes([picture]), picture)]
+        start += count + rng.choice([0, 1, 99])
     return request
 
 
@@ -119,10 +144,11 @@ def random_request(rng, context, adapters):
     slots=st.integers(1, 4),
     pool_pages=st.integers(1, 8),
     depth=st.integers(1, 2),
+    images=st.tuples(st.integers(2, 6), st.integers(1, 12), st.booleans()),
 )
-def test_memory_adds_up_and_every_request_ends_once(seed, rows, budget, kv_pages, slots, pool_pages, depth):
+def test_memory_adds_up_and_every_request_ends_once(seed, rows, budget, kv_pages, slots, pool_pages, depth, images):
     rng, context = random.Random(seed), min(40, kv_pages * PAGE)
-    world = Simulation(Capacity(rows, context, budget, kv_pages, PAGE, slots, pool_pages, 10), depth)
+    world = Simulation(Capacity(rows, context, budget, kv_pages, PAGE, slots, pool_pages, 10, *images), depth)
     planner, adapters = world.planner, [adapter(number, rng.randint(1, pool_pages)) for number in range(1, 6)]
     for _ in range(80):
         if (roll := rng.random()) < 0.3:
@@ -138,6 +164,7 @@ def test_memory_adds_up_and_every_request_ends_once(seed, rows, budget, kv_pages
     world.finish()
 
     assert planner.pages.available == kv_pages
+    assert planner.features.pages.available == images[0]
     assert not planner.lora.in_use()
     for request, output in world.output.items():
         assert world.ends[request] == 1

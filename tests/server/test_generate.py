@@ -192,7 +192,7 @@ BAD_REQUESTS = [
 def test_bad_requests_name_the_cause_and_leave_other_streams_alone(server):
     cases = [(message, "INVALID_ARGUMENT", cause) for message, cause in BAD_REQUESTS]
     cases += [(request(adapter=name), "NOT_FOUND", name[:9]) for name in ("missing", "../r4", "é" * 99_999)]
-    cases.append((request(prompt={"embeddings": {}}), "UNIMPLEMENTED", "embeddings"))
+    cases.append((request(prompt={"embeddings": {}}), "INVALID_ARGUMENT", "embeddings"))
     options = {"adapter": "r4", "max_tokens": 1500, **GREEDY}
     with grpc.insecure_channel(server.address) as channel, ThreadPoolExecutor() as threads:
         bystander = threads.submit(ask, server, PROMPT, **options)

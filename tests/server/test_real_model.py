@@ -8,9 +8,10 @@ from peft import PeftModel
 
 from lorakeet.demo import ADAPTERS, MODEL
 from lorakeet.spec import ModelSpec
+from scripts.bench import to_gguf
 from scripts.bench.tenants import write_adapters
 from scripts.server import Server
-from tests.support import tiny
+from tests.support import exports, tiny
 from tests.support.calls import SCORED, ask, ask_together, assert_matches, errors
 
 TEXT = [504, 3365, 6354, 16438, 27003, 690, 260, 23790, 2767, 30, 1249, 359, 346, 1834, 47, 339, 744, 876, 30, 198]
@@ -71,3 +72,14 @@ def test_the_default_dtype_is_as_exact_as_transformers_in_bfloat16(adapters):
         assert (
             errors(answer, prompt, only(exact, name)).mean() <= theirs[range(len(tokens) - 1), tokens[1:]].abs().mean()
         )
+
+
+def test_exports_to_other_formats_give_the_same_text(tmp_path):
+    spec, question = ModelSpec.from_pretrained(MODEL), [{"role": "user", "content": "Name   12345 owls.\n\n 7"}]
+    to_gguf.write_base(spec, tmp_path / "model.gguf")  # with the tokenizer inside
+    answers = []
+    for model in (MODEL, exports.to_mistral(spec.folder, tmp_path / "mistral"), tmp_path / "model.gguf"):
+        with Server(model, "--adapter", f"pirate={ADAPTERS['pirate']}", "--dtype", "float32") as server:
+            answers.append(ask(server, question, adapter="pirate", temperature=0, max_tokens=80))
+    assert answers[0].text.startswith("Arr")
+    assert len({(answer.text, answer.usage.prompt_tokens, answer.finish_reason) for answer in answers}) == 1

@@ -4,9 +4,10 @@ import json
 import warnings
 
 import torch
+import transformers
 from peft import LoraConfig, PeftModel, get_peft_model
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 VOCAB, CONTEXT, EOS = 300, 2048, 2
 PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
@@ -30,12 +31,15 @@ def make_tokenizer():
     )
 
 
-def save_model(folder, **options):
+def save_model(folder, family="Llama", **options):
     """No size is a multiple of a vector, a panel or a line."""
     sizes = {"hidden_size": 104, "intermediate_size": 136, "num_attention_heads": 4, "num_key_value_heads": 2}
     sizes |= {"head_dim": 24, "num_hidden_layers": 2, "vocab_size": VOCAB, "max_position_embeddings": CONTEXT}
     torch.manual_seed(0)
-    model = LlamaForCausalLM(LlamaConfig(**sizes | options, initializer_range=0.12, bos_token_id=1, eos_token_id=EOS))
+    config = getattr(transformers, f"{family}Config")
+    model = AutoModelForCausalLM.from_config(
+        config(**sizes | options, initializer_range=0.12, bos_token_id=1, eos_token_id=EOS)
+    )
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.dim() == 1:  # Norms of ones and biases of zeros would hide faults.
@@ -46,7 +50,8 @@ def save_model(folder, **options):
 
 
 def load_model(folder, added_tokens=0, dtype=torch.float32):
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+    sees = "vision_config" in transformers.AutoConfig.from_pretrained(folder).to_dict()
+    model = (AutoModelForImageTextToText if sees else AutoModelForCausalLM).from_pretrained(folder, dtype=dtype)
     if added_tokens:
         model.resize_token_embeddings(model.config.vocab_size + added_tokens, mean_resizing=False)
     return model

@@ -46,24 +46,28 @@ struct Values {
   const T* at(int64_t page, int64_t panel) const { return history.values(first_page + page) + panel * PANEL; }
 };
 
-void rotate(float* __restrict head, const float* __restrict rope, int64_t half, float scale) {
+void rotate(float* __restrict head, const float* __restrict rope, int64_t half) {
   for (int64_t i = 0; i < half; i++) {
-    const float low = head[i] * scale, high = head[half + i] * scale;
+    const float low = head[i], high = head[half + i];
     head[i] = low * rope[i] - high * rope[half + i];
     head[half + i] = high * rope[i] + low * rope[half + i];
   }
 }
 
+float key_scale(const AttentionCall& call, int64_t kv_head) { return call.kv_scales ? call.kv_scales[kv_head] : 1; }
+float value_scale(const AttentionCall& call, int64_t kv_head) { return key_scale(call, call.kv_heads + kv_head); }
+
 template <class T>
 void rotate_and_store(const AttentionCall& call, const Block& block, int64_t kv_head) {
-  const int64_t dim = call.head_dim, group = call.heads / call.kv_heads;
+  const int64_t dim = call.head_dim, group = call.heads / call.kv_heads, half = call.rope.width / 2;
   const History<T> history(call, block.row, kv_head);
   for (int64_t i = 0; i < block.count; i++) {
     const int64_t position = block.position + i, offset = position % PAGE_TOKENS;
-    const float* rope = call.rope + position * dim;
+    const float* rope = call.rope.row(block.first + i);
     float *qkv = call.qkv.row(block.first + i), *k = qkv + (call.heads + kv_head) * dim, *v = k + call.kv_heads * dim;
-    for (int64_t g = 0; g < group; g++) rotate(qkv + (kv_head * group + g) * dim, rope, dim / 2, 1 / std::sqrt((float)dim));
-    rotate(k, rope, dim / 2, 1);
+    for (int64_t g = 0; g < group; g++) rotate(qkv + (kv_head * group + g) * dim, rope, half);
+    rotate(k, rope, half);
+    for (int64_t d = 0; call.kv_scales && d < dim; d++) k[d] /= key_scale(call, kv_head), v[d] /= value_scale(call, kv_head);
     T* keys = history.keys(position / PAGE_TOKENS) + offset;
     T* values = history.values(position / PAGE_TOKENS) + offset * history.padded_dim;
     for (int64_t d = 0; d < dim; d++) narrow(k[d], keys + d * PAGE_TOKENS);
@@ -71,9 +75,10 @@ void rotate_and_store(const AttentionCall& call, const Block& block, int64_t kv_
   }
 }
 
-// Exponentiates the first `visible` of `padded` scores, zeroes the others, and returns the sum.
-float softmax_weights(float* scores, int64_t visible, int64_t padded) {
-  std::fill(scores + visible, scores + padded, -INFINITY);
+// Exponentiates scores [begin, end) of `padded`, zeroes the others, and returns the sum.
+float softmax_weights(float* scores, int64_t begin, int64_t end, int64_t padded) {
+  std::fill(scores, scores + begin, -INFINITY);
+  std::fill(scores + end, scores + padded, -INFINITY);
   Vec best = splat(-INFINITY), total{};
   for (int64_t i = 0; i < padded; i += PANEL) {
     Vec local = load(scores + i);
@@ -92,8 +97,13 @@ float softmax_weights(float* scores, int64_t visible, int64_t padded) {
 template <class T>
 void attend(const AttentionCall& call, const Block& block, int64_t kv_head) {
   const int64_t dim = call.head_dim, group = call.heads / call.kv_heads, rows = block.count * group;
-  const History<T> history(call, block.row, kv_head);
-  const int64_t tokens = block.position + block.count, pages = ceil_div(tokens, PAGE_TOKENS);
+  // Pages that lie before the window are left out, and positions count from the first that does not.
+  History<T> history(call, block.row, kv_head);
+  const int64_t skipped = std::max<int64_t>(0, block.position - call.behind) / PAGE_TOKENS;
+  history.pages += skipped;
+  const int64_t position = block.position - skipped * PAGE_TOKENS;
+  const int64_t tokens = std::min(position + block.count + call.ahead, block.length - skipped * PAGE_TOKENS);
+  const int64_t pages = ceil_div(tokens, PAGE_TOKENS);
   // The odd stride keeps the rows of a tile out of each other's cache sets.
   const int64_t padded = pages * PAGE_TOKENS, stride = (pages | 1) * PAGE_TOKENS, wide = history.padded_dim;
   static thread_local Scratch<float> scratch;
@@ -102,14 +112,19 @@ void attend(const AttentionCall& call, const Block& block, int64_t kv_head) {
     return matrix.row(block.first + row / group) + (kv_head * group + row % group) * dim;
   };
 
-  for (int64_t row = 0; row < rows; row++) std::copy_n(head_of(call.qkv, row), dim, heads + row * wide);
+  const float scale = key_scale(call, kv_head) / std::sqrt((float)dim);
+  for (int64_t row = 0; row < rows; row++) {
+    const float* query = head_of(call.qkv, row);
+    for (int64_t d = 0; d < dim; d++) heads[row * wide + d] = query[d] * scale;
+  }
   constexpr int64_t BATCH = 4;
   for (int64_t page = 0, fetched = 0; page < pages; page += BATCH) {
     for (; fetched < std::min(pages, page + 2 * BATCH); fetched++) history.fetch(fetched);
     panel_product(heads, wide, rows, Keys<T>{history}, page, std::min(BATCH, pages - page), scores + page * PANEL, stride);
   }
   for (int64_t row = 0; row < rows; row++) {
-    totals[row] = softmax_weights(scores + row * stride, block.position + row / group + 1, padded);
+    const int64_t own = position + row / group, begin = std::max<int64_t>(0, own - call.behind);
+    totals[row] = softmax_weights(scores + row * stride, begin, std::min(tokens, own + call.ahead + 1), padded);
   }
   std::fill_n(heads, rows * wide, 0.0f);
   constexpr int64_t STRETCH = 8 * PAGE_TOKENS;  // Its values and weights stay in the L1 cache for every tile.
@@ -118,7 +133,7 @@ void attend(const AttentionCall& call, const Block& block, int64_t kv_head) {
     panel_product(scores + first, stride, rows, values, 0, wide / PANEL, heads, wide);
   }
   for (int64_t row = 0; row < rows; row++) {
-    float *out = head_of(call.y, row), share = 1 / totals[row];
+    float *out = head_of(call.y, row), share = value_scale(call, kv_head) / totals[row];
     for (int64_t d = 0; d < dim; d++) out[d] = heads[row * wide + d] * share;
   }
 }
@@ -128,9 +143,11 @@ void attend(const AttentionCall& call, const Block& block, int64_t kv_head) {
 EXPORT void attention(const AttentionCall* call) {
   int64_t blocks = 0;
   while (blocks < call->max_blocks && call->blocks[blocks].count) blocks++;
-  with_dtype(call->dtype, [&]<class T>(T) {
+  const auto run = [&]<class T>(T) {
     const int64_t tasks = blocks * call->kv_heads;
     parallel_for(tasks, [&](int64_t task) { rotate_and_store<T>(*call, call->blocks[task % blocks], task / blocks); });
     parallel_for(tasks, [&](int64_t task) { attend<T>(*call, call->blocks[task % blocks], task / blocks); });
-  });
+  };
+  if (call->dtype == FP8) run(Fp8{});
+  else with_dtype(call->dtype, run);
 }

@@ -16,7 +16,7 @@ struct Entry {
 // See step.py.
 constexpr int PAGE_TOKENS = 16, TILE_TOKENS = 16;
 struct Tile { int32_t first, count, slot; };
-struct Block { int32_t first, count, row, position; };
+struct Block { int32_t first, count, row, position, length; };
 
 struct Matrix {
   float* data;
@@ -39,34 +39,53 @@ struct Segments {
   const Entry& entry(int slot, int64_t part) const { return directory[slot * parts + part]; }
 };
 
+// See quantized.py. All of it is 0 for a matrix of floats.
+struct Scaling {
+  int64_t columns, group;
+  const float *scales, *zeros;  // [panels, groups, 16]
+  const int32_t* order;
+};
+
 struct LinearCall {
   Matrix x, y;
   const void* weight;  // [panels, inputs, 16]
   Dtype dtype;
   const float* bias;
+  Scaling scaling;
   int64_t first_part, widths[3];
   Segments segments;
 };
 
 struct NormCall {
   Matrix residual, update, y;
-  const float* weight;
+  const float *weight, *bias;
   double eps;
-  int64_t part;
+  int64_t width, part;  // A wider matrix has several runs of `width` in each token.
   Segments segments;
 };
 
-struct SwigluCall {
-  Matrix gate_up, y;
+struct ActivationCall {
+  Matrix x, y;
   const int32_t* token_count;
+};
+
+struct ConvCall {
+  Matrix bcx, y;
+  float* state;
+  const float *weight, *bias;
+  int64_t kept, taps, part;
+  const int32_t *rows, *positions, *page_table;
+  int64_t row_pages;
+  Segments segments;
 };
 
 struct AttentionCall {
   Matrix qkv, y;
   void* cache;  // [pages, kv_heads], each keys as [head_dim, 16] then values as [16, head_dim], head_dim padded to 16
   Dtype dtype;
-  const float* rope;
-  int64_t heads, kv_heads, head_dim;
+  Matrix rope;
+  const float* kv_scales;
+  int64_t heads, kv_heads, head_dim, behind, ahead;
   const Block* blocks;
   int64_t max_blocks;
   const int32_t* page_table;

@@ -3,6 +3,7 @@
 // When many adapters each have a few tokens, reading them takes far longer than multiplying by them. Then each
 // task of the base product fetches one adapter while it multiplies, and runs it while it is still in the L2 cache.
 // Otherwise the base product comes first, then every shrink, then every expand.
+#include "base_product.h"
 #include "updates.h"
 
 namespace {
@@ -70,37 +71,6 @@ struct AdapterWork {
   }
 };
 
-template <class T>
-struct PackedWeight {
-  const T* data;
-  int64_t inputs;
-  Stream adapters;
-  static constexpr int64_t stride = PANEL;
-
-  static constexpr int64_t spans() { return 1; }
-  int64_t length(int64_t) const { return inputs; }
-  const T* at(int64_t, int64_t panel) const { return data + panel * inputs * PANEL; }
-
-  // One pass reads just ahead of itself. Several passes fetch the next panels between them.
-  Lookahead lookahead(int64_t panel, int64_t panels, int64_t passes) const {
-    constexpr int64_t PAIR_BYTES = 2 * PANEL * sizeof(T);
-    const Stream next = passes == 1 ? Stream{(const char*)at(0, panel) + 1024, PAIR_BYTES}
-                                    : Stream{(const char*)at(0, panel + panels), ceil_div(PAIR_BYTES, passes)};
-    return {next, adapters, inputs * PANEL * (int64_t)sizeof(T)};
-  }
-};
-
-template <class T>
-void multiply_base(const LinearCall& call, int64_t row, int64_t rows, int64_t panel, int64_t most, Stream adapters) {
-  const int64_t panels = std::min(most, ceil_div(call.y.width, PANEL) - panel), column = panel * PANEL;
-  const PackedWeight<T> weight{static_cast<const T*>(call.weight), call.x.width, adapters};
-  panel_product(call.x.row(row), call.x.stride, rows, weight, panel, panels, call.y.row(row) + column, call.y.stride);
-  if (!call.bias) return;
-  for (int64_t r = row; r < row + rows; r++) {
-    for (int64_t c = column; c < std::min(call.y.width, column + panels * PANEL); c++) call.y.row(r)[c] += call.bias[c];
-  }
-}
-
 // The piece of an adapter that task `turn` fetches over `terms` terms. A fetch past the end of a page is only wasted.
 template <class A>
 Stream share_of_adapters(const LinearCall& call, const AdapterWork& work, int64_t turn, int64_t turns, int64_t terms) {
@@ -138,14 +108,13 @@ void run_linear(const LinearCall& call, AdapterWork& work) {
   const int64_t task_panels = few_rows ? panels_for(ceil_div(tokens, passes)) : TASK_PANELS;
   const int64_t groups = ceil_div(call.y.width, task_panels * PANEL);
   work.list(call, few_rows);
+  const Matrix x = base_input(call);
 
   parallel_for(blocks * groups, [&](int64_t index) {
     const int64_t row = index / groups * block_rows, rows = std::min(block_rows, tokens - row);
     const Stream adapters = work.overlapped ? share_of_adapters<A>(call, work, index, groups, passes * call.x.width)
                                             : Stream{(const char*)call.x.data, 0};
-    with_dtype(call.dtype, [&]<class T>(T) {
-      multiply_base<T>(call, row, rows, index % groups * task_panels, task_panels, adapters);
-    });
+    multiply_base(call, x, row, rows, index % groups * task_panels, task_panels, adapters);
     if (work.overlapped) run_fetched<A>(call, work, index, groups);
   });
   parallel_for(work.shrinks.size(), [&](int64_t index) {

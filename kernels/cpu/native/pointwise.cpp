@@ -1,51 +1,80 @@
-// The norm and the activation.
+// The norms and the activations.
 #include "adapter.h"
 
 namespace {
 
-template <class Body>
-void for_each_token(int64_t tokens, const Body& body) {
-  constexpr int64_t TASK_TOKENS = 8;
-  parallel_for(ceil_div(tokens, TASK_TOKENS), [&](int64_t task) {
-    for (int64_t token = task * TASK_TOKENS; token < std::min(tokens, (task + 1) * TASK_TOKENS); token++) body(token);
+template <class T>
+void normalise(const NormCall& call, int64_t token, int64_t column) {
+  const int64_t width = call.width;
+  float *residual = call.residual.row(token) + column, *y = call.y.row(token) + column;
+  Vec sums{}, squares{};
+  for (int64_t c = 0; c < width; c += LANES) {
+    Vec x = load_some(residual + c, width - c);
+    if (call.update.data) x += load_some(call.update.row(token) + c, width - c);
+    store_some(residual + c, x, width - c);
+    sums += x, squares += x * x;
+  }
+  const float mean = call.bias ? sum_lanes(sums) / width : 0;
+  if (call.bias) {  // A second pass, because the mean may be far larger than the spread.
+    squares = Vec{};
+    for (int64_t c = 0; c < width; c += LANES) {
+      store_some(y + c, load_some(residual + c, width - c) - mean, width - c);
+      const Vec centred = load_some(y + c, width - c);
+      squares += centred * centred;
+    }
+  }
+  const float scale = 1 / std::sqrt(sum_lanes(squares) / width + (float)call.eps), *centred = call.bias ? y : residual;
+  const int slot = call.segments.slots[token];
+  const Entry& entry = call.segments.entry(slot, call.part);
+  const Adapter<T> adapter(call.segments, slot);
+  for (int64_t c = 0; c < width; c += LANES) {
+    Vec weight = load_some(call.weight + c, width - c);
+    if (entry.dense) weight += adapter.values(entry.dense, c);
+    Vec out = load_some(centred + c, width - c) * scale * weight;
+    if (call.bias) out += load_some(call.bias + c, width - c);
+    if (entry.shift) out += adapter.values(entry.shift, c);
+    store_some(y + c, out, width - c);
+  }
+}
+
+// y = function(x, rest), where `rest` loads from the second half of a token that has two.
+template <class Function>
+void activate(const ActivationCall& call, Function function) {
+  const int64_t width = call.y.width;
+  for_each_token(*call.token_count, [&](int64_t token) {
+    const float* x = call.x.row(token);
+    for (int64_t c = 0; c < width; c += LANES) {
+      const auto rest = [&] { return load_some(x + width + c, width - c); };
+      store_some(call.y.row(token) + c, function(load_some(x + c, width - c), rest), width - c);
+    }
   });
 }
 
 }  // namespace
 
-EXPORT void add_rms_norm(const NormCall* call) {
-  const Segments& segments = call->segments;
-  const int64_t width = call->y.width;
-  for_each_token(*segments.token_count, [&](int64_t token) {
-    float *residual = call->residual.row(token), *y = call->y.row(token);
-    Vec squares{};
-    for (int64_t c = 0; c < width; c += LANES) {
-      Vec x = load_some(residual + c, width - c);
-      if (call->update.data) x += load_some(call->update.row(token) + c, width - c);
-      store_some(residual + c, x, width - c);
-      squares += x * x;
-    }
-    const float scale = 1 / std::sqrt(sum_lanes(squares) / width + (float)call->eps);
-    const int slot = segments.slots[token], change = slot ? segments.entry(slot, call->part).dense : 0;
-    with_dtype(segments.dtype, [&]<class T>(T) {
-      const Adapter<T> adapter(segments, slot);
-      for (int64_t c = 0; c < width; c += LANES) {
-        Vec weight = load_some(call->weight + c, width - c);
-        if (change) weight += adapter.values(change, c);
-        store_some(y + c, load_some(residual + c, width - c) * scale * weight, width - c);
-      }
+EXPORT void add_norm(const NormCall* call) {
+  with_dtype(call->segments.dtype, [&]<class T>(T) {
+    for_each_token(*call->segments.token_count, [&](int64_t token) {
+      for (int64_t column = 0; column < call->y.width; column += call->width) normalise<T>(*call, token, column);
     });
   });
 }
 
-EXPORT void swiglu(const SwigluCall* call) {
-  const int64_t width = call->y.width;
-  for_each_token(*call->token_count, [&](int64_t token) {
-    const float* gate_up = call->gate_up.row(token);
-    float* y = call->y.row(token);
-    for (int64_t c = 0; c < width; c += LANES) {
-      const Vec gate = load_some(gate_up + c, width - c), up = load_some(gate_up + width + c, width - c);
-      store_some(y + c, gate / (1 + exp(-gate)) * up, width - c);
-    }
+EXPORT void swiglu(const ActivationCall* call) {
+  activate(*call, [](Vec gate, auto up) { return gate / (1 + exp(-gate)) * up(); });
+}
+
+EXPORT void gelu_tanh(const ActivationCall* call) {
+  activate(*call, [](Vec x, auto) { return x / (1 + exp(-1.59576912f * (x + 0.044715f * x * x * x))); });
+}
+
+// erfc by Abramowitz and Stegun's 7.1.26, whose error is below float32's rounding of 1.
+EXPORT void gelu(const ActivationCall* call) {
+  activate(*call, [](Vec x, auto) {
+    const Vec z = larger(x, -x) * 0.707106781f, t = 1 / (1 + 0.3275911f * z);
+    Vec series = splat(1.061405429f);
+    UNROLL for (float term : {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f}) series = series * t + term;
+    const Vec tail = 0.5f * series * t * exp(-z * z);
+    return x * (x < 0 ? tail : 1 - tail);
   });
 }

@@ -4,7 +4,7 @@
 
 #include <utility>
 
-#include "simd.h"
+#include "narrow_types.h"
 
 // A function of its own, with no calls in it, keeps its sums in registers.
 #define TILE __attribute__((noinline, flatten))
@@ -47,11 +47,13 @@ struct Lookahead {
 };
 
 // out[ROWS, PANELS * 16] = x · right. The sum runs over right's spans. In a span of length(span) terms,
-// term k of a panel is 16 values at at(span, panel) + k * stride.
+// term k of a panel is 16 values at at(span, panel) + k * stride. A quantized matrix has scales for each span.
 template <int ROWS, int PANELS, bool FETCH, class Right>
 TILE void panel_tile(const float* x, int64_t x_stride, const Right& right, int64_t panel, float* out, int64_t out_stride,
                 Lookahead& progress) {
   constexpr int VECS = PANELS * PANEL_VECS;
+  constexpr bool SCALED = requires { right.scales; };
+  const float* const x_start = x;
   Lookahead ahead = progress;
   bool adds = false;
   if constexpr (requires { right.adds_to_output; }) adds = right.adds_to_output;
@@ -65,7 +67,7 @@ TILE void panel_tile(const float* x, int64_t x_stride, const Right& right, int64
     const auto add_term = [&]() __attribute__((always_inline)) {
       outer_product(
           sums, [&](int r) { return splat(x[r * x_stride]); },
-          [&](int v) { return load(from[v / PANEL_VECS] + v % PANEL_VECS * LANES); });
+          [&](int v) { return load_columns(from[v / PANEL_VECS], v % PANEL_VECS * LANES); });
       UNROLL for (int p = 0; p < PANELS; p++) from[p] += right.stride;
       x++;
     };
@@ -80,8 +82,22 @@ TILE void panel_tile(const float* x, int64_t x_stride, const Right& right, int64
       add_term();
     }
     if (left) add_term();
+    if constexpr (SCALED) {
+      UNROLL for (int v = 0; v < VECS; v++) {
+        const int64_t at = ((panel + v / PANEL_VECS) * right.spans() + span) * PANEL + v % PANEL_VECS * LANES;
+        UNROLL for (int r = 0; r < ROWS; r++) {
+          // With zero points, each row of x ends with minus its sum over each span.
+          if (right.zeros) add_product(sums[r][v], load(right.zeros + at), splat(x_start[r * x_stride + right.inputs + span]));
+          Vec total = span ? load(out + r * out_stride + v * LANES) : Vec{};
+          add_product(total, sums[r][v], load(right.scales + at));
+          store(out + r * out_stride + v * LANES, total);
+          sums[r][v] = Vec{};
+        }
+      }
+    }
   }
   if constexpr (FETCH) progress.weights.at = ahead.weights.at, progress.adapters.at = ahead.adapters.at;
+  if constexpr (SCALED) return;
   UNROLL for (int r = 0; r < ROWS; r++) {
     UNROLL for (int v = 0; v < VECS; v++) store(out + r * out_stride + v * LANES, sums[r][v]);
   }

@@ -33,7 +33,7 @@ using ShortVec = uint16_t __attribute__((vector_size(2 * LANES)));
 
 struct BFloat { uint16_t bits; };
 struct Half { uint16_t bits; };
-enum Dtype : int64_t { FLOAT32, FLOAT16, BFLOAT16 };
+enum Dtype : int64_t { FLOAT32, FLOAT16, BFLOAT16, FP8, INT8, INT4 };
 
 template <class Body>
 INLINE void with_dtype(Dtype dtype, Body body) {

@@ -2,6 +2,7 @@
 // A job ends when its tasks do, so a worker that is asleep or descheduled holds nobody up.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <vector>
@@ -12,6 +13,14 @@ void run_tasks(int64_t count, void (*task)(const void* context, int64_t index), 
 template <class Task>
 void parallel_for(int64_t count, const Task& task) {
   run_tasks(count, [](const void* context, int64_t index) { (*static_cast<const Task*>(context))(index); }, &task);
+}
+
+template <class Body>
+void for_each_token(int64_t tokens, const Body& body) {
+  constexpr int64_t TASK_TOKENS = 8;
+  parallel_for((tokens + TASK_TOKENS - 1) / TASK_TOKENS, [&](int64_t task) {
+    for (int64_t token = task * TASK_TOKENS; token < std::min(tokens, (task + 1) * TASK_TOKENS); token++) body(token);
+  });
 }
 
 // Memory that one thread reuses, aligned to a cache line. Its contents do not survive growth.

@@ -14,6 +14,13 @@ from lorakeet.cli import options
 @click.option("--adapter", help="Default: the base model.")
 @click.option("--blend", multiple=True, callback=options.pairs, metavar="NAME=WEIGHT", help="Repeatable.")
 @click.option("--raw", is_flag=True, help="Continues the text as it stands, without the chat template.")
+@click.option(
+    "--image",
+    "images",
+    multiple=True,
+    type=click.Path(exists=True, dir_okay=False),
+    help="Goes before the prompt, or with --raw in place of an <image> in it. Repeatable.",
+)
 @click.option("--system", help="A system message.")
 @click.option("--max-tokens", type=options.COUNT, metavar="N", help="Default: until the model stops.")
 @click.option("--temperature", type=float, help="0 is greedy. Default: the model's.")

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from lorakeet.config import DTYPES, KERNELS
+from lorakeet.config import DTYPES, KERNELS, LOAD_FORMATS
 from lorakeet.sizes import parse_size
 
 if TYPE_CHECKING:
@@ -47,7 +47,10 @@ def _device(_: click.Context, __: click.Parameter, value: str) -> str:
     return value
 
 
-model = click.option("--model", required=True, help="A Hugging Face id or a folder.")
+model = click.option("--model", required=True, help="A Hugging Face id, a folder or a GGUF file.")
+load_format = click.option(
+    "--load-format", type=click.Choice(("auto", *LOAD_FORMATS)), default="auto", help="For a model that has several."
+)
 dtype = click.option(
     "--dtype",
     type=click.Choice(("auto", *DTYPES)),

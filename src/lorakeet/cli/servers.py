@@ -13,6 +13,7 @@ from lorakeet.logs import set_up_logging
 
 scheduler_options = options.together(
     options.model,
+    options.load_format,
     click.option("--listen", default="127.0.0.1:50051", show_default=True, metavar="HOST:PORT"),
     click.option(
         "--adapter",
@@ -31,10 +32,13 @@ scheduler_options = options.together(
     ),
     click.option("--state-dir", type=options.FOLDER, help="Keeps loaded and uploaded adapters. Default: temporary."),
     options.dtype,
+    click.option("--quantize", type=click.Choice(["int8"]), help="Rounds the base model's weights as they are loaded."),
+    click.option("--kv-dtype", type=click.Choice(["auto", "fp8"]), default="auto", help="auto is --dtype."),
     click.option("--max-context", type=options.COUNT, metavar="N", help="Tokens in a request. Default: the model's."),
     click.option("--max-batch-tokens", type=options.COUNT, metavar="N", help="Tokens in a step."),
     options.kv_memory,
     options.adapter_memory,
+    options.size("--image-memory", "Cached image features on the device. Default: fitted to the machine."),
     options.size("--adapter-host-memory", "Adapters staged in shared memory. Default: fitted to the machine."),
     options.size("--adapter-disk", "Adapters stored in the state folder. Default: no limit."),
     options.size("--max-upload", "The largest upload.", default="4GiB", show_default=True),

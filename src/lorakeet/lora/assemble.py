@@ -10,7 +10,7 @@ from lorakeet.errors import AdapterError, UnsupportedAdapterError, quoted
 from lorakeet.lora.config import AdapterConfig
 from lorakeet.lora.keys import Key, Role, parse_key
 from lorakeet.lora.weights import LoRALayerWeights
-from lorakeet.spec import EMBEDDING, HEAD, Kind, ModelSpec, Module
+from lorakeet.spec import EMBEDDING, HEAD, LINEAR, Kind, ModelSpec, Module, is_visual, module_name
 
 MAX_RANK = 512
 MAX_ADDED_TOKENS = 1 << 17
@@ -36,9 +36,12 @@ class Contents:
 def assemble(
     tensors: Mapping[str, Tensor], new_embeddings: Mapping[str, Tensor], config: AdapterConfig, spec: ModelSpec
 ) -> Contents:
-    found = _sort(tensors, spec)
+    idle = {name for name in tensors if spec.never_runs(module_name(name))}
+    found = _sort({name: tensor for name, tensor in tensors.items() if name not in idle}, spec)
     contents = Contents(spec.vocab_size, invocation_tokens=tuple(config.invocation_tokens))
     contents.warnings += config.warnings + _base_model_warnings(config.base_model, spec)
+    if idle:
+        contents.warnings.append(f"{len(idle)} tensors belong to modules that never run, such as {quoted(min(idle))}")
     _add_replacements(contents, found, config, spec)
     _add_new_embeddings(contents, new_embeddings, spec)
     _add_token_rows(contents, found, config, spec)
@@ -50,6 +53,8 @@ def assemble(
         raise AdapterError(f"alora_invocation_tokens has {quoted(outside)}, outside the vocabulary")
     if contents.invocation_tokens and (config.use_dora or EMBEDDING in contents.loras):
         raise UnsupportedAdapterError("alora_invocation_tokens cannot go with use_dora or with LoRA on the embedding")
+    if contents.invocation_tokens and (not spec.causal or any(map(is_visual, contents.loras))):
+        raise UnsupportedAdapterError("alora_invocation_tokens needs a causal model, and no LoRA on the image encoder")
     return contents
 
 
@@ -118,6 +123,8 @@ def _check_lora(path: str, group: dict[Role, Tensor], parts: list[Module], confi
     module = parts[0]
     if module.kind is Kind.NORM:
         raise AdapterError(f"{path} is a norm, and cannot have a low-rank update")
+    if module.kind not in LINEAR and module.name != EMBEDDING:
+        raise UnsupportedAdapterError(f"{path} is not a linear layer, so it can be saved whole but not adapted by LoRA")
     for role in (Role.A, Role.B):
         if role not in group:
             raise AdapterError(f"{path} has {next(iter(group)).value} but no {role.value}")
@@ -162,6 +169,8 @@ def _add_replacements(contents: Contents, found: Found, config: AdapterConfig, s
     contents.replaced = bases | saved
     for name in spec.modules if config.modules_to_save else ():
         if _is_saved(name, config.modules_to_save) and (name, "weight") not in contents.replaced:
+            if spec.never_runs(f"{name}.weight"):
+                continue
             raise AdapterError(f"modules_to_save names {name}, but the weights file lacks {name}.weight")
 
 
@@ -174,7 +183,8 @@ def _check_replacement(key: Key, tensor: Tensor, parts: list[Module]) -> None:
     module, outputs = parts[0], sum(part.outputs for part in parts)
     if key.parameter == "bias" and not module.has_bias:
         raise AdapterError(f"it replaces the bias of {key.path}, which has no bias in the base model")
-    shape = (outputs,) if key.parameter == "bias" or module.kind is Kind.NORM else (outputs, module.inputs)
+    shape = (outputs, module.inputs) if module.kind in LINEAR else module.weight_shape
+    shape = (outputs,) if key.parameter == "bias" else shape
     if module.name in (EMBEDDING, HEAD):
         vocab, hidden = module.weight_shape
         shape = (max(vocab, *tensor.shape[:1], 0), hidden)

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
-from lorakeet.checkpoint import Checkpoint
 from lorakeet.errors import AdapterError
+from lorakeet.loading.checkpoint import Checkpoint
 from lorakeet.lora.assemble import Contents
 from lorakeet.lora.weights import LoRALayerWeights
 

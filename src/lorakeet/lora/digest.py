@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lorakeet.errors import AdapterError
 from lorakeet.lora.assemble import Contents
+from lorakeet.spec import is_visual
 
 
 def content_digest(contents: Contents, texts: Mapping[str, str]) -> str:
@@ -20,6 +21,13 @@ def content_digest(contents: Contents, texts: Mapping[str, str]) -> str:
         digest.update(f"{name} {values.shape} {float(scaling)!r}".encode())
         digest.update(values.data)
     return digest.hexdigest()
+
+
+def visual_digest(contents: Contents) -> str:
+    """Of its changes to the image encoder alone, or empty if it has none."""
+    loras = {name: lora for name, lora in contents.loras.items() if is_visual(name)}
+    replaced = {key: tensor for key, tensor in contents.replaced.items() if is_visual(key[0])}
+    return content_digest(Contents(0, loras, replaced), {}) if loras or replaced else ""
 
 
 def text_digest(texts: Mapping[str, str]) -> str:

@@ -5,10 +5,8 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from lorakeet.errors import AdapterError, UnsupportedAdapterError, quoted
-from lorakeet.spec import HEAD
+from lorakeet.spec import WRAPPERS, module_name
 
-WRAPPERS = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "module"}
-PREFIXES = {"base_model", "model", "language_model"}
 CLASSIFIERS = {"score", "classifier", "qa_outputs", "v_head"}
 
 
@@ -45,7 +43,7 @@ MARKERS = {
 
 
 class Key(NamedTuple):
-    module: str  # as the base checkpoint names it
+    module: str  # as the spec names it
     role: Role
     parameter: str  # "weight" or "bias"
     path: str  # the module as PEFT's patterns saw it
@@ -73,12 +71,3 @@ def parse_key(key: str) -> Key:
         raise UnsupportedAdapterError(f"{quoted(key)} adapts expert weights, and this model is dense")
     path = ".".join(segments[:at]).removeprefix("base_model.model.")
     return Key(module_name(path), role, parameter, path, marker in ("lora_a", "lora_b"))
-
-
-def module_name(path: str) -> str:
-    """The checkpoint's name for a module path, with or without the wrappers that tools put around a model."""
-    segments = [segment for segment in path.split(".") if segment not in WRAPPERS]
-    while segments and segments[0] in PREFIXES:
-        del segments[0]
-    name = ".".join(segments)
-    return name if name == HEAD else f"model.{name}"

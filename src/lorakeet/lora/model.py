@@ -14,9 +14,8 @@ from lorakeet.errors import AdapterError
 from lorakeet.lora import files
 from lorakeet.lora.assemble import Contents, assemble
 from lorakeet.lora.config import AdapterConfig
-from lorakeet.lora.keys import module_name
 from lorakeet.lora.weights import LoRALayerWeights
-from lorakeet.spec import ModelSpec
+from lorakeet.spec import ModelSpec, module_name
 
 _ids = itertools.count(1)
 
@@ -61,7 +60,7 @@ class LoRAModel:
 
     @property
     def loras(self) -> dict[str, LoRALayerWeights]:
-        """By the module's name in the base checkpoint."""
+        """By the module's name in the base checkpoint, without any `language_model` or `vision_model`."""
         return self._contents.loras
 
     @property

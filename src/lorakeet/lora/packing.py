@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from lorakeet.checkpoint import Checkpoint
 from lorakeet.errors import AdapterError, UnsupportedAdapterError
 from lorakeet.kernels.pool import LINE, Field, lines
+from lorakeet.loading.checkpoint import Checkpoint
 from lorakeet.lora.assemble import Contents
 from lorakeet.lora.weights import LoRALayerWeights
 from lorakeet.spec import EMBEDDING, HEAD, Kind, ModelSpec, Module
@@ -74,7 +74,7 @@ def _layer_terms(module: Module, contents: Contents, base: Checkpoint) -> Terms:
     weight, bias = (contents.replaced.get((module.name, parameter)) for parameter in ("weight", "bias"))
     terms = {} if lora is None else {Field.A: lora.lora_a, Field.B: lora.lora_b.T}
     if weight is not None and (dense := _difference(weight, base.tensor(f"{module.name}.weight"))).any():
-        terms[Field.DENSE] = dense[None] if module.kind is Kind.NORM else dense
+        terms[Field.DENSE] = dense[:, 0].T if module.kind is Kind.CONVOLUTION else torch.atleast_2d(dense)
     shifts = []
     if bias is not None:
         shifts.append(_difference(bias, base.tensor(f"{module.name}.bias")))

@@ -1,0 +1,61 @@
+"""From a spec and the operator's choices to a runner that is ready."""
+
+import logging
+import math
+
+import torch
+from tqdm import tqdm
+
+from lorakeet.errors import StartupError
+from lorakeet.executor.caches import Wishes, start_runner
+from lorakeet.executor.device import open_kernels
+from lorakeet.executor.models.model import Model
+from lorakeet.executor.parallel import Parallel
+from lorakeet.executor.runner import Runner
+from lorakeet.executor.weights import Weights
+from lorakeet.kernels.cpu.backend import NativeKernels
+from lorakeet.kernels.interface import Kernels
+from lorakeet.loading.checkpoint import torch_dtype
+from lorakeet.loading.source import weight_files
+from lorakeet.shared_memory import SharedMemoryReader
+from lorakeet.sizes import available_host_memory, format_size
+from lorakeet.spec import HEAD, ModelSpec
+
+log = logging.getLogger(__name__)
+
+
+def load_runner(spec: ModelSpec, kernels_choice: str, device: str, dtype: str, wishes: Wishes, memory: str) -> Runner:
+    if wishes.max_context and not 2 <= wishes.max_context <= spec.max_positions:
+        raise StartupError(f"--max-context {wishes.max_context} must be from 2 to the model's {spec.max_positions}")
+    kernels = open_kernels(kernels_choice, device, torch_dtype(dtype))
+    kernels.records = spec.generates
+    _check_room(spec, kernels, wishes)
+    log.info("Loading the model as %s on %s.", "int8" if wishes.quantize else dtype, device)
+    modules = len(spec.modules) - (spec.tied or not spec.generates)
+    with tqdm(total=modules, desc="Loading weights", leave=False, disable=None, delay=2) as bar:
+        options = {"quantize": wishes.quantize, "fp8_cache": wishes.fp8_cache}
+        weights = Weights(spec, kernels, Parallel(range(spec.layers)), on_module=bar.update, **options)
+        model = Model(weights)
+    if weights.checkpoint.has_kv_scales != wishes.fp8_cache:
+        missing = "has no KV scales, so the FP8 cache uses 1"
+        log.info(
+            "The checkpoint %s.", missing if wishes.fp8_cache else "has KV scales, which only --kv-dtype fp8 needs"
+        )
+    if isinstance(kernels, NativeKernels):
+        torch.set_num_threads(1)  # A second pool would spin on the kernels' cores.
+    return start_runner(model, kernels, wishes, SharedMemoryReader(memory))
+
+
+def _check_room(spec: ModelSpec, kernels: Kernels, wishes: Wishes) -> None:
+    """By the least that the weights can take, so that a hopeless load ends in a message and not in a kill."""
+    modules = [module for name, module in spec.modules.items() if name != HEAD or (spec.generates and not spec.tied)]
+    width = 1 if wishes.quantize else min(kernels.dtype.itemsize, torch_dtype(spec.dtype).itemsize)
+    needed = width * sum(math.prod(module.weight_shape) for module in modules)
+    if spec.quantization or spec.source.format == "gguf":
+        needed = min(needed, sum(file.stat().st_size for file in weight_files(spec.source) if file.exists()))
+    free = torch.cuda.mem_get_info()[0] if kernels.device.type == "cuda" else available_host_memory()
+    if needed > free:
+        raise StartupError(
+            f"the model is too large for memory: its weights need {format_size(needed)}, and {format_size(free)} is "
+            "free; use --quantize int8, a quantized checkpoint, or more GPUs"
+        )

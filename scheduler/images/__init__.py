@@ -1,0 +1,1 @@
+"""From the files in a prompt to tiles of pixels."""

@@ -1,0 +1,90 @@
+"""Sets --quantize int8 beside 16 bits, for Lorakeet and for llama.cpp, and measures the memory that loading takes.
+
+Example: python -m scripts.bench.quantized
+"""
+
+import math
+import re
+import subprocess
+import sys
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import click
+
+from lorakeet.clients import Client
+from lorakeet.demo import MODEL
+from lorakeet.executor.caches import Wishes
+from lorakeet.spec import ModelSpec
+from scripts.bench import systems
+from scripts.bench.steps import LocalExecutor
+from scripts.bench.tenants import WORK, make_jobs, write_adapters
+from scripts.gpu_check import write_model
+from scripts.server import Server
+
+WINDOWS, WINDOW_TOKENS = 16, 512
+LLAMA_1B = {"vocab_size": 128256, "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 8}
+LLAMA_1B |= {"num_attention_heads": 32, "num_key_value_heads": 8}
+
+
+def perplexity(server: Server) -> float:
+    """On the Python language reference, which every Python has."""
+    with Client(server.address) as client:
+        ids = client.tokenize(" ".join(" ".join(topics.values()).split())[:100_000])
+        windows = (ids[at * WINDOW_TOKENS :][:WINDOW_TOKENS] for at in range(WINDOWS))
+        answers = (
+            response for window in windows for response in client.generate(window, max_tokens=0, prompt_logprobs=True)
+        )
+        scores = [entry.logprob for response in answers for entry in response.prompt_logprobs]
+    return math.exp(-sum(scores) / len(scores))
+
+
+def print_loading_memory(folder: Path, quantize: bool) -> None:
+    """Resident memory, which counts the file's mapped pages too."""
+
+    def status(field: str) -> int:
+        return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+    spec, before = ModelSpec.from_pretrained(folder), status("VmRSS")
+    LocalExecutor(spec, "auto", "cpu", "bfloat16", Wishes(kv_memory=1 << 20, adapter_memory=1 << 20, quantize=quantize))
+    loaded = sum(math.prod(module.weight_shape) for module in spec.modules.values()) * (1 + 4 / 64 if quantize else 2)
+    print(
+        f"Loading {loaded / 1e9:.2f} GB of weights grew memory by {(status('VmHWM') - before) / loaded:.2f} times that."
+    )
+
+
+@click.command(help=__doc__, context_settings={"show_default": True})
+@click.option("--rounds", default=5)
+@click.option("--load", type=click.Choice(["16-bit", "int8"]), hidden=True)
+def main(rounds: int, load: str | None) -> None:
+    large = WORK / "large"
+    if load:
+        print_loading_memory(large, load == "int8")
+        return
+    spec = ModelSpec.from_pretrained(MODEL)
+    adapters = write_adapters(spec, WORK / Path(MODEL).name / "adapters", 1)
+    with ExitStack() as stack:
+        flags = {"16-bit": (), "int8": ("--quantize", "int8")}
+        servers = {name: stack.enter_context(Server(MODEL, "--adapter-dir", adapters, *flags[name])) for name in flags}
+        runners = {f"Lorakeet, {name}": partial(systems.lorakeet_rate, server) for name, server in servers.items()}
+        for kind in ("F16", "Q8_0"):
+            runners[f"llama.cpp, {kind}"] = stack.enter_context(systems.llama_cpp(spec, adapters, 1, kind))
+        rates = dict.fromkeys(runners, 0.0)
+        for _ in range(rounds):
+            for name, run in runners.items():
+                rates[name] = max(rates[name], run(make_jobs("single", spec, 1, 64, 64)))
+        perplexities = {f"Lorakeet, {name}": f"{perplexity(server):.3f}" for name, server in servers.items()}
+    print("| System | Tokens/s | Perplexity |\n|---|---|---|")
+    for name, rate in rates.items():
+        print(f"| {name} | {rate:.1f} | {perplexities.get(name, '')} |", flush=True)
+    if not (large / "model.safetensors").exists():
+        large.mkdir(exist_ok=True)
+        write_model(large, LLAMA_1B, "cpu")
+    for name in flags:  # Each in a process of its own, since a peak cannot be reset.
+        subprocess.run([sys.executable, "-m", "scripts.bench.quantized", "--load", name], check=True)
+
+
+if __name__ == "__main__":
+    main()
