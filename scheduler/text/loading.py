@@ -1,5 +1,6 @@
 """The base model's tokenizer and chat template, from whichever files its format has."""
 
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -24,14 +25,11 @@ def load_tokenizer(spec: ModelSpec) -> Any:
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, mistral_format=False)
     if spec.source.file:
         return _from_gguf(spec.source.file)
-    if (tekken := folder / "tekken.json").exists():
-        from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
-
-        return convert_tekken_tokenizer(str(tekken))
-    if models := sorted(folder.glob("tokenizer.model*")):
-        options: Any = {} if (folder / "tokenizer_config.json").exists() else {"add_bos_token": True}
-        return LlamaTokenizer.from_pretrained(folder, vocab_file=str(models[-1]), **options)
-    raise FileNotFoundError(f"there is no tokenizer.json, tokenizer.model or tekken.json in {folder}")
+    if (folder / "tokenizer.model").exists() and (folder / "tokenizer_config.json").exists():
+        return LlamaTokenizer.from_pretrained(folder)
+    tokenizer = _from_mistral_files(folder)
+    tokenizer.add_bos_token = True
+    return tokenizer
 
 
 def chat_template(tokenizer: Any, spec: ModelSpec) -> str | None:
@@ -41,6 +39,22 @@ def chat_template(tokenizer: Any, spec: ModelSpec) -> str | None:
             if template := read_json(spec.folder / name).get("chat_template"):
                 return str(template)
     return tokenizer.get_chat_template() if tokenizer.chat_template else None
+
+
+def _from_mistral_files(folder: Path) -> Any:
+    from transformers import LlamaTokenizer
+
+    if (tekken := folder / "tekken.json").exists():
+        from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
+
+        return convert_tekken_tokenizer(str(tekken))
+    if not (models := sorted(folder.glob("tokenizer.model*"))):
+        raise FileNotFoundError(f"there is no tokenizer.json, tokenizer.model or tekken.json in {folder}")
+    with tempfile.TemporaryDirectory() as plain:  # transformers does not know names such as tokenizer.model.v3.
+        Path(plain, "tokenizer.model").symlink_to(models[-1])
+        for template in folder.glob("chat_template.jinja"):
+            Path(plain, template.name).symlink_to(template)
+        return LlamaTokenizer.from_pretrained(plain)
 
 
 def _from_gguf(file: Path) -> Any:

@@ -19,7 +19,7 @@ def write_base(spec: ModelSpec, path: Path, kind: str = "F16") -> None:
     writer.add_feed_forward_length(spec.intermediate_size)
     writer.add_head_count(spec.heads)
     writer.add_head_count_kv(spec.kv_heads)
-    writer.add_rope_freq_base(spec.rope["theta"])
+    writer.add_rope_freq_base(spec.rope.theta)
     writer.add_layer_norm_rms_eps(spec.norm_eps)
 
     tokenizer = json.loads((spec.folder / "tokenizer.json").read_bytes())

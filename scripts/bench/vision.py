@@ -55,7 +55,7 @@ def lorakeet_seconds(client: Client, prompt: str, files: list[bytes], tokens: in
 
 @torch.no_grad()
 def peft_seconds(model: PeftModel, ids: list[int], images: np.ndarray, tokens: int) -> float:
-    """PEFT cannot mix adapters in the projector. So each image is encoded alone, and then all text runs as one batch."""
+    """PEFT cannot mix adapters in the projector. So each image is encoded alone, and the text runs as one batch."""
     started, names, grid = time.perf_counter(), [f"a{index}" for index in range(len(images))], SIDE // PATCH
     inputs = model.get_input_embeddings()(prompts := torch.tensor([ids] * len(images)))
     for name, image, embeddings in zip(names, torch.from_numpy(images), inputs, strict=True):

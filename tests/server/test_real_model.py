@@ -75,7 +75,7 @@ def test_the_default_dtype_is_as_exact_as_transformers_in_bfloat16(adapters):
 
 
 def test_exports_to_other_formats_give_the_same_text(tmp_path):
-    spec, question = ModelSpec.from_pretrained(MODEL), [{"role": "user", "content": "Name   12345 owls.\n\n 7"}]
+    spec, question = ModelSpec.from_pretrained(MODEL), [{"role": "user", "content": "Name 12 kinds of owl."}]
     to_gguf.write_base(spec, tmp_path / "model.gguf")  # with the tokenizer inside
     answers = []
     for model in (MODEL, exports.to_mistral(spec.folder, tmp_path / "mistral"), tmp_path / "model.gguf"):

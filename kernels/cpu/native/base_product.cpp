@@ -32,6 +32,10 @@ struct QuantizedWeight : PackedWeight<T> {
   const float *scales, *zeros;
   int64_t group, groups;
 
+  Lookahead lookahead(int64_t panel, int64_t panels, int64_t passes) const {
+    prefetch(scales + (panel + panels) * groups * PANEL, panels * groups * PANEL * sizeof(float));
+    return PackedWeight<T>::lookahead(panel, panels, passes);
+  }
   int64_t spans() const { return groups; }
   int64_t length(int64_t span) const { return std::min(group, this->inputs - span * group); }
   const T* at(int64_t span, int64_t panel) const { return PackedWeight<T>::at(0, panel) + span * group * this->stride; }
