@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Self, Unpack, cast
 import grpc
 
 from lorakeet.clients import messages
+from lorakeet.clients.connection import DEFAULT_SERVER, Connection, ConnectionOptions
 from lorakeet.clients.messages import GenerateOptions, Image, Messages, Pooling, Prompt, server_errors
 from lorakeet.protos import inference_pb2 as pb
 from lorakeet.protos.inference_pb2_grpc import AdapterServiceStub, InferenceServiceStub
@@ -18,11 +19,15 @@ if TYPE_CHECKING:
 class AsyncClient:
     """`Client`'s methods, as coroutines. Make it inside the event loop that will use it."""
 
-    def __init__(self, server: str = messages.DEFAULT_SERVER, *, timeout: float | None = None) -> None:
-        self._channel = grpc.aio.insecure_channel(server, messages.channel_options(server))
+    def __init__(self, server: str = DEFAULT_SERVER, **options: Unpack[ConnectionOptions]) -> None:
+        connection = Connection(server, options)
+        if connection.credentials:
+            self._channel = grpc.aio.secure_channel(server, connection.credentials, connection.channel_options)
+        else:
+            self._channel = grpc.aio.insecure_channel(server, connection.channel_options)
         self._inference = cast("InferenceServiceAsyncStub", InferenceServiceStub(self._channel))
         self._adapters = cast("AdapterServiceAsyncStub", AdapterServiceStub(self._channel))
-        self._timeout = timeout
+        self._options = connection.call_options
 
     async def __aenter__(self) -> Self:
         return self
@@ -34,7 +39,7 @@ class AsyncClient:
         await self._channel.close()
 
     async def generate(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> AsyncGenerator[pb.GenerateResponse]:
-        call = self._inference.Generate(messages.generate_request(prompt, options), timeout=self._timeout)
+        call = self._inference.Generate(messages.generate_request(prompt, options), **self._options)
         try:
             with server_errors():
                 async for response in call:
@@ -56,28 +61,28 @@ class AsyncClient:
     ) -> list[list[float]]:
         request = messages.embed_request(inputs, adapter, blend, pooling, normalize)
         with server_errors():
-            return messages.vectors(await self._inference.Embed(request, timeout=self._timeout))
+            return messages.vectors(await self._inference.Embed(request, **self._options))
 
     async def tokenize(self, prompt: Prompt, *, adapter: str = "", images: Sequence[Image] = ()) -> list[int]:
         request = pb.TokenizeRequest(prompt=messages.prompt_message(prompt, images), adapter=adapter)
         with server_errors():
-            return list((await self._inference.Tokenize(request, timeout=self._timeout)).token_ids)
+            return list((await self._inference.Tokenize(request, **self._options)).token_ids)
 
     async def detokenize(self, token_ids: Sequence[int], *, adapter: str = "") -> str:
         request = pb.DetokenizeRequest(token_ids=token_ids, adapter=adapter)
         with server_errors():
-            return (await self._inference.Detokenize(request, timeout=self._timeout)).text
+            return (await self._inference.Detokenize(request, **self._options)).text
 
     async def server_info(self) -> pb.GetServerInfoResponse:
         with server_errors():
-            return await self._inference.GetServerInfo(pb.GetServerInfoRequest(), timeout=self._timeout)
+            return await self._inference.GetServerInfo(pb.GetServerInfoRequest(), **self._options)
 
     async def list_adapters(self) -> list[pb.Adapter]:
         adapters: list[pb.Adapter] = []
         request = pb.ListAdaptersRequest()
         with server_errors():
             while True:
-                page = await self._adapters.ListAdapters(request, timeout=self._timeout)
+                page = await self._adapters.ListAdapters(request, **self._options)
                 adapters += page.adapters
                 if not page.next_page_token:
                     return adapters
@@ -86,18 +91,18 @@ class AsyncClient:
     async def load_adapter(self, name: str, source: str, *, pinned: bool = False) -> pb.Adapter:
         request = pb.LoadAdapterRequest(name=name, source=source, pinned=pinned)
         with server_errors():
-            return (await self._adapters.LoadAdapter(request, timeout=self._timeout)).adapter
+            return (await self._adapters.LoadAdapter(request, **self._options)).adapter
 
     async def upload_adapter(self, name: str, folder: str | os.PathLike[str], *, pinned: bool = False) -> pb.Adapter:
         requests = messages.upload_requests(name, folder, pinned)
         with server_errors():
-            return (await self._adapters.UploadAdapter(requests, timeout=self._timeout)).adapter
+            return (await self._adapters.UploadAdapter(requests, **self._options)).adapter
 
     async def pin_adapter(self, name: str, *, pinned: bool = True) -> pb.Adapter:
         request = pb.UpdateAdapterRequest(name=name, pinned=pinned)
         with server_errors():
-            return (await self._adapters.UpdateAdapter(request, timeout=self._timeout)).adapter
+            return (await self._adapters.UpdateAdapter(request, **self._options)).adapter
 
     async def unload_adapter(self, name: str) -> None:
         with server_errors():
-            await self._adapters.UnloadAdapter(pb.UnloadAdapterRequest(name=name), timeout=self._timeout)
+            await self._adapters.UnloadAdapter(pb.UnloadAdapterRequest(name=name), **self._options)

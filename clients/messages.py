@@ -1,6 +1,7 @@
 """What both clients share: building requests, and reporting failures."""
 
 import copy
+import json
 import os
 import struct
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,7 +14,6 @@ import grpc
 from lorakeet.adapter_files import ALL_FILES
 from lorakeet.protos import inference_pb2 as pb
 
-DEFAULT_SERVER = "127.0.0.1:50051"
 UPLOAD_CHUNK = 1 << 20
 
 Image = bytes | str | os.PathLike[str]
@@ -47,6 +47,9 @@ class GenerateOptions(TypedDict, total=False):
     keep_special_tokens: bool | None
     logprobs: int | None
     prompt_logprobs: bool | None
+    json_schema: str | Mapping[str, Any] | None
+    regex: str | None
+    choices: Sequence[str] | None
     tenant: str | None
     request_id: str | None
 
@@ -69,12 +72,6 @@ def server_errors() -> Iterator[None]:
         yield
     except grpc.RpcError as error:
         raise ServerError(error.code(), error.details() or "") from None
-
-
-def channel_options(server: str) -> list[tuple[str, int]]:
-    options = [("grpc.max_receive_message_length", -1), ("grpc.max_send_message_length", -1)]
-    is_local = server.startswith(("127.", "localhost:", "[::1]:", "unix:"))
-    return [*options, ("grpc.enable_http_proxy", 0)] if is_local else options
 
 
 def as_chat(messages: str | Messages) -> Messages:
@@ -152,6 +149,14 @@ def generate_request(prompt: Prompt, options: GenerateOptions) -> pb.GenerateReq
     fields: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
     if isinstance(fields.get("stop"), str):
         fields["stop"] = [fields["stop"]]
+    if len(constraints := fields.keys() & {"json_schema", "regex", "choices"}) > 1:
+        raise ValueError(f"a request takes one constraint, not {' and '.join(sorted(constraints))}")
+    if isinstance(fields.get("json_schema"), Mapping):
+        fields["json_schema"] = json.dumps(fields["json_schema"])
+    if "choices" in fields:
+        fields["choices"] = pb.Choices(
+            options=[fields["choices"]] if isinstance(fields["choices"], str) else fields["choices"]
+        )
     fields["blend"] = _weighted(fields.get("blend"))
     for group, kind in (("sampling", pb.Sampling), ("stopping", pb.Stopping)):
         fields[group] = {name: fields.pop(name) for name in kind.DESCRIPTOR.fields_by_name if name in fields}

@@ -7,18 +7,23 @@ from typing import Self, Unpack
 import grpc
 
 from lorakeet.clients import messages
+from lorakeet.clients.connection import DEFAULT_SERVER, Connection, ConnectionOptions
 from lorakeet.clients.messages import GenerateOptions, Image, Messages, Pooling, Prompt, server_errors
 from lorakeet.protos import inference_pb2 as pb
 from lorakeet.protos.inference_pb2_grpc import AdapterServiceStub, InferenceServiceStub
 
 
 class Client:
-    """Threads may share one. A failed call raises ServerError. `timeout` is each call's deadline, in seconds."""
+    """Threads may share one. A failed call raises ServerError."""
 
-    def __init__(self, server: str = messages.DEFAULT_SERVER, *, timeout: float | None = None) -> None:
-        self._channel = grpc.insecure_channel(server, messages.channel_options(server))
+    def __init__(self, server: str = DEFAULT_SERVER, **options: Unpack[ConnectionOptions]) -> None:
+        connection = Connection(server, options)
+        if connection.credentials:
+            self._channel = grpc.secure_channel(server, connection.credentials, connection.channel_options)
+        else:
+            self._channel = grpc.insecure_channel(server, connection.channel_options)
         self._inference, self._adapters = InferenceServiceStub(self._channel), AdapterServiceStub(self._channel)
-        self._timeout = timeout
+        self._options = connection.call_options
 
     def __enter__(self) -> Self:
         return self
@@ -31,7 +36,7 @@ class Client:
 
     def generate(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> Generator[pb.GenerateResponse]:
         """Streams the answer. Leaving the loop cancels the request."""
-        call = self._inference.Generate(messages.generate_request(prompt, options), timeout=self._timeout)
+        call = self._inference.Generate(messages.generate_request(prompt, options), **self._options)
         try:
             with server_errors():
                 yield from call
@@ -53,28 +58,28 @@ class Client:
     ) -> list[list[float]]:
         request = messages.embed_request(inputs, adapter, blend, pooling, normalize)
         with server_errors():
-            return messages.vectors(self._inference.Embed(request, timeout=self._timeout))
+            return messages.vectors(self._inference.Embed(request, **self._options))
 
     def tokenize(self, prompt: Prompt, *, adapter: str = "", images: Sequence[Image] = ()) -> list[int]:
         request = pb.TokenizeRequest(prompt=messages.prompt_message(prompt, images), adapter=adapter)
         with server_errors():
-            return list(self._inference.Tokenize(request, timeout=self._timeout).token_ids)
+            return list(self._inference.Tokenize(request, **self._options).token_ids)
 
     def detokenize(self, token_ids: Sequence[int], *, adapter: str = "") -> str:
         request = pb.DetokenizeRequest(token_ids=token_ids, adapter=adapter)
         with server_errors():
-            return self._inference.Detokenize(request, timeout=self._timeout).text
+            return self._inference.Detokenize(request, **self._options).text
 
     def server_info(self) -> pb.GetServerInfoResponse:
         with server_errors():
-            return self._inference.GetServerInfo(pb.GetServerInfoRequest(), timeout=self._timeout)
+            return self._inference.GetServerInfo(pb.GetServerInfoRequest(), **self._options)
 
     def list_adapters(self) -> list[pb.Adapter]:
         adapters: list[pb.Adapter] = []
         request = pb.ListAdaptersRequest()
         with server_errors():
             while True:
-                page = self._adapters.ListAdapters(request, timeout=self._timeout)
+                page = self._adapters.ListAdapters(request, **self._options)
                 adapters += page.adapters
                 if not page.next_page_token:
                     return adapters
@@ -84,18 +89,18 @@ class Client:
         """`source` is a folder on the server, under its --adapter-dir."""
         request = pb.LoadAdapterRequest(name=name, source=source, pinned=pinned)
         with server_errors():
-            return self._adapters.LoadAdapter(request, timeout=self._timeout).adapter
+            return self._adapters.LoadAdapter(request, **self._options).adapter
 
     def upload_adapter(self, name: str, folder: str | os.PathLike[str], *, pinned: bool = False) -> pb.Adapter:
         requests = messages.upload_requests(name, folder, pinned)
         with server_errors():
-            return self._adapters.UploadAdapter(requests, timeout=self._timeout).adapter
+            return self._adapters.UploadAdapter(requests, **self._options).adapter
 
     def pin_adapter(self, name: str, *, pinned: bool = True) -> pb.Adapter:
         request = pb.UpdateAdapterRequest(name=name, pinned=pinned)
         with server_errors():
-            return self._adapters.UpdateAdapter(request, timeout=self._timeout).adapter
+            return self._adapters.UpdateAdapter(request, **self._options).adapter
 
     def unload_adapter(self, name: str) -> None:
         with server_errors():
-            self._adapters.UnloadAdapter(pb.UnloadAdapterRequest(name=name), timeout=self._timeout)
+            self._adapters.UnloadAdapter(pb.UnloadAdapterRequest(name=name), **self._options)

@@ -1,26 +1,21 @@
-"""The executor that `lorakeet serve` starts. It takes its config and log level, and exits when its input closes."""
+"""An executor that `lorakeet serve` starts. Its arguments are its config, its log level, its index and their count."""
 
+import ctypes
 import json
-import os
+import signal
 import sys
-import threading
 
 from lorakeet.config import ExecutorConfig
-from lorakeet.errors import StartupError
+from lorakeet.executor.life import Life
 from lorakeet.logs import set_up_logging
 
-
-def _exit_with_parent() -> None:
-    os.read(0, 1)
-    os._exit(0)
-
+PR_SET_PDEATHSIG = 1
 
 if __name__ == "__main__":
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
-    set_up_logging("executor", int(sys.argv[2]))
-    from lorakeet.executor.process import run_executor
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)  # It reaches even a process that is stopped.
+    config, (level, index, count) = ExecutorConfig(**json.loads(sys.argv[1])), map(int, sys.argv[2:])
+    life = Life(supervised=True, grace_period=config.grace_period)
+    set_up_logging(f"executor {index}" if count > 1 else "executor", level)
+    from lorakeet.executor.process import Launch, run_executor
 
-    try:
-        run_executor(ExecutorConfig(**json.loads(sys.argv[1])))
-    except StartupError:
-        sys.exit(1)  # The scheduler has the cause, and prints it.
+    run_executor(config, life, Launch("serve", index, count, index, count))

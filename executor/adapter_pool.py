@@ -1,4 +1,4 @@
-"""Copies adapters from shared memory into the pages that the scheduler chose."""
+"""Copies adapters into the pages that the scheduler chose."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from torch import Tensor
 from lorakeet.kernels.interface import Kernels
 from lorakeet.kernels.pool import LINE, Field, PagedPool
 from lorakeet.plan import Capacity, Install
-from lorakeet.shared_memory import SharedMemoryReader
+from lorakeet.shared_memory import Memory
 from lorakeet.spec import EMBEDDING, HEAD, ModelSpec
 
 
@@ -19,7 +19,7 @@ class Resident:
     """What the host needs to know of an adapter without asking the device."""
 
     rank: int
-    vocab_size: int
+    added_tokens: int
     directory: Tensor
     embedding: list[int]  # its entry in that
     head: list[int]
@@ -47,34 +47,34 @@ class AdapterPool:
         """At least 1 if any slot is an adapter's."""
         return max((max(1, self._residents[slot].rank) for slot in slots if slot), default=0)
 
-    def install(self, install: Install, memory: SharedMemoryReader) -> None:
+    def install(self, install: Install, memory: Memory) -> None:
         """The slot's whole directory is rewritten, so nothing of its last adapter can be reached."""
-        image, pinned = install.image, self._copy_stream is not None
+        image, pinned = install.images[0], self._copy_stream is not None
         self._copy_weights(install, memory)
         pages = torch.tensor(install.pages, dtype=torch.int32, pin_memory=pinned)
         self.pool.page_table[install.slot, : len(pages)].copy_(pages, non_blocking=True)
         handles = image.embedding_rows, image.head_rows
         rows = [memory.read(handle, pinned).to(self._device, non_blocking=True) for handle in handles]
-        self._describe(install.slot, memory.read(image.directory, pinned), image.vocab_size, rows)
+        self._describe(install.slot, memory.read(image.directory, pinned), image.added_tokens, rows)
 
     def install_dummy(self, slot: int, rank: int) -> None:
         """An adapter that changes nothing, but makes a step take the shape that `rank` gives it."""
         nothing, directory = torch.empty(0, dtype=torch.int64), torch.zeros(self.pool.directory.shape[1:])
-        self._residents[slot] = Resident(rank, self._spec.vocab_size, directory, [], [], nothing, nothing)
+        self._residents[slot] = Resident(rank, 0, directory, [], [], nothing, nothing)
 
-    def _describe(self, slot: int, directory: Tensor, vocab_size: int, rows: list[Tensor]) -> None:
+    def _describe(self, slot: int, directory: Tensor, added_tokens: int, rows: list[Tensor]) -> None:
         self.pool.directory[slot].copy_(directory, non_blocking=True)
         embedding, head = (directory[self._spec.modules[name].part].tolist() for name in (EMBEDDING, HEAD))
         self._residents[slot] = Resident(
-            int(directory[:, Field.RANK].max()), vocab_size, directory, embedding, head, *rows
+            int(directory[:, Field.RANK].max()), added_tokens, directory, embedding, head, *rows
         )
 
-    def _copy_weights(self, install: Install, memory: SharedMemoryReader) -> None:
-        handle, lines = install.image.weights, self.pool.storage.view(-1, LINE)
+    def _copy_weights(self, install: Install, memory: Memory) -> None:
+        handle, lines = install.images[0].weights, self.pool.storage.view(-1, LINE)
         runs = _line_runs(install.pages, self.pool.page_lines, handle.shape[0])
         if self._copy_stream is None:
             for source, target, count in runs:
-                memory.read_into(lines[target : target + count], handle.offset + source * lines[0].nbytes)
+                memory.read_into(lines[target : target + count], handle, source * lines[0].nbytes)
             return
         # No plan in flight uses these pages, so the copy may overlap the step that is still running.
         weights = memory.read(handle, pinned=True)
@@ -86,6 +86,6 @@ class AdapterPool:
 
 def _line_runs(pages: Sequence[int], page_lines: int, total: int) -> Iterator[tuple[int, int, int]]:
     """For each run of neighbouring pages: its first line in the adapter, its first in the pool, and its length."""
-    for _, group in groupby(enumerate(pages), lambda pair: pair[1] - pair[0]):
+    for _, group in groupby(enumerate(pages[: -(-total // page_lines)]), lambda pair: pair[1] - pair[0]):
         (index, page), *rest = group
         yield index * page_lines, page * page_lines, min((1 + len(rest)) * page_lines, total - index * page_lines)

@@ -13,7 +13,6 @@ from lorakeet.executor.runner import Runner
 from lorakeet.kernels.interface import Kernels
 from lorakeet.kernels.step import PAGE_TOKENS
 from lorakeet.plan import Admission, Capacity, Chunk, Plan, Sampling
-from lorakeet.shared_memory import SharedMemoryReader
 from lorakeet.sizes import available_host_memory, exact_size, format_size
 
 log = logging.getLogger(__name__)
@@ -29,6 +28,7 @@ ADAPTER_SHARE = {"cpu": 0.15, "cuda": 0.2}
 IMAGE_SHARE = 0.02
 GPU_RESERVE = 0.05  # of all its memory, for graphs and fragmentation
 WARM_RANK = 16
+UNSET = 1 << 62
 
 
 @dataclass(frozen=True)
@@ -42,17 +42,24 @@ class Wishes:
     image_memory: int = 0
     quantize: bool = False
     fp8_cache: bool = False
+    draft_tokens: int = 0
+    draft_model: str = ""
+    neighbours: int = 1  # executors on this host, this one included
 
 
-def start_runner(model: Model, kernels: Kernels, wishes: Wishes, memory: SharedMemoryReader) -> Runner:
-    device = kernels.device.type
+def start_runner(model: Model, kernels: Kernels, wishes: Wishes) -> Runner:
+    device, parallel = kernels.device.type, model.parallel
     spec, page_bytes = model.spec, sum(math.prod(state.shape) * state.dtype.itemsize for state in model.states)
     tokens, context = wishes.max_batch_tokens or BATCH_TOKENS[device], wishes.max_context or spec.max_positions
     least = Capacity(min(MAX_ROWS, tokens), context, tokens, 1, PAGE_TOKENS, 1, 1, MIN_ADAPTER_PAGE)
-    least = replace(least, recurrent=bool(spec.conv_layers), bidirectional=not spec.causal)
+    least = replace(least, recurrent=bool(spec.conv_layers), bidirectional=not spec.causal, stages=parallel.stages)
     if spec.vision:  # A token costs the tower about what it costs the language model.
         least = replace(least, feature_pages=1, image_tokens=max(spec.vision.tiling.usual_tokens, tokens // 2))
-    free = _free_gpu_memory(Runner(model, kernels, least, memory)) if device == "cuda" else available_host_memory()
+    free = _free_gpu_memory(Runner(model, kernels, least)) if device == "cuda" else available_host_memory()
+    # The scheduler hands out one set of pages for all ranks, so they all size their caches for the tightest.
+    free, page_bytes = parallel.least(free), -parallel.least(-page_bytes)
+    kv, pool = (parallel.least(size or UNSET) % UNSET for size in (wishes.kv_memory, wishes.adapter_memory))
+    wishes = replace(wishes, kv_memory=kv, adapter_memory=pool, neighbours=-parallel.least(-wishes.neighbours))
     if spec.vision:
         token_bytes = spec.hidden_size * kernels.activation_dtype.itemsize
         pages = _feature_pages(spec.vision.tiling.most_tokens, token_bytes, wishes.image_memory, free)
@@ -68,7 +75,7 @@ def start_runner(model: Model, kernels: Kernels, wishes: Wishes, memory: SharedM
     )
     if capacity.max_context < context:
         log.warning("The KV cache limits the context to %d of the model's %d tokens.", capacity.max_context, context)
-    runner = Runner(model, kernels, capacity, memory)
+    runner = Runner(model, kernels, capacity)
     _warm_up(runner)
     return runner
 
@@ -102,9 +109,10 @@ def _feature_pages(largest_tile: int, token_bytes: int, wished: int, free: int) 
 def _fit(least: Capacity, wishes: Wishes, page_bytes: int, free: int, device: str) -> Capacity:
     if (wished := wishes.kv_memory + wishes.adapter_memory) > free:
         raise StartupError(f"--kv-memory and --adapter-memory ask for {exact_size(wished)}; {exact_size(free)} is free")
-    adapter_memory = wishes.adapter_memory or int(min(ADAPTER_SHARE[device] * free, (free - wishes.kv_memory) / 2))
+    share = free / wishes.neighbours if device == "cpu" else free
+    adapter_memory = wishes.adapter_memory or int(min(ADAPTER_SHARE[device] * share, (free - wishes.kv_memory) / 2))
     usable = least.rows * -(-least.max_context // PAGE_TOKENS) * page_bytes
-    kv_memory = wishes.kv_memory or int(min(KV_SHARE[device] * free, free - adapter_memory, usable))
+    kv_memory = wishes.kv_memory or int(min(KV_SHARE[device] * share, free - adapter_memory, usable))
     kv_pages = kv_memory // page_bytes
     if kv_pages * PAGE_TOKENS < (needed := wishes.max_context or 1):
         raise StartupError(

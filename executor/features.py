@@ -6,25 +6,32 @@ import numpy as np
 from torch import Tensor
 
 from lorakeet.executor.adapter_pool import AdapterPool
-from lorakeet.executor.models.vision import ImageEncoder, Picture
+from lorakeet.executor.models.model import Model
+from lorakeet.executor.models.vision import Picture
 from lorakeet.kernels.interface import Kernels
 from lorakeet.kernels.step import PAGE_TOKENS, upload
 from lorakeet.plan import Encoding, Placement
-from lorakeet.shared_memory import SharedMemoryReader
+from lorakeet.shared_memory import Memory
 
 
 class Features:
-    def __init__(self, encoder: ImageEncoder, kernels: Kernels, pages: int, width: int) -> None:
-        self._encoder, self._device = encoder, kernels.device
-        self._rows = kernels.allocate((pages * PAGE_TOKENS, width), kernels.activation_dtype)
+    def __init__(self, model: Model, kernels: Kernels, pages: int) -> None:
+        assert model.encoder
+        self._encoder, self._parallel, self._device = model.encoder, model.parallel, kernels.device
+        self._rows = kernels.allocate((pages * PAGE_TOKENS, model.spec.hidden_size), kernels.activation_dtype)
 
-    def encode(self, encodings: Sequence[Encoding], adapters: AdapterPool, memory: SharedMemoryReader) -> None:
-        pinned = self._device.type == "cuda"
-        pictures = [
-            Picture(e.slot, memory.read(e.pixels, pinned).to(self._device, non_blocking=True)) for e in encodings
-        ]
+    def encode(self, encodings: Sequence[Encoding], adapters: AdapterPool, memory: Memory) -> None:
+        """A stage's ranks each have the whole tower, and share the tiles out."""
+        share, pinned = self._parallel.shard.part_of(len(encodings)), self._device.type == "cuda"
         places = [place for encoding in encodings for place in _places(encoding.pages, 0, encoding.count)]
-        self._rows[upload(places, np.int64, self._device)] = self._encoder(pictures, adapters)
+        features = self._rows.new_zeros(len(places), self._rows.shape[1])
+        if mine := encodings[share]:
+            pictures = [
+                Picture(e.slot, memory.read(e.pixels, pinned).to(self._device, non_blocking=True)) for e in mine
+            ]
+            encoded, first = self._encoder(pictures, adapters), sum(e.count for e in encodings[: share.start])
+            features[first : first + len(encoded)] = encoded
+        self._rows[upload(places, np.int64, self._device)] = self._parallel.all_reduce(features)
 
     def read(self, placement: Placement) -> Tensor:
         places = _places(placement.pages, placement.offset, placement.count)

@@ -24,7 +24,7 @@ class Linear:
         self._kernels, self._parallel = weights.kernels, weights.parallel
         self._products = weights.linear(name)
         self._is_partial = weights.spec.parts_of(name)[0].kind is Kind.ROW
-        self._kernels.records &= len(self._products) == 1
+        self._kernels.records &= len(self._products) == 1 and self._parallel.shard.size == 1
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
         outputs = [self._kernels.linear(x, weight, slices, step.segments) for weight, slices in self._products]
@@ -45,8 +45,8 @@ class Norm:
 
 class Attention:
     def __init__(self, weights: Weights, name: str, window: int, out: str = "o_proj", head_norms: bool = False) -> None:
-        spec, ranks, self._kernels = weights.spec, weights.parallel.size, weights.kernels
-        heads, kv_heads, dim = spec.heads // ranks, spec.kv_heads // ranks, spec.head_dim
+        spec, ranks, self._kernels = weights.spec, weights.parallel.shard.size, weights.kernels
+        heads, kv_heads, dim = spec.heads // ranks, max(1, spec.kv_heads // ranks), spec.head_dim
         # A causal window counts the token itself. A bidirectional one reaches that far each way.
         reach = (window - spec.causal) if window else UNLIMITED
         self._heads = Heads(heads, dim, reach, 0 if spec.causal else reach, weights.kv_scales(name))
@@ -66,8 +66,8 @@ class ShortConv:
     def __init__(self, weights: Weights, name: str) -> None:
         self._kernels, self._taps = weights.kernels, weights.taps(f"{name}.conv")
         self._in, self._out = Linear(weights, f"{name}.in_proj"), Linear(weights, f"{name}.out_proj")
-        taps, width = self._taps.weight.shape
-        self.state = PagedState((max(1, taps - 1), width), self._kernels.activation_dtype)
+        taps, width = self._taps.weight.shape  # A rejected draft must not have overwritten what came before it.
+        self.state = PagedState((max(1, taps - 1 + weights.draft_tokens), width), self._kernels.activation_dtype)
 
     def __call__(self, x: Tensor, state: Tensor, step: Step) -> Tensor:
         return self._out(self._kernels.short_conv(self._in(x, step), state, self._taps, step), step)

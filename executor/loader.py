@@ -1,4 +1,4 @@
-"""From a spec and the operator's choices to a runner that is ready."""
+"""From a shard of a model and the operator's choices to a runner that is ready."""
 
 import logging
 import math
@@ -17,24 +17,27 @@ from lorakeet.kernels.cpu.backend import NativeKernels
 from lorakeet.kernels.interface import Kernels
 from lorakeet.loading.checkpoint import torch_dtype
 from lorakeet.loading.source import weight_files
-from lorakeet.shared_memory import SharedMemoryReader
+from lorakeet.sharding import Shard
 from lorakeet.sizes import available_host_memory, format_size
-from lorakeet.spec import HEAD, ModelSpec
+from lorakeet.spec import HEAD, Module
 
 log = logging.getLogger(__name__)
 
 
-def load_runner(spec: ModelSpec, kernels_choice: str, device: str, dtype: str, wishes: Wishes, memory: str) -> Runner:
+def load_runner(parallel: Parallel, kernels_choice: str, device: str, dtype: str, wishes: Wishes) -> Runner:
+    shard, spec = parallel.shard, parallel.shard.spec
     if wishes.max_context and not 2 <= wishes.max_context <= spec.max_positions:
         raise StartupError(f"--max-context {wishes.max_context} must be from 2 to the model's {spec.max_positions}")
-    kernels = open_kernels(kernels_choice, device, torch_dtype(dtype))
+    kernels = open_kernels(kernels_choice, device, torch_dtype(dtype), wishes.neighbours)
     kernels.records = spec.generates
-    _check_room(spec, kernels, wishes)
-    log.info("Loading the model as %s on %s.", "int8" if wishes.quantize else dtype, device)
-    modules = len(spec.modules) - (spec.tied or not spec.generates)
-    with tqdm(total=modules, desc="Loading weights", leave=False, disable=None, delay=2) as bar:
+    modules = [module for name, module in spec.modules.items() if shard.holds(name)]
+    modules = [m for m in modules if m.name != HEAD or (spec.generates and not (spec.tied and shard.is_first))]
+    _check_room(shard, modules, kernels, wishes)
+    share = f" Layers {shard.layers.start} to {shard.layers.stop - 1}, part {shard.rank + 1} of {shard.size}."
+    log.info("Loading the model as %s on %s.%s", dtype, device, share * (parallel.stages * shard.size > 1))
+    with tqdm(total=len(modules), desc="Loading weights", leave=False, disable=None, delay=2) as bar:
         options = {"quantize": wishes.quantize, "fp8_cache": wishes.fp8_cache}
-        weights = Weights(spec, kernels, Parallel(range(spec.layers)), on_module=bar.update, **options)
+        weights = Weights(kernels, parallel, draft_tokens=wishes.draft_tokens, on_module=bar.update, **options)
         model = Model(weights)
     if weights.checkpoint.has_kv_scales != wishes.fp8_cache:
         missing = "has no KV scales, so the FP8 cache uses 1"
@@ -43,19 +46,20 @@ def load_runner(spec: ModelSpec, kernels_choice: str, device: str, dtype: str, w
         )
     if isinstance(kernels, NativeKernels):
         torch.set_num_threads(1)  # A second pool would spin on the kernels' cores.
-    return start_runner(model, kernels, wishes, SharedMemoryReader(memory))
+    return start_runner(model, kernels, wishes)
 
 
-def _check_room(spec: ModelSpec, kernels: Kernels, wishes: Wishes) -> None:
+def _check_room(shard: Shard, modules: list[Module], kernels: Kernels, wishes: Wishes) -> None:
     """By the least that the weights can take, so that a hopeless load ends in a message and not in a kill."""
-    modules = [module for name, module in spec.modules.items() if name != HEAD or (spec.generates and not spec.tied)]
-    width = 1 if wishes.quantize else min(kernels.dtype.itemsize, torch_dtype(spec.dtype).itemsize)
-    needed = width * sum(math.prod(module.weight_shape) for module in modules)
+    spec = shard.spec
+    width: float = 1 if wishes.quantize else min(kernels.dtype.itemsize, torch_dtype(spec.dtype).itemsize)
     if spec.quantization or spec.source.format == "gguf":
-        needed = min(needed, sum(file.stat().st_size for file in weight_files(spec.source) if file.exists()))
+        stored = sum(file.stat().st_size for file in weight_files(spec.source) if file.exists())
+        width = min(width, stored / sum(math.prod(module.weight_shape) for module in spec.modules.values()))
+    needed = int(width * sum(math.prod(module.weight_shape) for module in modules) / shard.size)
     free = torch.cuda.mem_get_info()[0] if kernels.device.type == "cuda" else available_host_memory()
     if needed > free:
         raise StartupError(
             f"the model is too large for memory: its weights need {format_size(needed)}, and {format_size(free)} is "
-            "free; use --quantize int8, a quantized checkpoint, or more GPUs"
+            "free; use --quantize int8, a quantized checkpoint, or --tensor-parallel over more GPUs"
         )

@@ -1,15 +1,13 @@
 """The running requests, one to a row. Their tokens stay on the device, where the sampler appends to them."""
 
-from collections.abc import Sequence
-
 import numpy as np
 import torch
 from torch import Tensor
 
 from lorakeet.kernels.interface import Kernels
 from lorakeet.kernels.step import staged, upload
-from lorakeet.plan import Admission, Capacity
-from lorakeet.shared_memory import SharedMemoryReader
+from lorakeet.plan import Admission, Capacity, Plan
+from lorakeet.shared_memory import Memory
 
 
 class Rows:
@@ -25,20 +23,22 @@ class Rows:
     def __getitem__(self, row: int) -> Admission:
         return self._admissions[row]
 
-    def admit(self, admission: Admission, memory: SharedMemoryReader) -> None:
+    def admit(self, admission: Admission, memory: Memory | None) -> None:
+        """Only the first stage has a use for `memory`."""
         self._admissions[admission.row] = admission
         self.prompt_lengths[admission.row].fill_(admission.prompt_length)
         self.sums.pop(admission.row, None)
         self.embeddings.pop(admission.row, None)
-        if admission.embeddings:
+        if admission.embeddings and memory:
             self.embeddings[admission.row] = memory.read(admission.embeddings, pinned=self.tokens.is_cuda)
         tokens = staged(np.array(admission.tokens, np.int32), self.tokens.device)
         self.tokens[admission.row, : len(tokens)].copy_(tokens, non_blocking=True)
 
-    def write_pages(self, writes: Sequence[tuple[int, int, int]]) -> None:
-        if writes:
-            rows, indices, pages = upload(writes, np.int32, self.page_table.device).T
-            self.page_table[rows, indices] = pages
+    def write(self, plan: Plan) -> None:
+        for table, writes in ((self.page_table, plan.page_writes), (self.tokens, plan.token_writes)):
+            if writes:
+                rows, indices, values = upload(writes, np.int32, table.device).T
+                table[rows, indices] = values
 
     def append(self, rows: Tensor, positions: Tensor, tokens: Tensor) -> None:
         # A row that failed to sample may be in the next plan already, and must still index the vocabulary.

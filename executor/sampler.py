@@ -1,7 +1,7 @@
 """From logits to tokens and log-probabilities, without waiting for the device."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -36,14 +36,18 @@ class Scores:
         return list(map(Score, self.chosen.tolist(), self.top_ids.tolist(), self.top_logprobs.tolist()))
 
 
-def sample(kernels: Kernels, logits: Tensor, rows: Rows, targets: Sequence[tuple[int, int]]) -> Tensor:
-    """Draws the token of each (row, position). Penalties overwrite `logits`."""
+def sample(
+    kernels: Kernels, logits: Tensor, rows: Rows, targets: Sequence[tuple[int, int]], masks: Mapping[int, bytes]
+) -> Tensor:
+    """Draws the token of each (row, position). Masks and penalties overwrite `logits`."""
     floats, integers = [], []
     for index, (row, position) in enumerate(targets):
         admission = rows[row]
         sampling = admission.sampling
         if _adjusts_logits(sampling):
             _adjust(logits[index], admission, rows.tokens[row, :position])
+        if row in masks:
+            _mask(logits[index], masks[row])
         inverse = sampling.temperature and min(max(1 / sampling.temperature, 1 / EXTREME), EXTREME)
         floats.append((inverse, sampling.top_p, math.log(sampling.min_p) if sampling.min_p else -math.inf))
         key = _draw_key(sampling.seed, position) if inverse else 0
@@ -63,6 +67,14 @@ def _splitmix(state: int) -> int:
     state = (state ^ state >> 30) * 0xBF58476D1CE4E5B9 & MASK64
     state = (state ^ state >> 27) * 0x94D049BB133111EB & MASK64
     return state ^ state >> 31
+
+
+def _mask(logits: Tensor, bits: bytes) -> None:
+    """A constraint outranks `min_tokens` and bans: if they leave nothing, any token that it allows will do."""
+    unpacked = np.unpackbits(np.frombuffer(bits, np.uint8), count=len(logits), bitorder="little")
+    allowed = upload(unpacked.view(np.bool_), np.bool_, logits.device)
+    masked = logits.where(allowed, -math.inf)
+    logits.copy_(masked.where(masked.max() != -math.inf, allowed.log()))
 
 
 def _adjusts_logits(sampling: Sampling) -> bool:

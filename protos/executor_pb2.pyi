@@ -13,14 +13,32 @@ import typing
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
 @typing.final
+class GetSettingsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___GetSettingsRequest = GetSettingsRequest
+
+@typing.final
 class AttachRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    JOIN_FIELD_NUMBER: builtins.int
     CAPACITY_FIELD_NUMBER: builtins.int
     RESULT_FIELD_NUMBER: builtins.int
     FAILURE_FIELD_NUMBER: builtins.int
+    HEARTBEAT_FIELD_NUMBER: builtins.int
+    LEAVE_FIELD_NUMBER: builtins.int
     failure: builtins.str
     """Why the executor could not start."""
+    heartbeat: builtins.bool
+    leave: builtins.bool
+    """Asks to finish its replica's requests and go."""
+    @property
+    def join(self) -> global___Join: ...
     @property
     def capacity(self) -> global___Capacity: ...
     @property
@@ -28,13 +46,16 @@ class AttachRequest(google.protobuf.message.Message):
     def __init__(
         self,
         *,
+        join: global___Join | None = ...,
         capacity: global___Capacity | None = ...,
         result: global___Result | None = ...,
         failure: builtins.str = ...,
+        heartbeat: builtins.bool = ...,
+        leave: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["capacity", b"capacity", "failure", b"failure", "message", b"message", "result", b"result"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["capacity", b"capacity", "failure", b"failure", "message", b"message", "result", b"result"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["message", b"message"]) -> typing.Literal["capacity", "result", "failure"] | None: ...
+    def HasField(self, field_name: typing.Literal["capacity", b"capacity", "failure", b"failure", "heartbeat", b"heartbeat", "join", b"join", "leave", b"leave", "message", b"message", "result", b"result"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["capacity", b"capacity", "failure", b"failure", "heartbeat", b"heartbeat", "join", b"join", "leave", b"leave", "message", b"message", "result", b"result"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["message", b"message"]) -> typing.Literal["join", "capacity", "result", "failure", "heartbeat", "leave"] | None: ...
 
 global___AttachRequest = AttachRequest
 
@@ -42,21 +63,31 @@ global___AttachRequest = AttachRequest
 class AttachResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    SETTINGS_FIELD_NUMBER: builtins.int
+    ASSIGNMENT_FIELD_NUMBER: builtins.int
     PLAN_FIELD_NUMBER: builtins.int
+    PIECE_FIELD_NUMBER: builtins.int
+    SERVING_FIELD_NUMBER: builtins.int
+    serving: builtins.bool
+    """Requests can now reach it."""
     @property
-    def settings(self) -> global___Settings: ...
+    def assignment(self) -> global___Assignment: ...
     @property
     def plan(self) -> global___Plan: ...
+    @property
+    def piece(self) -> global___Piece:
+        """For an executor without shared memory: part of a tensor that the next plan reads."""
+
     def __init__(
         self,
         *,
-        settings: global___Settings | None = ...,
+        assignment: global___Assignment | None = ...,
         plan: global___Plan | None = ...,
+        piece: global___Piece | None = ...,
+        serving: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["message", b"message", "plan", b"plan", "settings", b"settings"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["message", b"message", "plan", b"plan", "settings", b"settings"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["message", b"message"]) -> typing.Literal["settings", "plan"] | None: ...
+    def HasField(self, field_name: typing.Literal["assignment", b"assignment", "message", b"message", "piece", b"piece", "plan", b"plan", "serving", b"serving"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["assignment", b"assignment", "message", b"message", "piece", b"piece", "plan", b"plan", "serving", b"serving"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["message", b"message"]) -> typing.Literal["assignment", "plan", "piece", "serving"] | None: ...
 
 global___AttachResponse = AttachResponse
 
@@ -66,59 +97,169 @@ class Settings(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    PROTOCOL_VERSION_FIELD_NUMBER: builtins.int
+    RUN_FIELD_NUMBER: builtins.int
+    SHARED_MEMORY_FIELD_NUMBER: builtins.int
     MODEL_FIELD_NUMBER: builtins.int
+    MODEL_PATH_FIELD_NUMBER: builtins.int
+    LOAD_FORMAT_FIELD_NUMBER: builtins.int
     DTYPE_FIELD_NUMBER: builtins.int
+    QUANTIZE_FIELD_NUMBER: builtins.int
+    FP8_CACHE_FIELD_NUMBER: builtins.int
     MAX_CONTEXT_FIELD_NUMBER: builtins.int
     MAX_BATCH_TOKENS_FIELD_NUMBER: builtins.int
     KV_MEMORY_FIELD_NUMBER: builtins.int
     ADAPTER_MEMORY_FIELD_NUMBER: builtins.int
-    SHARED_MEMORY_FIELD_NUMBER: builtins.int
-    LOAD_FORMAT_FIELD_NUMBER: builtins.int
-    QUANTIZE_FIELD_NUMBER: builtins.int
-    FP8_CACHE_FIELD_NUMBER: builtins.int
     IMAGE_MEMORY_FIELD_NUMBER: builtins.int
-    protocol_version: builtins.int
+    TENSOR_PARALLEL_FIELD_NUMBER: builtins.int
+    STAGE_LAYERS_FIELD_NUMBER: builtins.int
+    DRAFT_TOKENS_FIELD_NUMBER: builtins.int
+    DRAFT_MODEL_FIELD_NUMBER: builtins.int
+    run: builtins.str
+    """Differs for each start of a scheduler, and names its shared memory."""
+    shared_memory: builtins.str
     model: builtins.str
+    """As the operator gave it, and where the scheduler found it."""
+    model_path: builtins.str
+    load_format: builtins.str
     dtype: builtins.str
+    quantize: builtins.bool
+    fp8_cache: builtins.bool
     max_context: builtins.int
     max_batch_tokens: builtins.int
     kv_memory: builtins.int
     adapter_memory: builtins.int
-    shared_memory: builtins.str
-    """Where to open the scheduler's shared memory."""
-    load_format: builtins.str
-    quantize: builtins.bool
-    fp8_cache: builtins.bool
     image_memory: builtins.int
+    tensor_parallel: builtins.int
+    draft_tokens: builtins.int
+    """The most tokens that a chunk may guess ahead, and the draft model if there is one."""
+    draft_model: builtins.str
+    @property
+    def stage_layers(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     def __init__(
         self,
         *,
-        protocol_version: builtins.int = ...,
+        run: builtins.str = ...,
+        shared_memory: builtins.str = ...,
         model: builtins.str = ...,
+        model_path: builtins.str = ...,
+        load_format: builtins.str = ...,
         dtype: builtins.str = ...,
+        quantize: builtins.bool = ...,
+        fp8_cache: builtins.bool = ...,
         max_context: builtins.int = ...,
         max_batch_tokens: builtins.int = ...,
         kv_memory: builtins.int = ...,
         adapter_memory: builtins.int = ...,
-        shared_memory: builtins.str = ...,
-        load_format: builtins.str = ...,
-        quantize: builtins.bool = ...,
-        fp8_cache: builtins.bool = ...,
         image_memory: builtins.int = ...,
+        tensor_parallel: builtins.int = ...,
+        stage_layers: collections.abc.Iterable[builtins.int] | None = ...,
+        draft_tokens: builtins.int = ...,
+        draft_model: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["adapter_memory", b"adapter_memory", "dtype", b"dtype", "fp8_cache", b"fp8_cache", "image_memory", b"image_memory", "kv_memory", b"kv_memory", "load_format", b"load_format", "max_batch_tokens", b"max_batch_tokens", "max_context", b"max_context", "model", b"model", "protocol_version", b"protocol_version", "quantize", b"quantize", "shared_memory", b"shared_memory"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapter_memory", b"adapter_memory", "draft_model", b"draft_model", "draft_tokens", b"draft_tokens", "dtype", b"dtype", "fp8_cache", b"fp8_cache", "image_memory", b"image_memory", "kv_memory", b"kv_memory", "load_format", b"load_format", "max_batch_tokens", b"max_batch_tokens", "max_context", b"max_context", "model", b"model", "model_path", b"model_path", "quantize", b"quantize", "run", b"run", "shared_memory", b"shared_memory", "stage_layers", b"stage_layers", "tensor_parallel", b"tensor_parallel"]) -> None: ...
 
 global___Settings = Settings
+
+@typing.final
+class Join(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class IdentityEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    RUN_FIELD_NUMBER: builtins.int
+    IDENTITY_FIELD_NUMBER: builtins.int
+    HOST_FIELD_NUMBER: builtins.int
+    PID_FIELD_NUMBER: builtins.int
+    SHARES_MEMORY_FIELD_NUMBER: builtins.int
+    GROUP_FIELD_NUMBER: builtins.int
+    RANK_FIELD_NUMBER: builtins.int
+    RENDEZVOUS_FIELD_NUMBER: builtins.int
+    run: builtins.str
+    host: builtins.str
+    pid: builtins.int
+    shares_memory: builtins.bool
+    group: builtins.str
+    """Executors of one launch name their replica and rank. Others are grouped as they come."""
+    rank: builtins.int
+    rendezvous: builtins.str
+    """Where its peers would meet, if it is their first."""
+    @property
+    def identity(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        run: builtins.str = ...,
+        identity: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        host: builtins.str = ...,
+        pid: builtins.int = ...,
+        shares_memory: builtins.bool = ...,
+        group: builtins.str = ...,
+        rank: builtins.int = ...,
+        rendezvous: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["group", b"group", "host", b"host", "identity", b"identity", "pid", b"pid", "rank", b"rank", "rendezvous", b"rendezvous", "run", b"run", "shares_memory", b"shares_memory"]) -> None: ...
+
+global___Join = Join
+
+@typing.final
+class Assignment(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RANK_FIELD_NUMBER: builtins.int
+    RENDEZVOUS_FIELD_NUMBER: builtins.int
+    NEIGHBOURS_FIELD_NUMBER: builtins.int
+    rank: builtins.int
+    rendezvous: builtins.str
+    neighbours: builtins.int
+    """How many executors divide this host's cores, as far as the scheduler knows."""
+    def __init__(
+        self,
+        *,
+        rank: builtins.int = ...,
+        rendezvous: builtins.str = ...,
+        neighbours: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["neighbours", b"neighbours", "rank", b"rank", "rendezvous", b"rendezvous"]) -> None: ...
+
+global___Assignment = Assignment
+
+@typing.final
+class Piece(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    OFFSET_FIELD_NUMBER: builtins.int
+    DATA_FIELD_NUMBER: builtins.int
+    offset: builtins.int
+    """Of the tensor's handle. Its pieces come in order."""
+    data: builtins.bytes
+    def __init__(
+        self,
+        *,
+        offset: builtins.int = ...,
+        data: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data", "offset", b"offset"]) -> None: ...
+
+global___Piece = Piece
 
 @typing.final
 class Capacity(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    RANK_FIELD_NUMBER: builtins.int
-    FINGERPRINT_FIELD_NUMBER: builtins.int
-    HOST_FIELD_NUMBER: builtins.int
-    PID_FIELD_NUMBER: builtins.int
     DEVICE_FIELD_NUMBER: builtins.int
     KERNELS_FIELD_NUMBER: builtins.int
     ROWS_FIELD_NUMBER: builtins.int
@@ -133,10 +274,7 @@ class Capacity(google.protobuf.message.Message):
     IMAGE_TOKENS_FIELD_NUMBER: builtins.int
     RECURRENT_FIELD_NUMBER: builtins.int
     BIDIRECTIONAL_FIELD_NUMBER: builtins.int
-    rank: builtins.int
-    fingerprint: builtins.str
-    host: builtins.str
-    pid: builtins.int
+    STAGES_FIELD_NUMBER: builtins.int
     device: builtins.str
     kernels: builtins.str
     rows: builtins.int
@@ -151,13 +289,10 @@ class Capacity(google.protobuf.message.Message):
     image_tokens: builtins.int
     recurrent: builtins.bool
     bidirectional: builtins.bool
+    stages: builtins.int
     def __init__(
         self,
         *,
-        rank: builtins.int = ...,
-        fingerprint: builtins.str = ...,
-        host: builtins.str = ...,
-        pid: builtins.int = ...,
         device: builtins.str = ...,
         kernels: builtins.str = ...,
         rows: builtins.int = ...,
@@ -172,8 +307,9 @@ class Capacity(google.protobuf.message.Message):
         image_tokens: builtins.int = ...,
         recurrent: builtins.bool = ...,
         bidirectional: builtins.bool = ...,
+        stages: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["adapter_page_bytes", b"adapter_page_bytes", "adapter_pages", b"adapter_pages", "adapter_slots", b"adapter_slots", "bidirectional", b"bidirectional", "device", b"device", "feature_pages", b"feature_pages", "fingerprint", b"fingerprint", "host", b"host", "image_tokens", b"image_tokens", "kernels", b"kernels", "kv_page_tokens", b"kv_page_tokens", "kv_pages", b"kv_pages", "max_batch_tokens", b"max_batch_tokens", "max_context", b"max_context", "pid", b"pid", "rank", b"rank", "recurrent", b"recurrent", "rows", b"rows"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapter_page_bytes", b"adapter_page_bytes", "adapter_pages", b"adapter_pages", "adapter_slots", b"adapter_slots", "bidirectional", b"bidirectional", "device", b"device", "feature_pages", b"feature_pages", "image_tokens", b"image_tokens", "kernels", b"kernels", "kv_page_tokens", b"kv_page_tokens", "kv_pages", b"kv_pages", "max_batch_tokens", b"max_batch_tokens", "max_context", b"max_context", "recurrent", b"recurrent", "rows", b"rows", "stages", b"stages"]) -> None: ...
 
 global___Capacity = Capacity
 
@@ -183,6 +319,22 @@ class Plan(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class MasksEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        value: builtins.bytes
+        def __init__(
+            self,
+            *,
+            key: builtins.int = ...,
+            value: builtins.bytes = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     EPOCH_FIELD_NUMBER: builtins.int
     STEP_FIELD_NUMBER: builtins.int
     INSTALLS_FIELD_NUMBER: builtins.int
@@ -191,6 +343,8 @@ class Plan(google.protobuf.message.Message):
     CHUNKS_FIELD_NUMBER: builtins.int
     ENCODINGS_FIELD_NUMBER: builtins.int
     PLACEMENTS_FIELD_NUMBER: builtins.int
+    TOKEN_WRITES_FIELD_NUMBER: builtins.int
+    MASKS_FIELD_NUMBER: builtins.int
     epoch: builtins.int
     step: builtins.int
     @property
@@ -209,6 +363,12 @@ class Plan(google.protobuf.message.Message):
     def encodings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Encoding]: ...
     @property
     def placements(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Placement]: ...
+    @property
+    def token_writes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Packed (row, position, token)."""
+
+    @property
+    def masks(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.bytes]: ...
     def __init__(
         self,
         *,
@@ -220,8 +380,10 @@ class Plan(google.protobuf.message.Message):
         chunks: collections.abc.Iterable[builtins.int] | None = ...,
         encodings: collections.abc.Iterable[global___Encoding] | None = ...,
         placements: collections.abc.Iterable[global___Placement] | None = ...,
+        token_writes: collections.abc.Iterable[builtins.int] | None = ...,
+        masks: collections.abc.Mapping[builtins.int, builtins.bytes] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["admissions", b"admissions", "chunks", b"chunks", "encodings", b"encodings", "epoch", b"epoch", "installs", b"installs", "page_writes", b"page_writes", "placements", b"placements", "step", b"step"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["admissions", b"admissions", "chunks", b"chunks", "encodings", b"encodings", "epoch", b"epoch", "installs", b"installs", "masks", b"masks", "page_writes", b"page_writes", "placements", b"placements", "step", b"step", "token_writes", b"token_writes"]) -> None: ...
 
 global___Plan = Plan
 
@@ -308,13 +470,13 @@ class Install(google.protobuf.message.Message):
 
     SLOT_FIELD_NUMBER: builtins.int
     PAGES_FIELD_NUMBER: builtins.int
-    VOCAB_SIZE_FIELD_NUMBER: builtins.int
+    ADDED_TOKENS_FIELD_NUMBER: builtins.int
     WEIGHTS_FIELD_NUMBER: builtins.int
     DIRECTORY_FIELD_NUMBER: builtins.int
     EMBEDDING_ROWS_FIELD_NUMBER: builtins.int
     HEAD_ROWS_FIELD_NUMBER: builtins.int
     slot: builtins.int
-    vocab_size: builtins.int
+    added_tokens: builtins.int
     @property
     def pages(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
@@ -330,14 +492,14 @@ class Install(google.protobuf.message.Message):
         *,
         slot: builtins.int = ...,
         pages: collections.abc.Iterable[builtins.int] | None = ...,
-        vocab_size: builtins.int = ...,
+        added_tokens: builtins.int = ...,
         weights: global___Handle | None = ...,
         directory: global___Handle | None = ...,
         embedding_rows: global___Handle | None = ...,
         head_rows: global___Handle | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["directory", b"directory", "embedding_rows", b"embedding_rows", "head_rows", b"head_rows", "weights", b"weights"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["directory", b"directory", "embedding_rows", b"embedding_rows", "head_rows", b"head_rows", "pages", b"pages", "slot", b"slot", "vocab_size", b"vocab_size", "weights", b"weights"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["added_tokens", b"added_tokens", "directory", b"directory", "embedding_rows", b"embedding_rows", "head_rows", b"head_rows", "pages", b"pages", "slot", b"slot", "weights", b"weights"]) -> None: ...
 
 global___Install = Install
 

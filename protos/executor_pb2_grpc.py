@@ -26,7 +26,8 @@ if _version_not_supported:
 
 
 class ExecutorServiceStub(object):
-    """Missing associated documentation comment in .proto file."""
+    """Every call has the protocol's version in its metadata, and over TCP the shared secret.
+    """
 
     def __init__(self, channel):
         """Constructor.
@@ -34,6 +35,11 @@ class ExecutorServiceStub(object):
         Args:
             channel: A grpc.Channel.
         """
+        self.GetSettings = channel.unary_unary(
+                '/lorakeet.executor.v1.ExecutorService/GetSettings',
+                request_serializer=lorakeet_dot_protos_dot_executor__pb2.GetSettingsRequest.SerializeToString,
+                response_deserializer=lorakeet_dot_protos_dot_executor__pb2.Settings.FromString,
+                _registered_method=True)
         self.Attach = channel.stream_stream(
                 '/lorakeet.executor.v1.ExecutorService/Attach',
                 request_serializer=lorakeet_dot_protos_dot_executor__pb2.AttachRequest.SerializeToString,
@@ -42,10 +48,17 @@ class ExecutorServiceStub(object):
 
 
 class ExecutorServiceServicer(object):
-    """Missing associated documentation comment in .proto file."""
+    """Every call has the protocol's version in its metadata, and over TCP the shared secret.
+    """
+
+    def GetSettings(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
 
     def Attach(self, request_iterator, context):
-        """An executor dials in and keeps this one stream open: Settings, Capacity, then a Result for each Plan.
+        """One stream for an executor's life: Join, Assignment, Capacity, then a Result for each Plan.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -54,6 +67,11 @@ class ExecutorServiceServicer(object):
 
 def add_ExecutorServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
+            'GetSettings': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetSettings,
+                    request_deserializer=lorakeet_dot_protos_dot_executor__pb2.GetSettingsRequest.FromString,
+                    response_serializer=lorakeet_dot_protos_dot_executor__pb2.Settings.SerializeToString,
+            ),
             'Attach': grpc.stream_stream_rpc_method_handler(
                     servicer.Attach,
                     request_deserializer=lorakeet_dot_protos_dot_executor__pb2.AttachRequest.FromString,
@@ -68,7 +86,35 @@ def add_ExecutorServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class ExecutorService(object):
-    """Missing associated documentation comment in .proto file."""
+    """Every call has the protocol's version in its metadata, and over TCP the shared secret.
+    """
+
+    @staticmethod
+    def GetSettings(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/lorakeet.executor.v1.ExecutorService/GetSettings',
+            lorakeet_dot_protos_dot_executor__pb2.GetSettingsRequest.SerializeToString,
+            lorakeet_dot_protos_dot_executor__pb2.Settings.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
 
     @staticmethod
     def Attach(request_iterator,

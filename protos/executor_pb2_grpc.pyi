@@ -18,27 +18,50 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
     ...
 
 class ExecutorServiceStub:
+    """Every call has the protocol's version in its metadata, and over TCP the shared secret."""
+
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
+    GetSettings: grpc.UnaryUnaryMultiCallable[
+        lorakeet.protos.executor_pb2.GetSettingsRequest,
+        lorakeet.protos.executor_pb2.Settings,
+    ]
+
     Attach: grpc.StreamStreamMultiCallable[
         lorakeet.protos.executor_pb2.AttachRequest,
         lorakeet.protos.executor_pb2.AttachResponse,
     ]
-    """An executor dials in and keeps this one stream open: Settings, Capacity, then a Result for each Plan."""
+    """One stream for an executor's life: Join, Assignment, Capacity, then a Result for each Plan."""
 
 class ExecutorServiceAsyncStub:
+    """Every call has the protocol's version in its metadata, and over TCP the shared secret."""
+
+    GetSettings: grpc.aio.UnaryUnaryMultiCallable[
+        lorakeet.protos.executor_pb2.GetSettingsRequest,
+        lorakeet.protos.executor_pb2.Settings,
+    ]
+
     Attach: grpc.aio.StreamStreamMultiCallable[
         lorakeet.protos.executor_pb2.AttachRequest,
         lorakeet.protos.executor_pb2.AttachResponse,
     ]
-    """An executor dials in and keeps this one stream open: Settings, Capacity, then a Result for each Plan."""
+    """One stream for an executor's life: Join, Assignment, Capacity, then a Result for each Plan."""
 
 class ExecutorServiceServicer(metaclass=abc.ABCMeta):
+    """Every call has the protocol's version in its metadata, and over TCP the shared secret."""
+
+    @abc.abstractmethod
+    def GetSettings(
+        self,
+        request: lorakeet.protos.executor_pb2.GetSettingsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[lorakeet.protos.executor_pb2.Settings, collections.abc.Awaitable[lorakeet.protos.executor_pb2.Settings]]: ...
+
     @abc.abstractmethod
     def Attach(
         self,
         request_iterator: _MaybeAsyncIterator[lorakeet.protos.executor_pb2.AttachRequest],
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[lorakeet.protos.executor_pb2.AttachResponse], collections.abc.AsyncIterator[lorakeet.protos.executor_pb2.AttachResponse]]:
-        """An executor dials in and keeps this one stream open: Settings, Capacity, then a Result for each Plan."""
+        """One stream for an executor's life: Join, Assignment, Capacity, then a Result for each Plan."""
 
 def add_ExecutorServiceServicer_to_server(servicer: ExecutorServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

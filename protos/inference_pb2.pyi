@@ -230,6 +230,9 @@ class GenerateRequest(google.protobuf.message.Message):
     PROMPT_LOGPROBS_FIELD_NUMBER: builtins.int
     TENANT_FIELD_NUMBER: builtins.int
     REQUEST_ID_FIELD_NUMBER: builtins.int
+    JSON_SCHEMA_FIELD_NUMBER: builtins.int
+    REGEX_FIELD_NUMBER: builtins.int
+    CHOICES_FIELD_NUMBER: builtins.int
     adapter: builtins.str
     """A registered name. With neither this nor `blend`, the base model answers."""
     logprobs: builtins.int
@@ -237,9 +240,13 @@ class GenerateRequest(google.protobuf.message.Message):
     prompt_logprobs: builtins.bool
     """Also scores the prompt."""
     tenant: builtins.str
-    """Whose fair share this request counts against. Defaults to the adapter's name."""
+    """Whose fair share this request counts against. Defaults to the adapter's name. An API key's tenant replaces it."""
     request_id: builtins.str
     """Shown in logs. The server makes one up if it is empty."""
+    json_schema: builtins.str
+    """A JSON Schema, as JSON."""
+    regex: builtins.str
+    """Matched by the whole output. The syntax is that of Rust's regex crate."""
     @property
     def prompt(self) -> global___Prompt: ...
     @property
@@ -250,6 +257,8 @@ class GenerateRequest(google.protobuf.message.Message):
     def sampling(self) -> global___Sampling: ...
     @property
     def stopping(self) -> global___Stopping: ...
+    @property
+    def choices(self) -> global___Choices: ...
     def __init__(
         self,
         *,
@@ -262,12 +271,34 @@ class GenerateRequest(google.protobuf.message.Message):
         prompt_logprobs: builtins.bool = ...,
         tenant: builtins.str = ...,
         request_id: builtins.str = ...,
+        json_schema: builtins.str = ...,
+        regex: builtins.str = ...,
+        choices: global___Choices | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "logprobs", b"logprobs", "prompt", b"prompt", "sampling", b"sampling", "stopping", b"stopping"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "adapter", b"adapter", "blend", b"blend", "logprobs", b"logprobs", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "request_id", b"request_id", "sampling", b"sampling", "stopping", b"stopping", "tenant", b"tenant"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "choices", b"choices", "constraint", b"constraint", "json_schema", b"json_schema", "logprobs", b"logprobs", "prompt", b"prompt", "regex", b"regex", "sampling", b"sampling", "stopping", b"stopping"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "adapter", b"adapter", "blend", b"blend", "choices", b"choices", "constraint", b"constraint", "json_schema", b"json_schema", "logprobs", b"logprobs", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "regex", b"regex", "request_id", b"request_id", "sampling", b"sampling", "stopping", b"stopping", "tenant", b"tenant"]) -> None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_logprobs", b"_logprobs"]) -> typing.Literal["logprobs"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["constraint", b"constraint"]) -> typing.Literal["json_schema", "regex", "choices"] | None: ...
 
 global___GenerateRequest = GenerateRequest
+
+@typing.final
+class Choices(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    OPTIONS_FIELD_NUMBER: builtins.int
+    @property
+    def options(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        options: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["options", b"options"]) -> None: ...
+
+global___Choices = Choices
 
 @typing.final
 class WeightedAdapter(google.protobuf.message.Message):
@@ -656,13 +687,23 @@ class GetServerInfoResponse(google.protobuf.message.Message):
     EXECUTORS_FIELD_NUMBER: builtins.int
     RUNNING_REQUESTS_FIELD_NUMBER: builtins.int
     WAITING_REQUESTS_FIELD_NUMBER: builtins.int
+    REPLICAS_FIELD_NUMBER: builtins.int
+    PROMPT_TOKENS_FIELD_NUMBER: builtins.int
+    GENERATED_TOKENS_FIELD_NUMBER: builtins.int
+    EXECUTOR_RESTARTS_FIELD_NUMBER: builtins.int
     version: builtins.str
     model: builtins.str
     max_context_tokens: builtins.int
     running_requests: builtins.int
     waiting_requests: builtins.int
+    prompt_tokens: builtins.int
+    """These three count from the server's start."""
+    generated_tokens: builtins.int
+    executor_restarts: builtins.int
     @property
     def executors(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ExecutorInfo]: ...
+    @property
+    def replicas(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ReplicaInfo]: ...
     def __init__(
         self,
         *,
@@ -672,10 +713,48 @@ class GetServerInfoResponse(google.protobuf.message.Message):
         executors: collections.abc.Iterable[global___ExecutorInfo] | None = ...,
         running_requests: builtins.int = ...,
         waiting_requests: builtins.int = ...,
+        replicas: collections.abc.Iterable[global___ReplicaInfo] | None = ...,
+        prompt_tokens: builtins.int = ...,
+        generated_tokens: builtins.int = ...,
+        executor_restarts: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["executors", b"executors", "max_context_tokens", b"max_context_tokens", "model", b"model", "running_requests", b"running_requests", "version", b"version", "waiting_requests", b"waiting_requests"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["executor_restarts", b"executor_restarts", "executors", b"executors", "generated_tokens", b"generated_tokens", "max_context_tokens", b"max_context_tokens", "model", b"model", "prompt_tokens", b"prompt_tokens", "replicas", b"replicas", "running_requests", b"running_requests", "version", b"version", "waiting_requests", b"waiting_requests"]) -> None: ...
 
 global___GetServerInfoResponse = GetServerInfoResponse
+
+@typing.final
+class ReplicaInfo(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RUNNING_REQUESTS_FIELD_NUMBER: builtins.int
+    WAITING_REQUESTS_FIELD_NUMBER: builtins.int
+    KV_PAGES_FIELD_NUMBER: builtins.int
+    KV_PAGES_IN_USE_FIELD_NUMBER: builtins.int
+    RESIDENT_ADAPTERS_FIELD_NUMBER: builtins.int
+    ADAPTERS_IN_USE_FIELD_NUMBER: builtins.int
+    DRAINING_FIELD_NUMBER: builtins.int
+    running_requests: builtins.int
+    waiting_requests: builtins.int
+    kv_pages: builtins.int
+    kv_pages_in_use: builtins.int
+    resident_adapters: builtins.int
+    adapters_in_use: builtins.int
+    draining: builtins.bool
+    """It is finishing its requests, and takes no more."""
+    def __init__(
+        self,
+        *,
+        running_requests: builtins.int = ...,
+        waiting_requests: builtins.int = ...,
+        kv_pages: builtins.int = ...,
+        kv_pages_in_use: builtins.int = ...,
+        resident_adapters: builtins.int = ...,
+        adapters_in_use: builtins.int = ...,
+        draining: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapters_in_use", b"adapters_in_use", "draining", b"draining", "kv_pages", b"kv_pages", "kv_pages_in_use", b"kv_pages_in_use", "resident_adapters", b"resident_adapters", "running_requests", b"running_requests", "waiting_requests", b"waiting_requests"]) -> None: ...
+
+global___ReplicaInfo = ReplicaInfo
 
 @typing.final
 class ExecutorInfo(google.protobuf.message.Message):
@@ -685,12 +764,17 @@ class ExecutorInfo(google.protobuf.message.Message):
     PID_FIELD_NUMBER: builtins.int
     DEVICE_FIELD_NUMBER: builtins.int
     KERNELS_FIELD_NUMBER: builtins.int
+    REPLICA_FIELD_NUMBER: builtins.int
+    RANK_FIELD_NUMBER: builtins.int
     host: builtins.str
     pid: builtins.int
     device: builtins.str
     """Such as "cpu" or "cuda:0"."""
     kernels: builtins.str
     """The kernels in use, such as "triton", "avx2" or "reference"."""
+    replica: builtins.int
+    """An index into `replicas`, and this executor's place in that one."""
+    rank: builtins.int
     def __init__(
         self,
         *,
@@ -698,8 +782,10 @@ class ExecutorInfo(google.protobuf.message.Message):
         pid: builtins.int = ...,
         device: builtins.str = ...,
         kernels: builtins.str = ...,
+        replica: builtins.int = ...,
+        rank: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["device", b"device", "host", b"host", "kernels", b"kernels", "pid", b"pid"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["device", b"device", "host", b"host", "kernels", b"kernels", "pid", b"pid", "rank", b"rank", "replica", b"replica"]) -> None: ...
 
 global___ExecutorInfo = ExecutorInfo
 

@@ -18,12 +18,10 @@ from lorakeet.scheduler.attachments import PREPARERS, Attachment, Attachments
 from lorakeet.scheduler.images.decode import check_header, decode
 from lorakeet.scheduler.images.tiles import Piece, cut
 from lorakeet.scheduler.policy.request import Tile
-from lorakeet.scheduler.text.prompts import Prompts, check_ids, check_size
+from lorakeet.scheduler.text.prompts import Prompts, check_ids
 from lorakeet.scheduler.text.tokenizer import Tokenizer
 from lorakeet.spec import ModelSpec
 from lorakeet.tiling import PLACEHOLDER, Tiling
-
-MAX_IMAGES = 32
 
 
 @dataclass
@@ -36,8 +34,9 @@ class Input:
 
 
 class Inputs:
-    def __init__(self, spec: ModelSpec, prompts: Prompts, attachments: Attachments) -> None:
-        self._spec, self._prompts, self._attachments = spec, prompts, attachments
+    def __init__(self, spec: ModelSpec, prompts: Prompts, attachments: Attachments, max_images: int) -> None:
+        self._max_images = max_images
+        self._spec, self.prompts, self._attachments = spec, prompts, attachments
         self._threads = ThreadPoolExecutor(PREPARERS, "image")
 
     async def token_ids(self, prompt: pb.Prompt, tokenizer: Tokenizer, vocab_size: int) -> list[int]:
@@ -81,14 +80,14 @@ class Inputs:
             raise InvalidArgumentError(
                 f"prompt.images goes with text that has a {PLACEHOLDER} for each; a chat has parts"
             )
-        if len(files) > MAX_IMAGES:
-            raise InvalidArgumentError(f"the prompt has {len(files)} images, past the limit of {MAX_IMAGES}")
+        if len(files) > self._max_images:
+            raise InvalidArgumentError(f"the prompt has {len(files)} images, past the limit of {self._max_images}")
         return files
 
     async def _text(self, prompt: pb.Prompt, tokenizer: Tokenizer) -> str:
         if prompt.HasField("text"):
             return prompt.text
-        return await self._prompts.render(prompt.chat, tokenizer, in_parts=self._spec.vision is not None)
+        return await self.prompts.render(prompt.chat, tokenizer, in_parts=self._spec.vision is not None)
 
     async def _text_for(self, files: Sequence[bytes], prompt: pb.Prompt, tokenizer: Tokenizer) -> str:
         _check_placeholders((text := await self._text(prompt, tokenizer)).count(PLACEHOLDER), len(files))
@@ -98,10 +97,10 @@ class Inputs:
         if (kind := prompt.WhichOneof("input")) is None:
             raise InvalidArgumentError("the prompt is empty: give it text, tokens or a chat")
         if kind == "tokens":
-            check_size(len(prompt.tokens.ids))
+            self.prompts.check_size(len(prompt.tokens.ids))
             ids = list(prompt.tokens.ids)
         else:  # A template writes the special tokens itself.
-            ids = await self._prompts.encode(await self._text(prompt, tokenizer), tokenizer, special=kind == "text")
+            ids = await self.prompts.encode(await self._text(prompt, tokenizer), tokenizer, special=kind == "text")
         check_ids("the prompt", ids, vocab_size)
         if self._spec.vision:
             _check_placeholders(ids.count(tokenizer.vocabulary.token_id(PLACEHOLDER) or -1), 0)
@@ -115,7 +114,7 @@ class Inputs:
         work = self._threads.submit(_cut_all, files, self._spec.vision.tiling, context)
         replacements, pieces = await asyncio.wrap_future(work)
         expanded = "".join(map("".join, zip(text.split(PLACEHOLDER), [*replacements, ""], strict=True)))
-        ids = await self._prompts.encode(expanded, tokenizer, special=False)  # As transformers' processor does.
+        ids = await self.prompts.encode(expanded, tokenizer, special=False)  # As transformers' processor does.
         check_ids("the prompt", ids, vocab_size)
         placeholder = tokenizer.vocabulary.token_id(PLACEHOLDER)
         places, firsts = np.flatnonzero(np.equal(ids, placeholder or -1)), np.cumsum([0, *(p.tokens for p in pieces)])

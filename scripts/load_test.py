@@ -12,7 +12,7 @@ import math
 import random
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -52,7 +52,7 @@ class Outcome:
 
 
 async def run_jobs(
-    address: str,
+    connection: Mapping[str, Any],
     jobs: Sequence[Job],
     concurrency: int,
     *,
@@ -62,7 +62,7 @@ async def run_jobs(
 ) -> tuple[list[Outcome], float]:
     """Jobs with times are sent at those times; otherwise `concurrency` run at once. Also returns the wall time."""
     outcomes: list[Outcome] = []
-    async with AsyncClient(address, timeout=deadline) as client:
+    async with AsyncClient(**connection, timeout=deadline) as client:
         await client.server_info()
         started = time.perf_counter()
 
@@ -201,11 +201,9 @@ def draw(outcomes: Sequence[Outcome], path: Path) -> None:
 @click.option("--seed", type=int, help="Repeats a run, whose prompts may then be cached.")
 @click.option("--json", "json_path", type=click.Path(dir_okay=False, path_type=Path), help="Writes the full report.")
 @click.option("--plot", type=click.Path(dir_okay=False, path_type=Path), help="Draws the latencies. Needs matplotlib.")
-def main(
-    server: str, adapters: str, trace: Path | None, json_path: Path | None, plot: Path | None, **flags: Any
-) -> None:
+def main(adapters: str, trace: Path | None, json_path: Path | None, plot: Path | None, **flags: Any) -> None:
     rng = random.Random(flags["seed"])
-    with options.connect(server) as client:
+    with options.connect(connection := options.take_connection(flags)) as client:
         # The API does not give the vocabulary's size, but every id up to one that it returns is valid.
         largest_id = max(client.tokenize("Zebras quietly vexed 97 jumpy wizards"))
         names = [adapter.name for adapter in client.list_adapters()] if adapters == "all" else adapters.split(",")
@@ -223,7 +221,7 @@ def main(
 
     with tqdm(total=len(jobs), unit="request", leave=False) as bar:
         limits = {"duration": flags["duration"], "deadline": flags["timeout"], "on_done": bar.update}
-        outcomes, seconds = uvloop.run(run_jobs(server, jobs, flags["concurrency"], **limits))
+        outcomes, seconds = uvloop.run(run_jobs(connection, jobs, flags["concurrency"], **limits))
     by_adapter: dict[str, list[Outcome]] = {}
     for outcome in outcomes:
         by_adapter.setdefault(outcome.adapter, []).append(outcome)

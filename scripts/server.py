@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
 
@@ -14,10 +15,14 @@ LORAKEET = [sys.executable, "-P", "-m", "lorakeet"]
 
 
 class Process:
-    def __init__(self, *arguments: object, env: dict[str, str] | None = None) -> None:
+    def __init__(
+        self, *arguments: object, env: dict[str, str] | None = None, program: Sequence[object] = LORAKEET
+    ) -> None:
         self._log = tempfile.NamedTemporaryFile(suffix=".log")  # noqa: SIM115  Closed by __exit__.
         self.started = time.perf_counter()
-        self.process = subprocess.Popen([*LORAKEET, *map(str, arguments)], stdout=self._log, stderr=self._log, env=env)
+        self.process = subprocess.Popen(
+            list(map(str, [*program, *arguments])), stdout=self._log, stderr=self._log, env=env
+        )
 
     def __enter__(self) -> Self:
         return self

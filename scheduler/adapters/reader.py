@@ -14,7 +14,7 @@ from lorakeet.lora.files import Files, read_text
 from lorakeet.lora.model import read_contents
 from lorakeet.lora.packing import PackedAdapter, pack
 from lorakeet.scheduler.text.tokenizer import Tokenizer, Tokenizers
-from lorakeet.spec import ModelSpec
+from lorakeet.sharding import Shard
 
 
 @dataclass(frozen=True)
@@ -50,9 +50,9 @@ Loaded = tuple[Profile, PackedAdapter]
 
 
 class AdapterReader:
-    def __init__(self, spec: ModelSpec, dtype: str, tokenizers: Tokenizers) -> None:
-        self._spec, self._dtype, self._tokenizers = spec, torch_dtype(dtype), tokenizers
-        self._base = Checkpoint(spec)
+    def __init__(self, shards: Sequence[Shard], dtype: str, tokenizers: Tokenizers) -> None:
+        self._shards, self._spec, self._dtype, self._tokenizers = shards, shards[0].spec, torch_dtype(dtype), tokenizers
+        self._base = Checkpoint(self._spec)
 
     def parse(self, files: Files) -> Parsed:
         contents = read_contents(files, self._spec)
@@ -63,10 +63,10 @@ class AdapterReader:
 
     def pack(self, parsed: Parsed, digests: tuple[str, ...] = ()) -> Loaded:
         contents = parsed.contents
-        packed = pack(contents, self._spec, self._base, self._dtype)
-        if not packed.directory.any():
+        packed = pack(contents, self._shards, self._base, self._dtype)
+        if not any(shard.directory.any() for shard in packed.shards):
             raise AdapterError("its tensors only repeat the base model's, so it would serve the base model")
-        summary = Summary(parsed.digest, contents.rank, packed.weights.nbytes, tuple(contents.warnings))
+        summary = Summary(parsed.digest, contents.rank, packed.size, tuple(contents.warnings))
         details = parsed.tokenizer, contents.vocab_size, contents.invocation_tokens, visual_digest(contents)
         return Profile(summary, digests or (parsed.digest,), *details), packed
 

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import shutil
 from collections import Counter
-from collections.abc import AsyncIterator, Coroutine, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -44,7 +44,6 @@ class AlreadyRead:
 class Registry:
     def __init__(self, reader: AdapterReader, store: Store, roots: Roots, staging: Staging, pins: Pins) -> None:
         self.store = store
-        self.acquiring = 0  # calls that wait for an adapter to be read
         self._reader, self._roots, self._staging, self._pins = reader, roots, staging, pins
         self._named: dict[str, Version] = {}
         self._subfolders: dict[str, Version] = {}  # those that have been used
@@ -96,13 +95,14 @@ class Registry:
         unread = dict.fromkeys(await asyncio.to_thread(self._roots.names))
         return sorted((unread | self._subfolders | self._named).items(), key=lambda item: item[0])
 
-    async def acquire(self, names: Sequence[str], weights: Sequence[float] = ()) -> Lease:
+    async def acquire(self, names: Sequence[str], weights: Sequence[float], tenant: str) -> Lease:
         """One adapter, or with `weights` a blend."""
         versions = tuple(map(self.find, names))
         with self._reading(versions):
             unread = [version for version in versions if version.summary is None]
             try:
-                lease = await self._staging.acquire(Blend(versions, tuple(weights)) if weights else versions[0])
+                source = Blend(versions, tuple(weights)) if weights else versions[0]
+                lease = await self._staging.acquire(source, tenant)
             except LorakeetError:
                 for version in versions:
                     if self._subfolders.get(version.name) is version and not self._roots.subfolder(version.name):
@@ -113,10 +113,10 @@ class Registry:
             _log_warnings(version.name, version.summary.warnings if version.summary else ())
         return lease
 
-    async def load(self, name: str, source: str, pinned: bool) -> Version:
+    async def load(self, name: str, source: str, pinned: bool, may_read: Callable[[str], bool]) -> Version:
         check_name(name)
         try:
-            files = await asyncio.to_thread(self._roots.find, source)
+            files = await asyncio.to_thread(self._roots.find, source, may_read)
         except (LorakeetError, OSError) as error:
             raise refusal_of(name, error) from error
         async with self._turn(name):
@@ -229,12 +229,10 @@ class Registry:
         """Keeps their stored files, even if their names are replaced meanwhile."""
         keys = Counter(version.key for version in versions if version.key)
         self._being_read += keys
-        self.acquiring += 1
         try:
             yield
         finally:
             self._being_read -= keys
-            self.acquiring -= 1
             if any(version.key and self._named.get(version.name) is not version for version in versions):
                 self._background.add(task := asyncio.create_task(self._collect()))
                 task.add_done_callback(self._background.discard)

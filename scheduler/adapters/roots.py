@@ -1,7 +1,7 @@
 """The folders that tenants may read adapters from. Nothing outside them is opened, wherever a link points."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from lorakeet import hub
@@ -33,15 +33,23 @@ class Roots:
     def files(self, folder: Path) -> Files:
         return {name: self._inside(path) for name, path in find_files(self._inside(folder)).items()}
 
-    def find(self, source: str) -> Files:
-        """LoadAdapter's source: a folder that is absolute or relative to a root, or a Hugging Face id."""
+    def find(self, source: str, may_read: Callable[[str], bool]) -> Files:
+        """LoadAdapter's source: a folder that is absolute or relative to a root, or a Hugging Face id.
+
+        `may_read` judges the root's subfolder that it lies in, or the id: a copy would give away another's adapter.
+        """
         if not source or "\0" in source or len(source) > 4096:
             raise InvalidArgumentError("source must be a folder under --adapter-dir, or a Hugging Face id")
         candidates = [Path(source)] if source.startswith("/") else [root / source for root in self._folders]
         for candidate in candidates:
-            if os.path.isdir(self._inside(candidate)):  # noqa: PTH112  Path.is_dir raises for a name that is too long.
-                return self.files(candidate)
+            self._check_reader(real := self._inside(candidate), source, may_read)
+            if os.path.isdir(real):  # noqa: PTH112  Path.is_dir raises for a name that is too long.
+                for path in (files := self.files(candidate)).values():
+                    self._check_reader(path, source, may_read)
+                return files
         if "/" in source and hub.is_hub_id(source):
+            if not may_read(source):
+                raise PermissionDeniedError(f"this API key may not read {quoted(source)}")
             if not self._allow_hub:
                 raise PermissionDeniedError(
                     f"{quoted(source)} is not a folder under --adapter-dir, and fetching adapters from the "
@@ -51,6 +59,11 @@ class Roots:
         if not self._folders:
             raise PermissionDeniedError("the server has no --adapter-dir to read from; upload the adapter instead")
         raise NotFoundError(f"there is no folder {quoted(source)} under --adapter-dir")
+
+    def _check_reader(self, real: Path, source: str, may_read: Callable[[str], bool]) -> None:
+        subfolders = (real.relative_to(root).parts[:1] for root in self._folders if real.is_relative_to(root))
+        if not any(may_read("".join(subfolder)) for subfolder in subfolders):
+            raise PermissionDeniedError(f"this API key may not read {quoted(source)}")
 
     def _inside(self, path: Path) -> Path:
         real = Path(os.path.realpath(path))

@@ -8,7 +8,6 @@ from typing import Protocol
 from weakref import WeakValueDictionary
 
 from lorakeet.errors import ResourceExhaustedError
-from lorakeet.plan import AdapterImage
 from lorakeet.scheduler.adapters.reader import Loaded, Profile
 from lorakeet.scheduler.policy.request import Adapter
 from lorakeet.scheduler.policy.tier import Tier
@@ -54,6 +53,7 @@ class Staging:
         self._memory = memory
         self._staged: dict[str, Staged] = {}
         self._source_turns: WeakValueDictionary[Source, asyncio.Lock] = WeakValueDictionary()
+        self._tenant_turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._loaders = asyncio.Semaphore(LOADERS)
         self._threads = ThreadPoolExecutor(LOADERS, "adapter")
         self._room_turn = asyncio.Lock()
@@ -64,10 +64,14 @@ class Staging:
         self.tier.use(digest)
         return Lease(self._staged[digest], self._release)
 
-    async def acquire(self, source: Source) -> Lease:
+    async def acquire(self, source: Source, tenant: str = "") -> Lease:
         if lease := self._try_hold(source.digest):
             return lease
-        async with self._source_turns.setdefault(source, asyncio.Lock()):
+        # A tenant queues for the loaders one adapter at a time, so that its flood does not go before everyone else.
+        async with (
+            self._tenant_turns.setdefault(tenant, asyncio.Lock()),
+            self._source_turns.setdefault(source, asyncio.Lock()),
+        ):
             while source.digest in self.tier.draining:
                 await self._changed.wait()
             if lease := self._try_hold(source.digest):
@@ -112,8 +116,7 @@ class Staging:
                     region, handles = await asyncio.wrap_future(
                         self._threads.submit(self._memory.write, packed.tensors)
                     )
-                    image = AdapterImage(packed.vocab_size, *handles)
-                    adapter = Adapter(digest, profile.summary.size, image, profile.visual_digest)
+                    adapter = Adapter(digest, profile.summary.size, packed.images(handles), profile.visual_digest)
                     self._staged[digest] = Staged(profile, adapter, region)
                     self.tier.add(digest, size)
                 return self.hold(digest)

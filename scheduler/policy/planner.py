@@ -1,10 +1,13 @@
-"""Continuous batching for one executor: `plan` decides a step, and `apply` takes in its result."""
+"""Continuous batching for one replica: `plan` decides a step, and `apply` takes in its result."""
 
-from collections import deque
+from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
-from itertools import count
+from functools import partial
+from itertools import chain
+from operator import itemgetter
 
-from lorakeet.plan import Admission, Capacity, Chunk, Plan, Result, Score
+from lorakeet.plan import Admission, Capacity, Chunk, Plan, Result
+from lorakeet.scheduler.policy import isolation, shares
 from lorakeet.scheduler.policy.features import FeatureCache
 from lorakeet.scheduler.policy.lora_state import LoraState
 from lorakeet.scheduler.policy.pages import Pages
@@ -12,80 +15,91 @@ from lorakeet.scheduler.policy.prefix_cache import PrefixCache
 from lorakeet.scheduler.policy.queue import RequestQueue, by_arrival
 from lorakeet.scheduler.policy.request import Adapter, End, Progress, Request
 
+MAX_BLOCKED = 8  # requests that a plan tries, once one has found too few pages
+
 
 @dataclass
 class Flight:
     """A plan that has not been answered."""
 
     plan: Plan
-    budget: int  # of tokens, while it is being made
+    budget: int  # of tokens, that the plan has left
+    alone: Request | None = None  # a suspect, whose step this is
     work: list[tuple[Chunk, Request]] = field(default_factory=list)
     admitted: list[Request] = field(default_factory=list)
     installed: list[Adapter] = field(default_factory=list)
+    blocked: list[Request] = field(default_factory=list)  # for want of pages
 
 
 class Planner:
-    def __init__(self, capacity: Capacity, epoch: int = 0) -> None:
+    def __init__(self, capacity: Capacity, epoch: int = 0, events: Counter[str] | None = None) -> None:
         self.capacity = capacity
+        self.events = Counter[str]() if events is None else events
         self.pages = Pages(capacity.kv_pages)
-        self.lora = LoraState(capacity)
-        self.features = FeatureCache(capacity)
+        self.prefixes = PrefixCache(self.pages, capacity.kv_page_tokens)
+        self.lora = LoraState(capacity, self.events)
+        self.features = FeatureCache(capacity, self.events)
         self.waiting = RequestQueue()
         self.running: list[Request] = []  # oldest first
         self.flights: deque[Flight] = deque()
         self.turned_away: list[Request] = []  # ended by `plan`, for the caller to collect
-        self.preemptions = 0
-        self._prefixes = PrefixCache(self.pages, capacity.kv_page_tokens)
         self._leaving: set[Request] = set()  # ended or preempted, but a plan in flight still uses their memory
+        self._claims: dict[Request, None] = {}  # waiting requests for which others were preempted
+        self._suspects: deque[Request] = deque()
         self._free_rows = list(reversed(range(capacity.rows)))
-        self._epoch, self._step, self._arrivals = epoch, 0, count()
+        self._epoch, self._step = epoch, 0
 
     def add(self, request: Request) -> None:
         """Its prompt and `max_tokens` must fit the context."""
-        request.arrival = next(self._arrivals)
         self.waiting.add(request)
+        if isolation.is_suspect(request):
+            self._suspects.append(request)
+
+    def withdraw(self, request: Request) -> None:
+        """Gives up its row or its place. It keeps its tokens, also those in flight, and may be added again."""
+        self.waiting.discard(request)
+        self._claims.pop(request, None)
+        if request in self._suspects:
+            self._suspects.remove(request)
+        if request.row is not None and request not in self._leaving:
+            self._stop_running(request)
 
     def end(self, request: Request, end: End) -> None:
         if request.end is None:
             request.end = end
-            self.waiting.discard(request)
-            if request.row is not None and request not in self._leaving:
-                self._stop_running(request)
+            self.withdraw(request)
 
     def plan(self) -> Flight | None:
-        flight = Flight(Plan(self._epoch, self._step), self.capacity.max_batch_tokens)
-        self.lora.begin_plan()
-        self.features.begin_plan()
-        if self._continue_running(flight):
-            self._admit_waiting(flight)
-        self.features.end_plan()
-        for _, request in flight.work if self.capacity.recurrent else ():
-            self._publish(request)
-        for adapter, install in self.lora.take_installs():
-            flight.installed.append(adapter)
-            flight.plan.installs.append(install)
-        if not (flight.work or flight.installed or flight.admitted):
+        if not self._suspects:
+            return self._plan(None)
+        if self.flights:
             return None
-        flight.work.sort(key=lambda item: item[0])
-        flight.plan.chunks = [chunk for chunk, _ in flight.work]
-        self.flights.append(flight)
-        self._step += 1
-        return flight
+        # Suspects take turns with everyone else, one plan at a time, so that a crash has one explanation.
+        self._suspects.rotate()
+        turns = [*self._suspects, None] if self._step % 2 else [None, *self._suspects]
+        return next(filter(None, map(self._plan, turns)), None)
 
     def apply(self, result: Result) -> list[Progress]:
         flight = self.flights.popleft()
         assert (result.epoch, result.step) == (flight.plan.epoch, flight.plan.step), "a result came out of order"
-        progress = []
+        updates = []
         for index, ((chunk, request), tokens) in enumerate(zip(flight.work, result.tokens, strict=True)):
             request.plans -= 1
             request.unsampled -= chunk.samples
             if request.end is None and (tokens or chunk.scored or not request.max_tokens):
-                progress.append(self._advance(request, chunk, tokens, result.scores.get(index, [])))
-                progress[-1].vector = result.vectors.get(index, b"")
+                updates.append(progress := request.advance(chunk, tokens, result.scores.get(index, ())))
+                progress.vector = result.vectors.get(index, b"")
+                self._publish(request)
+                if request.crashes and tokens:
+                    isolation.credit(request)
+                if progress.end:
+                    self.end(request, progress.end)
             if not request.plans and request in self._leaving:
                 self._leaving.remove(request)
                 self._free(request)
-        return progress
+        if flight.alone in self._suspects and not isolation.is_suspect(flight.alone):
+            self._suspects.remove(flight.alone)
+        return updates
 
     def check(self) -> None:
         self.pages.check()
@@ -95,57 +109,120 @@ class Planner:
         assert len(holders) + len(self._free_rows) == self.capacity.rows, "rows do not add up"
         assert len({page for request in holders for page in request.pages}) == self.pages.total - self.pages.available
 
-    def _continue_running(self, flight: Flight) -> bool:
-        """Returns whether there were pages for all of them."""
-        for request in list(self.running):
-            if not flight.budget:
-                break
-            if (
-                request.row is None
-                or request in self._leaving
-                or not (tokens := min(request.runnable(), flight.budget))
-            ):
-                continue
-            needed = self._pages_for(request.computed + tokens) - len(request.pages)
-            # Pages that are on their way back are worth waiting for.
-            while needed > self.pages.available and not self._leaving and request.row is not None:
-                self._preempt(self.running[-1])
-            if needed > self.pages.available or request.row is None or request in self._leaving:
-                return False
-            if needed > 0:
-                self._give_pages(flight, request, [self.pages.allocate() for _ in range(needed)])
-            self._schedule(flight, request, tokens)
-        return True
+    def _plan(self, alone: Request | None) -> Flight | None:
+        flight = Flight(Plan(self._epoch, self._step), self.capacity.max_batch_tokens, alone)
+        self.lora.begin_plan()
+        self.features.begin_plan()
+        if self.waiting and not (self._free_rows or self._leaving):
+            for claimant, victim in shares.trade_rows(self.running, self.waiting.lanes):
+                self._give_way([victim], claimant)
+        behind, has_pages = self._continue_running(flight)
+        if behind or self.waiting:
+            self._share_out(flight, behind, admits=has_pages)
+        else:
+            self.waiting.forget_debts()
+        self.features.end_plan()
+        for _, request in flight.work if self.capacity.recurrent else ():
+            self._publish(request)
+        for adapter, install in self.lora.take_installs():
+            flight.installed.append(adapter)
+            flight.plan.installs.append(install)
+        if not (flight.work or flight.installed or flight.admitted):
+            return None
+        flight.work.sort(key=itemgetter(0))
+        flight.plan.chunks = [chunk for chunk, _ in flight.work]
+        self.flights.append(flight)
+        self._step += 1
+        return flight
 
-    def _admit_waiting(self, flight: Flight) -> None:
-        for request in self.waiting:
-            if flight.budget <= 0 or not self._free_rows or request.plans:
+    def _continue_running(self, flight: Flight) -> tuple[dict[str, list[Request]], bool]:
+        """Gives each row that has caught up its next token. Returns the others by tenant, and if pages sufficed."""
+        behind: defaultdict[str, list[Request]] = defaultdict(list)
+        page_tokens, running = self.capacity.kv_page_tokens, self.running
+        turn = -(-len(running) // self.capacity.stages)  # A pipeline's rows are spread over its plans in flight.
+        for request in [r for r in running if self._may_run(r, flight)] if self._suspects else running[:]:
+            if (tokens := request.runnable()) > 1:
+                behind[request.tenant].append(request)
+            elif tokens and flight.budget and len(flight.work) < turn and self._is_running(request):
+                tokens += min(len(request.draft), max(0, flight.budget - len(running))) if request.draft else 0
+                if request.computed + tokens > page_tokens * len(request.pages) and not self._grow(
+                    flight, request, tokens
+                ):
+                    return behind, False
+                self._schedule(flight, request, tokens)
+        return behind, True
+
+    def _grow(self, flight: Flight, request: Request, tokens: int) -> bool:
+        # Pages that are on their way back are worth waiting for.
+        while not self.pages.available and not self._leaving and request.row is not None:
+            self._preempt(shares.Holdings(self.running, _page_count).heaviest() or self.running[-1])
+        if grows := self.pages.available > 0 and self._is_running(request):
+            self._give_pages(flight, request, [self.pages.allocate()])
+        return grows
+
+    def _share_out(self, flight: Flight, behind: dict[str, list[Request]], admits: bool) -> None:
+        """Spends the rest of the budget on prompts, of running and of waiting requests, tenant by tenant."""
+        if len({*behind, *self.waiting.lanes, *(request.tenant for _, request in flight.work)}) == 1:
+            self.waiting.forget_debts()
+        else:
+            for _, request in flight.work:
+                self.waiting.charge(request, 1)
+        closed = set() if admits and self._free_rows else set(self.waiting.lanes)
+        preempt: list[tuple[list[Request], Request]] = []  # afterwards, since it changes the queue
+        for request in chain(list(self._claims) if admits else (), self.waiting.in_turn(behind, closed)):
+            if (budget := flight.budget) <= 0:
                 break
-            if self.capacity.bidirectional and flight.work and request.prompt_length > flight.budget:
-                break
-            if request.adapter and not self.lora.can_ever_hold(request.adapter):
-                self.turned_away.append(request)
+            if request in flight.admitted or request in self._leaving or not self._may_run(request, flight):
                 continue
-            shared = self._prefixes.find(request)
-            fresh = self._pages_for(len(request.tokens)) - len(shared)
-            # Headroom for the running rows to grow keeps a newcomer from being preempted at once.
-            needed = fresh + sum(not self.pages.users(page) for page in shared) + len(self.running)
-            if needed > self.pages.available:
-                break
-            if request.adapter is None or self.lora.make_resident(request.adapter):
-                self._admit(flight, request, shared, fresh)
+            if request.row is not None:
+                self._schedule(flight, request, min(request.runnable(), budget))
+            elif not self._free_rows or request.tenant in closed or not self._try_to_admit(flight, request, preempt):
+                closed.update(self.waiting.lanes if len(flight.blocked) >= MAX_BLOCKED else [request.tenant])
+            self.waiting.charge(request, budget - flight.budget)
         for request in self.turned_away:
             self.end(request, End.NO_ROOM)
         for request in flight.admitted:
             self.waiting.discard(request)
+            self._claims.pop(request, None)
         if flight.admitted:
             self.running.sort(key=by_arrival)
+        for victims, claimant in preempt[:1] if not self._leaving else ():
+            self._give_way(victims, claimant)
+
+    def _try_to_admit(self, flight: Flight, request: Request, preempt: list[tuple[list[Request], Request]]) -> bool:
+        """Returns whether its tenant's later requests may be tried."""
+        if self.capacity.bidirectional and flight.work and request.prompt_length > flight.budget:
+            flight.budget = 0
+            return False
+        if request.adapter and not self.lora.can_ever_hold(request.adapter):
+            self.turned_away += [request] * (request not in self.turned_away)
+            return True
+        shared = self.prefixes.find(request)
+        fresh = -(-len(request.tokens) // self.capacity.kv_page_tokens) - len(shared)
+        # Headroom for the running rows to grow keeps a newcomer from being preempted at once.
+        short = fresh + sum(not self.pages.users(page) for page in shared) + len(self.running) - self.pages.available
+        if short > 0 or flight.blocked:
+            pages, need = shares.Holdings(self.running, _page_count), fresh + len(shared)
+            # Only a tenant with a smaller share may pass one that waits for pages.
+            passes = all(pages.share(request, need) <= pages.share(other) for other in flight.blocked)
+            if passes and (victims := shares.yield_pages(pages, request, need, short)):
+                preempt.append((victims, request))
+            if short > 0 or not passes:
+                flight.blocked.append(request)
+                return False
+        was_blocked = self.lora.is_blocked
+        if request.adapter is None or self.lora.make_resident(
+            request.adapter, partial(shares.hoarded_adapters, self.running)
+        ):
+            self._admit(flight, request, shared, fresh)
+        elif not was_blocked and (victims := shares.yield_adapters(self.running, request, self.lora.tier.draining)):
+            preempt.append((victims, request))
+        return True
 
     def _admit(self, flight: Flight, request: Request, shared: list[int], fresh: int) -> None:
         request.row = row = self._free_rows.pop()
         self.running.append(request)
-        if request.adapter:
-            self.lora.bind(row, request.adapter, request.adapter_from)
+        request.slot = self.lora.bind(row, request.adapter) if request.adapter else 0
         self.pages.share(shared)
         self._give_pages(flight, request, shared + [self.pages.allocate() for _ in range(fresh)])
         request.published, request.computed = len(shared), len(shared) * self.capacity.kv_page_tokens
@@ -154,63 +231,58 @@ class Planner:
         details = request.prompt_length, request.sampling, request.embeddings, request.pooling
         flight.plan.admissions.append(Admission(row, list(request.tokens), *details))
         flight.admitted.append(request)
-        tokens = request.runnable()
+        tokens, request.draft = request.runnable(), ()
         self._schedule(flight, request, tokens if self.capacity.bidirectional else min(tokens, flight.budget))
 
     def _schedule(self, flight: Flight, request: Request, tokens: int) -> None:
-        assert request.row is not None
-        slot = self.lora.slot(request.row, request.computed)
-        if request.tiles and not (tokens := self.features.cover(request, tokens, slot, flight.plan)):
-            return
-        start, end = request.computed, request.computed + tokens
-        samples = int(request.max_tokens > 0 and end == len(request.tokens) + request.unsampled)
-        scored = max(0, min(end, request.prompt_length - 1) - start) if request.unscored else 0
-        chunk = Chunk(slot, request.row, start, tokens, scored, samples)
-        flight.work.append((chunk, request))
+        row, start, known = request.row, request.computed, len(request.tokens)
+        assert row is not None
+        slot = request.slot if start >= request.adapter_from else 0
+        scored = 0
+        if start < request.prompt_length:
+            if request.tiles and not (tokens := self.features.cover(request, tokens, slot, flight.plan)):
+                return
+            scored = max(0, min(start + tokens, request.prompt_length - 1) - start) if request.unscored else 0
+        samples = max(0, start + tokens + 1 - known - request.unsampled) if request.max_tokens else 0
+        if samples and (request.lockstep or self.capacity.stages > 1):
+            # A pipeline's first stage has not seen the last token, and no executor has seen the draft.
+            written = enumerate([request.tokens[-1], *request.draft[: samples - 1]], known - 1)
+            flight.plan.token_writes += [(row, position, token) for position, token in written]
+            if request.mask:
+                flight.plan.masks[row] = request.mask
+            request.settles = True
+        flight.work.append((Chunk(slot, row, start, tokens, scored, samples), request))
         flight.budget -= tokens
-        request.computed = end
+        request.computed += tokens
         request.unsampled += samples
         request.plans += 1
-        if not self.capacity.recurrent:
+        if start < known and not self.capacity.recurrent:
             self._publish(request)
 
     def _publish(self, request: Request) -> None:
         if not self.capacity.bidirectional:
-            self._prefixes.publish(request)
+            self.prefixes.publish(request)
 
-    def _advance(self, request: Request, chunk: Chunk, tokens: list[int], scores: list[Score]) -> Progress:
-        # After a preemption, the start of the prompt may be scored for a second time.
-        progress = Progress(
-            request, prompt_scores=scores[request.scored - chunk.start : chunk.scored] if chunk.scored else ()
-        )
-        request.scored += len(progress.prompt_scores)
-        if not request.max_tokens and chunk.start + chunk.count == request.prompt_length:
-            progress.end = End.LENGTH
-        length = len(request.tokens)
-        for token in tokens:
-            if token < 0:
-                progress.end = End.NOT_A_NUMBER
-                break
-            request.tokens.append(token)
-            stops = token in request.sampling.stop_token_ids
-            if stops or request.generated == request.max_tokens:
-                progress.end = End.STOP if stops else End.LENGTH
-                break
-        progress.tokens = request.tokens[length:]
-        progress.scores = scores[chunk.scored : chunk.scored + len(progress.tokens)]
-        self._publish(request)
-        if progress.end:
-            self.end(request, progress.end)
-        return progress
+    def _may_run(self, request: Request, flight: Flight) -> bool:
+        return request is flight.alone if flight.alone else not isolation.is_suspect(request)
+
+    def _is_running(self, request: Request) -> bool:
+        return request.row is not None and request not in self._leaving
 
     def _give_pages(self, flight: Flight, request: Request, pages: list[int]) -> None:
         assert request.row is not None
         flight.plan.page_writes += [(request.row, index, page) for index, page in enumerate(pages, len(request.pages))]
         request.pages += pages
 
+    def _give_way(self, victims: list[Request], claimant: Request) -> None:
+        if claimant.end is None and claimant.row is None:
+            self._claims[claimant] = None
+            for victim in victims:
+                self._preempt(victim)
+
     def _preempt(self, request: Request) -> None:
         """It keeps its tokens, also those still in flight, and comes back through admission."""
-        self.preemptions += 1
+        self.events["preemptions"] += 1
         self._stop_running(request)
         self.waiting.add(request)
 
@@ -227,7 +299,8 @@ class Planner:
         self.pages.release(request.pages)
         self.lora.unbind(request.row)
         self._free_rows.append(request.row)
-        request.row, request.pages, request.computed = None, [], 0
+        request.unplace()
 
-    def _pages_for(self, tokens: int) -> int:
-        return -(-tokens // self.capacity.kv_page_tokens)
+
+def _page_count(request: Request) -> int:
+    return len(request.pages)

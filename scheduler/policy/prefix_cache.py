@@ -34,7 +34,7 @@ class PrefixCache:
         for index in range(len(hashes), count):
             end = (index + 1) * self._page_tokens
             # Cryptographic, because a collision would hand one tenant's text to another.
-            page_hash = hashlib.sha256(hashes[-1] if hashes else hashlib.sha256(request.salt).digest())
+            page_hash = hashlib.sha256(hashes[-1] if hashes else hashlib.sha256(request.owner + request.salt).digest())
             page_hash.update(array("I", request.tokens[end - self._page_tokens : end]))
             if request.adapter and end > request.adapter_from:
                 page_hash.update(f"{request.adapter.digest} from {request.adapter_from}".encode())

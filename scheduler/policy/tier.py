@@ -1,6 +1,7 @@
 """A budget of memory that holds adapters: the rules that the device pool and host memory share."""
 
 from collections import OrderedDict
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 
@@ -24,6 +25,9 @@ class Tier:
     def __contains__(self, key: str) -> bool:
         return key in self._held
 
+    def __len__(self) -> int:
+        return len(self._held)
+
     def users(self, key: str) -> int:
         return self._held[key].users if key in self._held else 0
 
@@ -34,14 +38,18 @@ class Tier:
 
     def make_room(self, size: int) -> list[str] | None:
         """Evicts idle adapters until one of `size` fits, and returns them. If that is not enough, returns None."""
-        victims = self._cover(size, [key for key, held in self._held.items() if not held.users])
+        victims = self._cover(size, (key for key, held in self._held.items() if not held.users))
         for key in victims or ():
             self.remove(key)
         return victims
 
-    def drain_for(self, size: int) -> None:
+    def drain_for(self, size: int, dispensable: Collection[str] = ()) -> None:
         """Chooses who must go for an adapter of `size`. The choice stands until `draining` is cleared."""
-        order = sorted(self._held, key=lambda key: (key not in self.draining, self._held[key].users))
+
+        def reluctance(key: str) -> tuple[bool, bool, int]:
+            return key not in self.draining, self.users(key) > 0 and key not in dispensable, self.users(key)
+
+        order = sorted(self._held, key=reluctance)
         self.draining = set(self._cover(size, order) or ())
 
     def add(self, key: str, size: int) -> None:
@@ -58,7 +66,7 @@ class Tier:
         self._held[key].users -= 1
         self._held.move_to_end(key)
 
-    def _cover(self, size: int, candidates: list[str]) -> list[str] | None:
+    def _cover(self, size: int, candidates: Iterable[str]) -> list[str] | None:
         """The first candidates without which an adapter of `size` fits."""
         victims: list[str] = []
         unpinned = (key for key in candidates if key not in self.pins)

@@ -12,6 +12,7 @@ from lorakeet.scheduler.adapters.registry import Registry, check_name, uninterru
 from lorakeet.scheduler.adapters.staging import Staging
 from lorakeet.scheduler.adapters.versions import Version
 from lorakeet.scheduler.engine import Engine
+from lorakeet.scheduler.services.access import Access
 from lorakeet.scheduler.services.status import Context, rpc
 from lorakeet.sizes import exact_size
 
@@ -22,21 +23,24 @@ CHUNK_WAIT_SECONDS = 120
 
 
 class AdapterService:
-    def __init__(self, registry: Registry, staging: Staging, engine: Engine, max_upload: int) -> None:
+    def __init__(self, registry: Registry, staging: Staging, engine: Engine, access: Access, max_upload: int) -> None:
+        self._access = access
         self._registry, self._staging, self._engine, self._max_upload = registry, staging, engine, max_upload
 
     @rpc
     async def LoadAdapter(self, message: pb.LoadAdapterRequest, context: Context) -> pb.LoadAdapterResponse:
-        version = await self._registry.load(message.name, message.source, message.pinned)
+        (caller := self._access.identify(context)).check_management(message.name)
+        version = await self._registry.load(message.name, message.source, message.pinned, caller.may_use)
         return pb.LoadAdapterResponse(adapter=self._describe(message.name, version))
 
     @rpc
     async def UploadAdapter(
         self, messages: AsyncIterator[pb.UploadAdapterRequest], context: Context
     ) -> pb.UploadAdapterResponse:
-        messages = aiter(messages)
+        caller, messages = self._access.identify(context), aiter(messages)
         if (first := await _next_chunk(messages)) is None:
             raise InvalidArgumentError("the upload has no messages")
+        caller.check_management(first.name)
         check_name(first.name)
         self._check_sizes(sizes := dict(first.file_sizes))
         with self._registry.store.incoming(sum(size for file, size in sizes.items() if file in ALL_FILES)) as folder:
@@ -46,6 +50,7 @@ class AdapterService:
 
     @rpc
     async def UpdateAdapter(self, message: pb.UpdateAdapterRequest, context: Context) -> pb.UpdateAdapterResponse:
+        self._access.identify(context).check_management(message.name)
         version = self._registry.find(message.name)
         if message.HasField("pinned"):
             version = await self._registry.set_pinned(message.name, message.pinned)
@@ -53,17 +58,19 @@ class AdapterService:
 
     @rpc
     async def UnloadAdapter(self, message: pb.UnloadAdapterRequest, context: Context) -> pb.UnloadAdapterResponse:
+        self._access.identify(context).check_management(message.name)
         await self._registry.unload(message.name)
         return pb.UnloadAdapterResponse()
 
     @rpc
     async def ListAdapters(self, message: pb.ListAdaptersRequest, context: Context) -> pb.ListAdaptersResponse:
+        caller = self._access.identify(context)
         # The token is the last name sent, so pages stay right while names come and go.
         try:
             after = bytes.fromhex(message.page_token).decode()
         except ValueError:
             raise InvalidArgumentError(f"page_token {quoted(message.page_token)} is not from this service") from None
-        later = (item for item in await self._registry.listing() if item[0] > after)
+        later = (item for item in await self._registry.listing() if item[0] > after and caller.may_use(item[0]))
         page = [self._describe(*item) for item in islice(later, min(message.page_size or PAGE_SIZE, PAGE_SIZE))]
         token = page[-1].name.encode().hex() if next(later, None) else ""
         return pb.ListAdaptersResponse(adapters=page, next_page_token=token)

@@ -1,73 +1,100 @@
-"""ExecutorService: the scheduler's end of an executor's stream."""
+"""ExecutorService: the scheduler's end of each executor's stream."""
 
 import asyncio
+import hashlib
+import hmac
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Callable, Mapping
 
 import grpc
 
 from lorakeet import wire
-from lorakeet.errors import ResourceExhaustedError, StartupError
+from lorakeet.config import PROTOCOL_VERSION
+from lorakeet.errors import RefusedExecutorError, UnauthenticatedError, UnavailableError, quoted
+from lorakeet.identity import differences
 from lorakeet.plan import Plan
 from lorakeet.protos import executor_pb2 as pb
-from lorakeet.protos.inference_pb2 import ExecutorInfo
-from lorakeet.scheduler.engine import Engine
+from lorakeet.scheduler.groups import Groups, Member
 from lorakeet.scheduler.services.status import Context, rpc
+from lorakeet.shared_memory import SharedMemory, byte_size
 
 log = logging.getLogger(__name__)
+
+PIECE_BYTES = 2 << 20
 
 
 class ExecutorService:
     def __init__(
         self,
         settings: pb.Settings,
-        fingerprint: str,
-        engine: Engine,
-        on_attach: Callable[[], Awaitable[None]],
-        on_loss: Callable[[str], Awaitable[None]],
+        identity: Mapping[str, str],
+        groups: Groups,
+        memory: SharedMemory,
+        on_failure: Callable[[str], None],
+        secret: bytes | None,
     ) -> None:
-        self._settings, self._fingerprint, self._engine = settings, fingerprint, engine
-        self._on_attach, self._on_loss = on_attach, on_loss
-        self._outbox: asyncio.Queue[Plan | None] | None = None
+        self._settings, self._identity, self._groups, self._memory = settings, identity, groups, memory
+        self._on_failure = on_failure
+        self._secret = hashlib.sha256(secret.hex().encode()).digest() if secret else None
 
-    def dismiss(self) -> None:
-        """Ends the stream in good order, at which the executor exits."""
-        if self._outbox:
-            self._outbox.put_nowait(None)
+    @rpc
+    async def GetSettings(self, _: pb.GetSettingsRequest, context: Context) -> pb.Settings:
+        self._check_caller(context)
+        return self._settings
 
     @rpc
     async def Attach(self, _: AsyncIterator[pb.AttachRequest], context: Context) -> None:
-        await context.write(pb.AttachResponse(settings=self._settings))
+        self._check_caller(context)
         if (first := await context.read()) is grpc.aio.EOF:
             return
         if first.failure:
-            await self._on_loss(first.failure)
+            self._on_failure(first.failure)
             return
-        report = first.capacity
-        if report.fingerprint != self._fingerprint:
-            raise StartupError(
-                f"its model or dtype differs: it has {report.fingerprint}, the scheduler {self._fingerprint}"
-            )
-        if self._outbox:
-            raise ResourceExhaustedError("the scheduler already has an executor, and drives only one")
+        if first.join.run != self._settings.run:
+            raise UnavailableError("the scheduler has restarted since this executor read its settings")
+        if unlike := differences(first.join.identity, self._identity):
+            log.error("An executor on %r was refused: its %s.", first.join.host, quoted(unlike[0]))
+            raise RefusedExecutorError(f"its model differs: {'; '.join(unlike)}")
 
-        outbox = self._outbox = asyncio.Queue()
-        info = ExecutorInfo(host=report.host, pid=report.pid, device=report.device, kernels=report.kernels)
-        self._engine.attach(info, wire.decode_capacity(report), outbox.put_nowait)
-        log.info("Executor %d is ready on %s, with the %s kernels.", info.pid, info.device, info.kernels)
-        reading = asyncio.create_task(self._read_results(context))
-        reading.add_done_callback(lambda _: outbox.put_nowait(None))
+        member = self._groups.join(first.join)
+        work = self._read(member, context), self._write(member, context), member.dismissed.wait()
+        tasks = list(map(asyncio.ensure_future, work))
         try:
-            await self._on_attach()
-            while plan := await outbox.get():
-                await context.write(pb.AttachResponse(plan=wire.encode_plan(plan)))
+            done, _pending = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            for task in done:
+                if not task.cancelled() and (error := task.exception()) and not isinstance(error, grpc.aio.BaseError):
+                    log.error("An executor's link failed.", exc_info=error)
         finally:
-            if not reading.cancel() and not reading.cancelled() and (error := reading.exception()):
-                log.error("A result could not be applied.", exc_info=error)
-            self._outbox = None
-            self._engine.detach("the executor stopped")
-            await self._on_loss(f"executor {info.pid} stopped")
+            for task in tasks:
+                task.cancel()
+            self._groups.leave(member)
 
-    async def _read_results(self, context: Context) -> None:
+    def _check_caller(self, context: Context) -> None:
+        metadata = {name: str(value) for name, value in context.invocation_metadata() or ()}
+        given = hashlib.sha256(metadata.get(wire.SECRET_KEY, "").encode()).digest()
+        if self._secret and not hmac.compare_digest(given, self._secret):
+            raise UnauthenticatedError(
+                "its shared secret is missing or wrong; give both the same --executor-secret-file"
+            )
+        if (version := metadata.get(wire.PROTOCOL_KEY)) != str(PROTOCOL_VERSION):
+            raise RefusedExecutorError(
+                f"it speaks protocol {quoted(version)} and the scheduler {PROTOCOL_VERSION}; run one release of both"
+            )
+
+    async def _read(self, member: Member, context: Context) -> None:
         while (message := await context.read()) is not grpc.aio.EOF:
-            self._engine.receive(wire.decode_result(message.result))
+            self._groups.receive(member, message)
+
+    async def _write(self, member: Member, context: Context) -> None:
+        while True:
+            if isinstance(message := await member.outbox.get(), Plan):
+                if not member.join.shares_memory:
+                    await self._write_tensors(message, member.rank, context)
+                message = pb.AttachResponse(plan=wire.encode_plan(message, member.rank))
+            await context.write(message)
+
+    async def _write_tensors(self, plan: Plan, rank: int, context: Context) -> None:
+        for handle in wire.handles_read(plan, rank, first_stage=rank < self._settings.tensor_parallel):
+            for at in range(0, size := byte_size(handle), PIECE_BYTES):
+                data = self._memory.read(handle.offset + at, min(PIECE_BYTES, size - at))
+                await context.write(pb.AttachResponse(piece=pb.Piece(offset=handle.offset, data=data)))

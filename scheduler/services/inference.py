@@ -1,21 +1,22 @@
 """InferenceService."""
 
 import asyncio
-import logging
-import secrets
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from typing import NamedTuple
 
-from lorakeet import __version__
-from lorakeet.errors import InvalidArgumentError, LorakeetError, quoted
+from lorakeet.config import Limits
+from lorakeet.errors import InvalidArgumentError, LorakeetError
 from lorakeet.plan import Pooling
 from lorakeet.protos import inference_pb2 as pb
 from lorakeet.scheduler.adapters.registry import Registry
 from lorakeet.scheduler.adapters.staging import Lease
-from lorakeet.scheduler.engine import Engine
+from lorakeet.scheduler.decoding.advisors import Advisors
 from lorakeet.scheduler.inputs import Inputs
-from lorakeet.scheduler.policy.request import Request
+from lorakeet.scheduler.overview import Overview
+from lorakeet.scheduler.policy.request import Progress
+from lorakeet.scheduler.services.access import Access, Caller
+from lorakeet.scheduler.services.call import Call
 from lorakeet.scheduler.services.requests import (
     build_embedding,
     build_request,
@@ -23,13 +24,12 @@ from lorakeet.scheduler.services.requests import (
     check_fields,
     sampling_defaults,
 )
-from lorakeet.scheduler.services.responses import Responder, write_vectors
+from lorakeet.scheduler.services.responses import Responder, embed_response
 from lorakeet.scheduler.services.status import Context, rpc
-from lorakeet.scheduler.text.prompts import Prompts, check_ids, check_size
+from lorakeet.scheduler.streams import Stream
+from lorakeet.scheduler.text.prompts import check_ids
 from lorakeet.scheduler.text.tokenizer import Tokenizer
 from lorakeet.spec import ModelSpec
-
-log = logging.getLogger(__name__)
 
 
 class Voice(NamedTuple):
@@ -45,80 +45,71 @@ class InferenceService:
     def __init__(
         self,
         spec: ModelSpec,
+        limits: Limits,
         tokenizer: Tokenizer,
-        prompts: Prompts,
         inputs: Inputs,
         registry: Registry,
-        engine: Engine,
+        overview: Overview,
+        access: Access,
+        advisors: Advisors,
     ) -> None:
-        self._spec, self._prompts, self._inputs, self._registry, self._engine = spec, prompts, inputs, registry, engine
+        self._spec, self._limits, self._inputs, self._registry = spec, limits, inputs, registry
+        self._overview, self._engine, self._access, self._advisors = overview, overview.engine, access, advisors
         self._base = Voice(None, tokenizer, spec.vocab_size, ())
         self._defaults = sampling_defaults(spec.generation_config)
 
     @rpc
     async def Generate(self, message: pb.GenerateRequest, context: Context) -> None:
-        if not self._spec.generates:
-            raise InvalidArgumentError("this model is bidirectional or has no head, so it cannot generate; call Embed")
-        check_fields(message)
-        max_context = self._engine.planner.capacity.max_context
-        async with (
-            self._voice(message.adapter, message.blend) as voice,
-            self._inputs.open(message.prompt, voice.tokenizer, voice.vocab_size, max_context) as prompt,
-        ):
-            limits = {"vocab_size": voice.vocab_size, "max_context": max_context}
-            request = build_request(
-                message, prompt, voice.lease, eos_ids=voice.tokenizer.eos_ids, defaults=self._defaults, **limits
-            )
-            responder = Responder(message, request, voice.tokenizer.vocabulary, voice.digests)
-            stream = self._engine.submit(request, voice.lease, prompt.attachment)
-            try:
-                while not responder.finished:
-                    for response in responder.messages(await stream.take()):
-                        if responder.finished:  # A stop string ends it here, before the planner knows.
-                            self._engine.cancel(request)
-                        await context.write(response)
-            finally:
-                self._engine.cancel(request)
-                _log_request(message, request, responder.finished)
+        with Call(message, context, self._access, self._overview) as call:
+            if not self._spec.generates:
+                raise InvalidArgumentError(
+                    "this model is bidirectional or has no head, so it cannot generate; call Embed"
+                )
+            check_fields(message, self._limits)
+            max_context = self._engine.max_context
+            async with (
+                self._voice(call.caller, call.tenant, message.adapter, message.blend) as voice,
+                self._inputs.open(message.prompt, voice.tokenizer, voice.vocab_size, max_context) as prompt,
+            ):
+                sizes = {"vocab_size": voice.vocab_size, "max_context": max_context}
+                eos_ids = voice.tokenizer.eos_ids
+                request = build_request(message, prompt, voice.lease, eos_ids=eos_ids, defaults=self._defaults, **sizes)
+                advisor = await self._advisors.for_request(message, request, voice.tokenizer, voice.vocab_size)
+                responder = Responder(message, request, voice.tokenizer.vocabulary, voice.digests)
+                with call.running(request, stream := Stream(voice.lease, prompt.attachment, advisor)):
+                    while not responder.finished:
+                        for response in responder.messages(await stream.take()):
+                            if responder.finished:  # A stop string ends it here, before the planner knows.
+                                self._engine.cancel(request)
+                            await context.write(response)
 
     @rpc
     async def Embed(self, message: pb.EmbedRequest, context: Context) -> pb.EmbedResponse:
-        check_embed_fields(message)
-        pooling = Pooling(message.pooling or (Pooling.LAST if self._spec.causal else Pooling.MEAN))
-        max_context, response = self._engine.planner.capacity.max_context, pb.EmbedResponse()
-
-        async def embed(index: int, voice: Voice) -> bytes:
-            try:
-                async with self._inputs.open(
-                    message.inputs[index], voice.tokenizer, voice.vocab_size, max_context
-                ) as prompt:
-                    request = build_embedding(prompt, voice.lease, pooling, max_context)
-                    vector = await self._engine.vector_of(request, prompt.attachment)
-            except InvalidArgumentError as error:
-                raise InvalidArgumentError(f"inputs[{index}]: {error}") from error
-            response.usage.prompt_tokens += request.prompt_length
-            response.usage.cached_prompt_tokens += request.cached_tokens or 0
-            return vector
-
-        async with self._voice(message.adapter, message.blend) as voice:
-            try:
-                async with asyncio.TaskGroup() as group:
-                    tasks = [group.create_task(embed(index, voice)) for index in range(len(message.inputs))]
-            except* LorakeetError as failures:
-                raise failures.exceptions[0] from None
-        write_vectors(response, [task.result() for task in tasks], message.normalize)
-        return response
+        with Call(message, context, self._access, self._overview) as call:
+            check_embed_fields(message)
+            async with self._voice(call.caller, call.tenant, message.adapter, message.blend) as voice:
+                try:
+                    async with asyncio.TaskGroup() as group:
+                        tasks = [
+                            group.create_task(self._embed(call, message, at, voice))
+                            for at in range(len(message.inputs))
+                        ]
+                except* LorakeetError as failures:
+                    raise failures.exceptions[0] from None
+            return embed_response([task.result() for task in tasks], message.normalize)
 
     @rpc
     async def Tokenize(self, message: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
-        async with self._voice(message.adapter) as voice:
+        caller = self._access.identify(context)
+        async with self._voice(caller, caller.tenant or message.adapter, message.adapter) as voice:
             ids = await self._inputs.token_ids(message.prompt, voice.tokenizer, voice.vocab_size)
             return pb.TokenizeResponse(token_ids=ids)
 
     @rpc
     async def Detokenize(self, message: pb.DetokenizeRequest, context: Context) -> pb.DetokenizeResponse:
-        check_size(len(message.token_ids))
-        async with self._voice(message.adapter) as voice:
+        caller, prompts = self._access.identify(context), self._inputs.prompts
+        prompts.check_size(len(message.token_ids))
+        async with self._voice(caller, caller.tenant or message.adapter, message.adapter) as voice:
             vocabulary = voice.tokenizer.vocabulary
 
             def decode() -> pb.DetokenizeResponse:
@@ -126,40 +117,39 @@ class InferenceService:
                 check_ids("token_ids", ids, voice.vocab_size)
                 return pb.DetokenizeResponse(text=vocabulary.decode(ids), tokens=map(vocabulary.token_bytes, ids))
 
-            return await self._prompts.off_loop(len(message.token_ids), decode)
+            return await prompts.off_loop(len(message.token_ids), decode)
 
     @rpc
     async def GetServerInfo(self, message: pb.GetServerInfoRequest, context: Context) -> pb.GetServerInfoResponse:
-        info = pb.GetServerInfoResponse(version=__version__, model=self._spec.name)
-        if executor := self._engine.executor:
-            info.executors.append(executor.info)
-            info.max_context_tokens = executor.planner.capacity.max_context
-            info.running_requests = len(executor.planner.running)
-            info.waiting_requests = len(executor.planner.waiting) + self._registry.acquiring
-        return info
+        self._access.identify(context)
+        return self._overview.describe()
+
+    async def _embed(self, call: Call, message: pb.EmbedRequest, index: int, voice: Voice) -> Progress:
+        pooling = Pooling(message.pooling or (Pooling.LAST if self._spec.causal else Pooling.MEAN))
+        max_context = self._engine.max_context
+        try:
+            async with self._inputs.open(
+                message.inputs[index], voice.tokenizer, voice.vocab_size, max_context
+            ) as prompt:
+                request = build_embedding(prompt, voice.lease, pooling, max_context)
+                with call.running(request, stream := Stream(None, prompt.attachment)):
+                    while not (last := (await stream.take())[-1]).end:
+                        pass
+                    return last
+        except InvalidArgumentError as error:
+            raise InvalidArgumentError(f"inputs[{index}]: {error}") from error
 
     @asynccontextmanager
-    async def _voice(self, adapter: str, blend: Sequence[pb.WeightedAdapter] = ()) -> AsyncIterator[Voice]:
+    async def _voice(
+        self, caller: Caller, tenant: str, adapter: str, blend: Sequence[pb.WeightedAdapter] = ()
+    ) -> AsyncIterator[Voice]:
         if not adapter and not blend:
             yield self._base
             return
-        lease = await self._registry.acquire(
-            [part.name for part in blend] or [adapter], [part.weight for part in blend]
-        )
+        for name in (names := [part.name for part in blend] or [adapter]):
+            caller.check_use(name)
+        lease = await self._registry.acquire(names, [part.weight for part in blend], tenant)
         try:
             yield Voice(lease, lease.profile.tokenizer, lease.profile.vocab_size, lease.profile.digests)
         finally:
             lease.release()
-
-
-def _log_request(message: pb.GenerateRequest, request: Request, finished: bool) -> None:
-    log.info(
-        "Request %s (tenant %s, adapter %s) %s: %d prompt tokens, %d generated%s.",
-        quoted(message.request_id or secrets.token_hex(8)),
-        quoted(message.tenant or message.adapter),
-        quoted(message.adapter or "+".join(part.name for part in message.blend)),
-        "finished" if finished else "was cut short",
-        request.prompt_length,
-        request.generated,
-        f", {request.encoded_tiles} of {len(request.tiles)} tiles encoded" if request.tiles else "",
-    )

@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from lorakeet.config import Limits
 from lorakeet.errors import InvalidArgumentError, quoted
 from lorakeet.plan import Pooling, Sampling
 from lorakeet.protos import inference_pb2 as pb
@@ -14,8 +15,6 @@ from lorakeet.scheduler.policy.request import Request
 from lorakeet.scheduler.text.prompts import check_ids
 
 MAX_LOGPROBS = 256
-MAX_STOPS = 256
-MAX_STOP_LENGTH = 1024
 MAX_BLEND = 16
 MAX_INPUTS = 2048
 RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
@@ -37,7 +36,7 @@ def sampling_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
     return {"temperature": 1.0} | defaults
 
 
-def check_fields(message: pb.GenerateRequest) -> None:
+def check_fields(message: pb.GenerateRequest, limits: Limits) -> None:
     """All that needs neither the adapter nor the tokens."""
     stopping = message.stopping
     _check_text(message.prompt)
@@ -48,9 +47,11 @@ def check_fields(message: pb.GenerateRequest) -> None:
         raise InvalidArgumentError("sampling.logit_bias must not hold NaN or positive infinity")
     if message.logprobs > MAX_LOGPROBS:
         raise InvalidArgumentError(f"logprobs is {message.logprobs}, past the limit of {MAX_LOGPROBS} alternatives")
-    if len(stopping.stop) > MAX_STOPS or not all(0 < len(stop) <= MAX_STOP_LENGTH for stop in stopping.stop):
+    most, longest = limits.max_stops, limits.max_stop_length
+    if len(stopping.stop) > most or not all(0 < len(stop) <= longest for stop in stopping.stop):
         raise InvalidArgumentError(
-            f"stopping.stop takes up to {MAX_STOPS} stop strings, each of 1 to {MAX_STOP_LENGTH} characters"
+            f"stopping.stop takes up to {most} stop strings (--max-stops), "
+            f"each of 1 to {longest} characters (--max-stop-length)"
         )
     if stopping.HasField("max_tokens"):
         if stopping.max_tokens == 0 and not message.prompt_logprobs:

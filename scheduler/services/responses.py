@@ -77,11 +77,13 @@ class Responder:
         response.adapter_digests.extend(self._digests)
 
 
-def write_vectors(response: pb.EmbedResponse, vectors: Sequence[bytes], normalize: bool) -> None:
-    values = np.frombuffer(b"".join(vectors), np.float32).reshape(len(vectors), -1)
+def embed_response(ends: Sequence[Progress], normalize: bool) -> pb.EmbedResponse:
+    values = np.frombuffer(b"".join(end.vector for end in ends), np.float32).reshape(len(ends), -1)
     if not np.isfinite(values).all():
         raise NotANumberError
     if normalize:
         values = values / np.linalg.norm(values, axis=1, keepdims=True).clip(min=1e-12)
-    response.embeddings.shape.extend(values.shape)
-    response.embeddings.data = values.astype("<f4").tobytes()
+    response = pb.EmbedResponse(embeddings=pb.Tensor(shape=values.shape, data=values.astype("<f4").tobytes()))
+    response.usage.prompt_tokens = sum(end.request.prompt_length for end in ends)
+    response.usage.cached_prompt_tokens = sum(end.request.cached_tokens or 0 for end in ends)
+    return response

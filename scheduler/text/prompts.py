@@ -14,7 +14,6 @@ from lorakeet.scheduler.text.tokenizer import Tokenizer
 
 T = TypeVar("T")
 
-MAX_CHARACTERS = 4 << 20
 QUICK_CHARACTERS = 2000
 # What an adapter's template may write: its messages twice over, and this many characters.
 TEMPLATE_ALLOWANCE = 256 << 10
@@ -22,14 +21,21 @@ TEMPLATE_PROCESSES = 4
 
 
 class Prompts:
-    def __init__(self) -> None:
+    def __init__(self, max_size: int) -> None:
+        self._max_size = max_size
         self._sandbox = Sandbox()
         self._template_threads = ThreadPoolExecutor(TEMPLATE_PROCESSES, "template")
         self._encoding_threads = ThreadPoolExecutor(2, "tokenizer")
         self._template_turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
+    def check_size(self, size: int) -> None:
+        if size > self._max_size:
+            raise InvalidArgumentError(
+                f"the prompt is too long: its size is {size}, past the --max-prompt of {self._max_size}"
+            )
+
     async def encode(self, text: str, tokenizer: Tokenizer, special: bool) -> list[int]:
-        check_size(len(text))
+        self.check_size(len(text))
         return await self.off_loop(len(text), partial(tokenizer.vocabulary.encode, text, special))
 
     async def off_loop(self, size: int, work: Callable[[], T]) -> T:
@@ -47,12 +53,12 @@ class Prompts:
             raise InvalidArgumentError("the prompt is empty: its chat has no messages")
         if not (template := tokenizer.template):
             raise InvalidArgumentError("this model has no chat template; send text or tokens")
-        check_size(size := sum(len(m.role) + sum(1 + len(part.text) for part in m.parts) for m in chat.messages))
+        self.check_size(size := sum(len(m.role) + sum(1 + len(part.text) for part in m.parts) for m in chat.messages))
         messages = [{"role": message.role, "content": _content(message, in_parts)} for message in chat.messages]
         if not all(message["role"] for message in messages):
             raise InvalidArgumentError('each message needs a role, such as "user"')
         if tokenizer.template_is_trusted:
-            render = partial(render_chat, template, messages, tokenizer.special_tokens, MAX_CHARACTERS)
+            render = partial(render_chat, template, messages, tokenizer.special_tokens, self._max_size)
             try:
                 return await self.off_loop(size, render)
             except Exception as error:  # A template can raise anything.
@@ -81,8 +87,3 @@ def _content(message: pb.Message, in_parts: bool) -> Any:
 def check_ids(where: str, ids: Sequence[int], vocab_size: int) -> None:
     if ids and (largest := max(ids)) >= vocab_size:
         raise InvalidArgumentError(f"{where} has the token id {largest}, outside the vocabulary of {vocab_size} tokens")
-
-
-def check_size(size: int) -> None:
-    if size > MAX_CHARACTERS:
-        raise InvalidArgumentError(f"the prompt is too long: its size is {size}, past the limit of {MAX_CHARACTERS}")

@@ -5,31 +5,33 @@ from pathlib import Path
 
 from lorakeet.executor.caches import Wishes
 from lorakeet.executor.loader import load_runner
+from lorakeet.executor.parallel import Parallel
 from lorakeet.loading.checkpoint import Checkpoint, torch_dtype
 from lorakeet.lora.files import find_files
 from lorakeet.lora.model import read_contents
 from lorakeet.lora.packing import pack
-from lorakeet.plan import AdapterImage, Admission, Chunk, Install, Plan, Sampling
-from lorakeet.shared_memory import SharedMemory
+from lorakeet.plan import Admission, Chunk, Install, Plan, Sampling
+from lorakeet.sharding import plan_shards
+from lorakeet.shared_memory import SharedMemory, SharedMemoryReader
 from lorakeet.spec import ModelSpec
 
 
 class LocalExecutor:
     def __init__(self, spec: ModelSpec, kernels: str, device: str, dtype: str, wishes: Wishes) -> None:
-        self._spec, self._dtype, self._memory = spec, torch_dtype(dtype), SharedMemory()
-        self.runner = load_runner(spec, kernels, device, dtype, wishes, self._memory.path)
+        self._shards, self._dtype, self._memory = plan_shards(spec), torch_dtype(dtype), SharedMemory()
+        self.runner = load_runner(Parallel(self._shards), kernels, device, dtype, wishes)
         self.admissions: list[Admission] = []  # of the last `step_plan`
         self._slots = self._pages = 0
 
     def install(self, folder: Path) -> int:
         """Returns the adapter's slot."""
-        packed = pack(read_contents(find_files(folder), self._spec), self._spec, Checkpoint(self._spec), self._dtype)
+        spec = self._shards[0].spec
+        packed = pack(read_contents(find_files(folder), spec), self._shards, Checkpoint(spec), self._dtype)
         region, handles = self._memory.write(packed.tensors)
-        pages = range(self._pages, self._pages - (-packed.weights.nbytes // self.runner.capacity.adapter_page_bytes))
+        pages = range(self._pages, self._pages - (-packed.size // self.runner.capacity.adapter_page_bytes))
         self._slots, self._pages = self._slots + 1, pages.stop
-        self.runner.execute(
-            Plan(0, 0, [Install(self._slots, pages, AdapterImage(packed.vocab_size, *handles))])
-        ).result()
+        memory = SharedMemoryReader.open(self._memory.path, self._memory.run)
+        self.runner.execute(Plan(0, 0, [Install(self._slots, pages, packed.images(handles))]), memory).result()
         self._memory.free(region)
         return self._slots
 

@@ -24,7 +24,7 @@ Rate = Callable[[Sequence[Job]], float]
 
 
 def lorakeet_rate(server: Server, jobs: Sequence[Job], concurrency: int | None = None) -> float:
-    outcomes, seconds = uvloop.run(run_jobs(server.address, jobs, concurrency or len(jobs)))
+    outcomes, seconds = uvloop.run(run_jobs({"server": server.address}, jobs, concurrency or len(jobs)))
     return _rate(jobs, sum(outcome.tokens for outcome in outcomes), seconds)
 
 

@@ -18,6 +18,7 @@ from lorakeet.lora.files import Files, find_files, read_tensors
 from lorakeet.scheduler.adapters.reader import AdapterReader, Parsed
 from lorakeet.scheduler.adapters.roots import operator_folder
 from lorakeet.scheduler.text.tokenizer import Tokenizers
+from lorakeet.sharding import plan_shards
 from lorakeet.sizes import exact_size
 from lorakeet.spec import ModelSpec
 
@@ -26,7 +27,10 @@ PROBE = "A lighthouse keeper counted 314 ships last winter, and wrote each name 
 
 def check_adapter(source: str, model: str, dtype: str, against_peft: bool) -> Iterator[str]:
     spec = ModelSpec.from_pretrained(model)
-    reader, folder = AdapterReader(spec, spec.serving_dtype(dtype), Tokenizers(spec)), operator_folder(source)
+    reader, folder = (
+        AdapterReader(plan_shards(spec), spec.serving_dtype(dtype), Tokenizers(spec)),
+        operator_folder(source),
+    )
     try:
         parsed = reader.parse(files := find_files(folder))
         summary = reader.pack(parsed)[0].summary

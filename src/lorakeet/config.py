@@ -1,4 +1,4 @@
-"""The settings of the two processes. A size of None is fitted to the machine."""
+"""The settings of the two processes, named as their flags are. A size of None is fitted to the machine."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,16 +10,30 @@ KERNELS = ("native", "triton", "reference")
 
 
 @dataclass(frozen=True)
-class SchedulerConfig:
+class Limits:
+    max_queue: int = 4096
+    max_tenant_queue: int = 2048
+    max_message: int = 64 << 20
+    max_prompt: int = 4 << 20  # characters or token ids
+    max_stops: int = 256
+    max_stop_length: int = 1024
+    max_images: int = 32
+    max_upload: int = 4 << 30
+
+
+@dataclass(frozen=True, kw_only=True)
+class SchedulerConfig(Limits):
     model: str
     state_dir: Path
     listen: str = "127.0.0.1:50051"
     adapters: dict[str, str] = field(default_factory=dict)
     adapter_dirs: tuple[Path, ...] = ()
+    allow_hub_adapters: bool = False
     load_format: str = "auto"
     dtype: str = "auto"
     quantize: str | None = None
     kv_dtype: str = "auto"
+    speculate: str | None = None
     max_context: int | None = None
     max_batch_tokens: int | None = None
     kv_memory: int | None = None
@@ -27,9 +41,29 @@ class SchedulerConfig:
     image_memory: int | None = None
     adapter_host_memory: int | None = None
     adapter_disk: int | None = None
-    max_upload: int = 4 << 30
-    allow_hub_adapters: bool = False
     plans_in_flight: int = 2
+
+    replicas: int = 1
+    tensor_parallel: int = 1
+    pipeline_parallel: int = 1
+    pipeline_layers: tuple[int, ...] = ()
+    executor_listen: tuple[str, ...] = ()
+    executor_secret_file: Path | None = None
+    executor_tls_cert: Path | None = None
+    executor_tls_key: Path | None = None
+
+    executor_timeout: float = 10
+    step_timeout: float = 300
+    executor_wait: float = 60
+    stall_timeout: float = 300
+    grace_period: float = 30
+
+    api_keys: Path | None = None
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
+    tls_client_ca: Path | None = None
+    allow_unauthenticated: bool = False
+    metrics_listen: str | None = None
 
 
 @dataclass(frozen=True)
@@ -37,9 +71,12 @@ class ExecutorConfig:
     """Where this has no value, the scheduler's setting holds."""
 
     scheduler: str
+    executor_secret_file: Path | None = None
+    ca_cert: Path | None = None
     model: str | None = None
     device: str = "auto"
     dtype: str = "auto"
     kernels: str = "auto"
     kv_memory: int | None = None
     adapter_memory: int | None = None
+    grace_period: float = 30

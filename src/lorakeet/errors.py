@@ -25,6 +25,14 @@ class ResourceExhaustedError(LorakeetError):
     status = "RESOURCE_EXHAUSTED"
 
 
+class UnauthenticatedError(LorakeetError):
+    status = "UNAUTHENTICATED"
+
+
+class RefusedExecutorError(LorakeetError):
+    status = "FAILED_PRECONDITION"
+
+
 class PermissionDeniedError(LorakeetError):
     status = "PERMISSION_DENIED"
 

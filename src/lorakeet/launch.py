@@ -1,19 +1,20 @@
-"""Starts the scheduler in this process, and for `serve` an executor beside it."""
+"""Starts the scheduler in this process, and for `serve` its executors beside it."""
 
 import fcntl
-import json
-import logging
 import os
+import resource
 import shutil
-import subprocess
-import sys
 import tempfile
 from collections.abc import Awaitable, Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lorakeet.config import ExecutorConfig, SchedulerConfig
+
+if TYPE_CHECKING:
+    from lorakeet.supervisor import Supervisor
 
 SCRATCH_PREFIX = "lorakeet-run-"
 WhileServing = Callable[[str], Awaitable[None]]
@@ -25,32 +26,26 @@ def default_socket() -> str:
 
 def serve(settings: Mapping[str, Any], device: str, kernels: str, while_serving: WhileServing | None = None) -> None:
     """`settings` are SchedulerConfig's fields."""
+    from lorakeet.supervisor import Supervisor
+
     with _scratch_folder() as scratch:
-        config = ExecutorConfig(f"unix:{scratch}/executor.sock", device=device, kernels=kernels)
-        level = logging.getLogger("lorakeet").getEffectiveLevel()
-        command = [sys.executable, "-P", "-m", "lorakeet.executor", json.dumps(vars(config)), str(level)]
-        # Started before the slow imports, so that both processes do theirs at once. It exits when its input
-        # closes, which happens however this process ends. Its own session keeps Ctrl-C from reaching it first.
-        with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) as child:
-            try:
-                run_scheduler(
-                    {**settings, "state_dir": settings.get("state_dir") or scratch / "state"},
-                    config.scheduler,
-                    child,
-                    while_serving,
-                )
-            finally:
-                child.kill()
+        config = SchedulerConfig(**{**settings, "state_dir": settings.get("state_dir") or scratch / "state"})
+        address, secret = f"unix:{scratch}/executor.sock", config.executor_secret_file
+        own = ExecutorConfig(address, secret, device=device, kernels=kernels, grace_period=config.grace_period)
+        # Started before the slow imports, so that all processes do theirs at once.
+        with closing(
+            Supervisor(own, config.replicas * config.tensor_parallel * config.pipeline_parallel)
+        ) as supervisor:
+            _run(replace(config, executor_listen=(address, *config.executor_listen)), supervisor, while_serving)
 
 
-def run_scheduler(
-    settings: Mapping[str, Any],
-    executor_address: str,
-    child: "subprocess.Popen[bytes] | None" = None,
-    while_serving: WhileServing | None = None,
-) -> None:
-    import asyncio
+def run_scheduler(settings: Mapping[str, Any]) -> None:
+    with ExitStack() as stack:
+        state_dir = settings.get("state_dir") or stack.enter_context(_scratch_folder()) / "state"
+        _run(SchedulerConfig(**{**settings, "state_dir": state_dir}), None, None)
 
+
+def _run(config: SchedulerConfig, supervisor: "Supervisor | None", while_serving: WhileServing | None) -> None:
     import torch
     import uvloop
 
@@ -58,18 +53,10 @@ def run_scheduler(
 
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # The scheduler never touches a GPU.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    torch.set_num_threads(1)  # The cores are the executor's.
-
-    async def child_exit() -> int:
-        assert child
-        while (status := child.poll()) is None:  # noqa: ASYNC110
-            await asyncio.sleep(0.2)
-        return status
-
-    with ExitStack() as stack:
-        state_dir = settings.get("state_dir") or stack.enter_context(_scratch_folder()) / "state"
-        config = SchedulerConfig(**{**settings, "state_dir": state_dir})
-        uvloop.run(Scheduler(config, executor_address, child_exit if child else None).run(while_serving))
+    torch.set_num_threads(1)  # The cores are the executors'.
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)  # Each client's connection is one.
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    uvloop.run(Scheduler(config, supervisor).run(while_serving))
 
 
 @contextmanager

@@ -22,6 +22,7 @@ class Capacity:
     image_tokens: int = 0  # that a step may encode, unless one tile has more
     recurrent: bool = False  # A page can be shared only from the plan after the one that fills it.
     bidirectional: bool = False  # A prompt runs in one step, even past the budget, and shares no pages.
+    stages: int = 1  # of its pipeline
 
 
 @dataclass(frozen=True)
@@ -35,9 +36,9 @@ class Handle:
 
 @dataclass(frozen=True)
 class AdapterImage:
-    """Where an executor finds a packed adapter: see lora/packing.py."""
+    """Where an executor finds its shard of a packed adapter: see lora/packing.py."""
 
-    vocab_size: int
+    added_tokens: int
     weights: Handle
     directory: Handle
     embedding_rows: Handle
@@ -48,7 +49,7 @@ class AdapterImage:
 class Install:
     slot: int
     pages: Sequence[int]
-    image: AdapterImage
+    images: Sequence[AdapterImage]  # by rank. An executor is sent only its own.
 
 
 @dataclass(frozen=True)
@@ -114,7 +115,7 @@ class Chunk(NamedTuple):
     start: int
     count: int  # type: ignore[assignment]  # It hides tuple.count, which nothing needs.
     scored: int  # how many of the first tokens score the prompt token that follows them
-    samples: int  # 1 if the last token samples the next
+    samples: int  # how many of the last tokens sample the next: more than 1 if they end with a draft
 
 
 @dataclass
@@ -129,6 +130,8 @@ class Plan:
     chunks: list[Chunk] = field(default_factory=list)  # sorted by slot
     encodings: list[Encoding] = field(default_factory=list)
     placements: list[Placement] = field(default_factory=list)
+    token_writes: list[tuple[int, int, int]] = field(default_factory=list)  # row, position, token
+    masks: dict[int, bytes] = field(default_factory=dict)  # by row: a bit for each token that it may sample
 
 
 class Score(NamedTuple):

@@ -1,6 +1,5 @@
-"""What both processes know about the model: its sizes, its modules, and how they are fused and sharded."""
+"""What both processes know about the model: its sizes, its modules, and how they are fused."""
 
-import hashlib
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -51,14 +50,6 @@ class Module:
             Kind.CONVOLUTION: (self.outputs, 1, self.inputs),
         }
         return shapes.get(self.kind, (self.outputs, self.inputs))
-
-    def shard(self, rank: int, size: int) -> tuple[slice, slice]:
-        """One rank's outputs and inputs. They cut W on both axes, B by outputs and A by inputs."""
-        if size == 1 or self.kind is Kind.NORM:
-            return slice(None), slice(None)
-        width = self.outputs if self.kind is Kind.COLUMN else self.inputs
-        mine = slice(width * rank // size, width * (rank + 1) // size)
-        return (mine, slice(None)) if self.kind is Kind.COLUMN else (slice(None), mine)
 
 
 @dataclass(frozen=True)
@@ -138,7 +129,7 @@ class ModelSpec:
     conv_taps: int = 0
     conv_bias: bool = False
     vision: Vision | None = None
-    # These say where the model is and how it is stored and prompted, so the fingerprint leaves them out.
+    # These say where the model is and how it is stored and prompted, so an executor's may differ.
     name: str = field(repr=False)
     source: Source = field(repr=False)
     dtype: str = field(repr=False)
@@ -163,9 +154,6 @@ class ModelSpec:
 
     def serving_dtype(self, choice: str) -> str:
         return self.dtype if choice == "auto" else choice
-
-    def fingerprint(self, dtype: str) -> str:
-        return f"{dtype}:{hashlib.sha256(repr(self).encode()).hexdigest()[:16]}"
 
     @cached_property
     def modules(self) -> dict[str, Module]:

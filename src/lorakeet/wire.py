@@ -24,17 +24,22 @@ LINK_OPTIONS = (
     ("grpc.max_send_message_length", -1),
     ("grpc.max_receive_message_length", -1),
     ("grpc.enable_http_proxy", 0),
+    ("grpc.so_reuseport", 0),
+    ("grpc.http2.max_ping_strikes", 0),
 )
+PROTOCOL_KEY, SECRET_KEY = "lorakeet-protocol", "lorakeet-secret"
 HANDLES = ("weights", "directory", "embedding_rows", "head_rows")
 
 
-def encode_plan(plan: Plan) -> pb.Plan:
-    message = pb.Plan(epoch=plan.epoch, step=plan.step)
+def encode_plan(plan: Plan, rank: int) -> pb.Plan:
+    message = pb.Plan(epoch=plan.epoch, step=plan.step, masks=plan.masks)
     message.page_writes.extend(chain.from_iterable(plan.page_writes))
+    message.token_writes.extend(chain.from_iterable(plan.token_writes))
     message.chunks.extend(chain.from_iterable(plan.chunks))
     for install in plan.installs:
-        handles: dict[str, Any] = {name: vars(getattr(install.image, name)) for name in HANDLES}
-        message.installs.add(slot=install.slot, pages=install.pages, vocab_size=install.image.vocab_size, **handles)
+        image = install.images[rank]
+        handles: dict[str, Any] = {name: vars(getattr(image, name)) for name in HANDLES}
+        message.installs.add(slot=install.slot, pages=install.pages, added_tokens=image.added_tokens, **handles)
     for admission in plan.admissions:
         sampling = vars(admission.sampling) | {"stop_token_ids": list(admission.sampling.stop_token_ids)}
         embeddings = admission.embeddings and vars(admission.embeddings)
@@ -46,17 +51,25 @@ def encode_plan(plan: Plan) -> pb.Plan:
     return message
 
 
+def handles_read(plan: Plan, rank: int, first_stage: bool) -> set[Handle]:
+    handles = {getattr(install.images[rank], name) for install in plan.installs for name in HANDLES}
+    inputs = [*(a.embeddings for a in plan.admissions if a.embeddings), *(e.pixels for e in plan.encodings)]
+    return handles.union(inputs if first_stage else ())
+
+
 def decode_plan(message: pb.Plan) -> Plan:
-    writes, chunks = iter(message.page_writes), iter(message.chunks)
+    pages, tokens, chunks = iter(message.page_writes), iter(message.token_writes), iter(message.chunks)
     return Plan(
         message.epoch,
         message.step,
         [_decode_install(install) for install in message.installs],
         [_decode_admission(admission) for admission in message.admissions],
-        list(zip(writes, writes, writes, strict=True)),
+        list(zip(pages, pages, pages, strict=True)),
         list(map(Chunk._make, zip(*[chunks] * len(Chunk._fields), strict=True))),
         [Encoding(e.slot, _decode_handle(e.pixels), e.count, list(e.pages)) for e in message.encodings],
         [Placement(p.row, p.position, p.count, list(p.pages), p.offset) for p in message.placements],
+        list(zip(tokens, tokens, tokens, strict=True)),
+        dict(message.masks),
     )
 
 
@@ -98,7 +111,7 @@ def _decode_admission(message: pb.Admission) -> Admission:
 
 def _decode_install(message: pb.Install) -> Install:
     handles = (_decode_handle(getattr(message, name)) for name in HANDLES)
-    return Install(message.slot, list(message.pages), AdapterImage(message.vocab_size, *handles))
+    return Install(message.slot, list(message.pages), [AdapterImage(message.added_tokens, *handles)])
 
 
 def _decode_sampling(message: pb.Sampling) -> Sampling:

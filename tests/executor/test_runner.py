@@ -36,13 +36,3 @@ def test_missing_native_kernels_fall_back_loudly(monkeypatch, caplog):
     monkeypatch.setattr(calls.importlib.util, "find_spec", lambda _: None)
     assert device.open_kernels("auto", "cpu", torch.float32).name == "reference"
     assert "FALLING BACK" in caplog.text
-
-
-def test_shards_of_base_and_adapter_add_up(tied):
-    for name in ("model.layers.0.mlp.up_proj", "model.layers.0.mlp.down_proj"):
-        module = ModelSpec.from_pretrained(tied).modules[name]
-        w, a, b, x = map(torch.randn, [module.weight_shape, (3, module.inputs), (module.outputs, 3), (module.inputs,)])
-        total = torch.zeros(module.outputs)
-        for outputs, inputs in (module.shard(rank, 3) for rank in range(3)):
-            total[outputs] += (w[outputs, inputs] + b[outputs] @ a[:, inputs]) @ x[inputs]
-        torch.testing.assert_close(total, (w + b @ a) @ x, atol=1e-3, rtol=0)

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lorakeet.plan import Capacity, Result, Sampling, Score
+from lorakeet.scheduler.policy import isolation
 from lorakeet.scheduler.policy.planner import Planner
 from lorakeet.scheduler.policy.request import Adapter, End, Request, Tile
 
@@ -19,7 +20,7 @@ def next_token(history):
 
 
 def adapter(number, pages):
-    return Adapter(f"digest{number}", 10 * pages - 3, image=number, visual_digest="tower" * (number % 2))
+    return Adapter(f"digest{number}", 10 * pages - 3, images=number, visual_digest="tower" * (number % 2))
 
 
 class FakeExecutor:
@@ -33,10 +34,12 @@ class FakeExecutor:
             assert 1 <= install.slot <= self.capacity.adapter_slots
             assert max(install.pages) < self.capacity.adapter_pages
             self.slots[install.slot] = install
-            self.pool |= dict.fromkeys(install.pages, install.image)
+            self.pool |= dict.fromkeys(install.pages, install.images)
         for admission in plan.admissions:
             assert admission.row < self.capacity.rows
-            self.tokens[admission.row] = list(admission.tokens)
+            self.tokens[admission.row] = dict(enumerate(admission.tokens))
+        for row, position, token in plan.token_writes:
+            self.tokens[row][position] = token
         for row, index, page in plan.page_writes:
             assert page < self.capacity.kv_pages
             self.page_table[row, index] = page
@@ -44,7 +47,7 @@ class FakeExecutor:
         assert [chunk.slot for chunk in plan.chunks] == sorted(chunk.slot for chunk in plan.chunks)
         for encoding in plan.encodings:
             assert max(encoding.pages) < self.capacity.feature_pages
-            tower = self.slots[encoding.slot].image % 2 if encoding.slot else 0
+            tower = self.slots[encoding.slot].images % 2 if encoding.slot else 0
             self.features |= {
                 (encoding.pages[at // PAGE], at % PAGE): (encoding.pixels, at, tower) for at in range(encoding.count)
             }
@@ -68,9 +71,11 @@ class FakeExecutor:
         result = Result(plan.epoch, plan.step, [], {})
         for index, chunk in enumerate(plan.chunks):
             history = [self.kv[self.place(chunk.row, position)] for position in range(chunk.start + chunk.count)]
-            result.tokens.append([next_token(history)] * chunk.samples)
+            lengths = range(len(history) - chunk.samples + 1, len(history) + 1)
+            result.tokens.append([next_token(history[:length]) for length in lengths])
             result.scores[index] = [Score(chunk.start + at, (), ()) for at in range(chunk.scored)]
-            self.tokens[chunk.row][len(history) : len(history) + chunk.samples] = result.tokens[-1]
+            if self.capacity.stages == 1:  # A pipeline's first stage does not see them.
+                self.tokens[chunk.row] |= zip(lengths, result.tokens[-1], strict=True)
         return result
 
     def place(self, row, position):
@@ -78,7 +83,8 @@ class FakeExecutor:
 
 
 class Simulation:
-    def __init__(self, capacity, depth=2):
+    def __init__(self, capacity, depth=2, rng=None):
+        self.rng = rng
         self.planner, self.executor, self.depth = Planner(capacity), FakeExecutor(capacity), depth
         self.results, self.ends, self.output, self.scored = deque(), Counter(), {}, {}
 
@@ -88,17 +94,39 @@ class Simulation:
         return request
 
     def step(self):
-        while len(self.results) < self.depth and (flight := self.planner.plan()):
-            assert not any(request.lockstep and request.unsampled > 1 for _, request in flight.work)
+        while len(self.results) < self.depth + self.planner.capacity.stages - 1 and (flight := self.planner.plan()):
+            assert not any(isolation.is_suspect(request) for _, request in flight.work) or len(flight.work) == 1
             self.results.append(self.executor.run(flight.plan))
         self.ends.update(self.planner.turned_away)
         self.planner.turned_away.clear()
+        self.apply()
+
+    def apply(self):
         for progress in self.planner.apply(self.results.popleft()) if self.results else ():
             assert not self.ends[progress.request]
             self.output[progress.request] += progress.tokens
             self.scored[progress.request] += [score.logprob for score in progress.prompt_scores]
             self.ends[progress.request] += progress.end is not None
+            self.advise(progress.request)
         self.planner.check()
+
+    def advise(self, request):
+        """Some requests have drafts, which are right for a while."""
+        if self.rng and not request.end and request.generated and request.arrival % 2:
+            truth = alone(request)[request.generated : request.max_tokens - 1][: self.rng.randrange(PAGE)]
+            draft = [token if self.rng.random() < 0.7 else 1 for token in truth]
+            request.lockstep, request.draft = bool(draft), () if request.unsampled else draft
+
+    def crash(self):
+        capacity, lost = self.planner.capacity, self.planner
+        for guilty in isolation.blame(list({request for flight in lost.flights for _, request in flight.work})):
+            self.ends[guilty] += guilty.end is None
+            lost.end(guilty, End.CANCELLED)
+        self.planner, self.executor, self.results = Planner(capacity), FakeExecutor(capacity), deque()
+        for request in self.output:
+            if request.end is None:
+                request.unplace()
+                self.planner.add(request)
 
     def finish(self):
         for _ in range(20_000):
@@ -110,7 +138,7 @@ class Simulation:
 
 def alone(request):
     """What the request would give with the executor to itself."""
-    tokens, number = request.tokens[: request.prompt_length], request.adapter.image if request.adapter else 0
+    tokens, number = request.tokens[: request.prompt_length], request.adapter.images if request.adapter else 0
     for tile in request.tiles:
         tokens[tile.start : tile.end] = [(tile.pixels, at, number % 2) for at in range(tile.count)]
     while len(tokens) < request.prompt_length + request.max_tokens:
@@ -128,6 +156,7 @@ def random_request(rng, context, adapters):
     request = Request(prompt, max_tokens, sampling, rng.choice([None, *adapters]), lockstep=rng.random() < 0.2)
     request.score_prompt = not max_tokens or rng.random() < 0.2
     request.adapter_from = rng.randrange(len(prompt)) if request.adapter and rng.random() < 0.3 else 0
+    request.tenant, request.weight = rng.choice([("a", 1), ("a", 1), ("b", 3), ("c", 1)])
     start = rng.choice([0, 3, 99, 99])
     while not request.adapter_from and start + (count := 2 * (picture := rng.randint(1, 4)) - 1) <= len(prompt):
         request.tiles = [*request.tiles, Tile(start, count, bytes([picture]), picture)]
@@ -144,13 +173,19 @@ def random_request(rng, context, adapters):
     slots=st.integers(1, 4),
     pool_pages=st.integers(1, 8),
     depth=st.integers(1, 2),
+    stages=st.integers(1, 2),
     images=st.tuples(st.integers(2, 6), st.integers(1, 12), st.booleans()),
 )
-def test_memory_adds_up_and_every_request_ends_once(seed, rows, budget, kv_pages, slots, pool_pages, depth, images):
+def test_memory_adds_up_and_every_request_ends_once(
+    seed, rows, budget, kv_pages, slots, pool_pages, depth, stages, images
+):
     rng, context = random.Random(seed), min(40, kv_pages * PAGE)
-    world = Simulation(Capacity(rows, context, budget, kv_pages, PAGE, slots, pool_pages, 10, *images), depth)
-    planner, adapters = world.planner, [adapter(number, rng.randint(1, pool_pages)) for number in range(1, 6)]
+    world = Simulation(
+        Capacity(rows, context, budget, kv_pages, PAGE, slots, pool_pages, 10, *images, False, stages), depth, rng
+    )
+    adapters = [adapter(number, rng.randint(1, pool_pages)) for number in range(1, 6)]
     for _ in range(80):
+        planner = world.planner
         if (roll := rng.random()) < 0.3:
             world.add(random_request(rng, context, adapters))
         elif roll < 0.36 and (live := [request for request in world.output if request.end is None]):
@@ -160,9 +195,12 @@ def test_memory_adds_up_and_every_request_ends_once(seed, rows, budget, kv_pages
             planner.lora.pin(chosen)
         elif roll < 0.44:
             planner.lora.unpin(rng.choice(adapters).digest)
+        elif roll < 0.47:
+            world.crash()
         world.step()
     world.finish()
 
+    (planner := world.planner).plan()
     assert planner.pages.available == kv_pages
     assert planner.features.pages.available == images[0]
     assert not planner.lora.in_use()
@@ -205,7 +243,7 @@ def test_the_newest_request_is_preempted_and_loses_no_token():
     world = Simulation(capacity(kv_pages=8, max_context=32))
     requests = [world.add(Request([number], 30, Sampling())) for number in (1, 2, 3)]
     world.finish()
-    assert world.planner.preemptions > 0
+    assert world.planner.events["preemptions"] > 0
     assert [world.output[request] for request in requests] == [alone(request) for request in requests]
 
 

@@ -1,36 +1,16 @@
-"""The command line, and the lives of the processes."""
+"""The command line."""
 
 import importlib.util
-import os
 import re
-import signal
 import socket
 import subprocess
 
-import psutil
 import pytest
-from click.testing import CliRunner
 
-from lorakeet.cli import main
-from lorakeet.clients import Client
-from scripts.server import LORAKEET, Process, Server
+from scripts.server import LORAKEET, Server
 from tests.support import tiny
-from tests.support.calls import GREEDY, ask, eventually, join, refused
-
-
-def run(*arguments):
-    return CliRunner().invoke(main, list(map(str, arguments)))
-
-
-def failure(*arguments):
-    done = subprocess.run([*LORAKEET, *map(str, arguments)], capture_output=True, text=True, timeout=120)
-    (line,) = [line for line in (done.stdout + done.stderr).splitlines() if " INFO " not in line]
-    assert done.returncode == 1
-    return line
-
-
-def is_gone(pid):
-    return not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+from tests.support.calls import ask
+from tests.support.commands import failure, run
 
 
 def test_start_up_failures_are_one_line(tied, tmp_path):
@@ -53,7 +33,7 @@ def test_generate(server):
     assert "NOT_FOUND" in missing.output
 
 
-def test_adapters_commands_then_kill_9_leaves_no_executor(tied, plain_adapters):
+def test_adapters_commands(tied, plain_adapters):
     with Server(tied, "--adapter-dir", plain_adapters, "--adapter", f"flag={plain_adapters / 'qv'}") as server:
         at = "--server", server.address
         assert re.search(r"one +on_disk +no +4 ", run("adapters", "load", "one", "r4", *at).output)
@@ -64,10 +44,6 @@ def test_adapters_commands_then_kill_9_leaves_no_executor(tied, plain_adapters):
         assert run("adapters", "unload", "one", *at).exit_code == 0
         names = [line.split()[0] for line in run("adapters", "list", *at).output.splitlines()]
         assert names == ["NAME", "flag", "qv", "r17", "r4", "r4b", "two"]
-        with Client(server.address) as client:
-            executor = client.server_info().executors[0].pid
-        server.process.kill()
-        eventually(lambda: is_gone(executor))
 
 
 def test_check(tied, tmp_path):
@@ -82,33 +58,6 @@ def test_check(tied, tmp_path):
     )
     tiny.edit_json(tmp_path / "adapter_config.json", init_lora_weights="pissa")
     assert "pissa" in failure("adapters", "check", tmp_path, "--model", tied)
-
-
-def test_scheduler_and_executor_apart(tied, server, tmp_path):
-    link = f"unix:{tmp_path}/link"
-    with Process("scheduler", "--model", tied, "--listen", "127.0.0.1:0", "--executor-listen", link) as scheduler:
-        assert "dtype differs" in failure("executor", "--scheduler", link, "--dtype", "float16")
-        with Process("executor", "--scheduler", link) as first:
-            scheduler.address = scheduler.wait_for(r"Serving .* on (\S+)\.\n")[1]
-            with Client(scheduler.address) as client:
-                running = client.generate([5], **GREEDY)
-                next(running)
-                first.process.kill()
-                with refused("UNAVAILABLE", "executor"):
-                    join(running)
-        with Process("executor", "--scheduler", link) as second:
-            scheduler.wait_for(f"Executor {second.process.pid} is ready")
-            assert ask(scheduler, [5], max_tokens=9, **GREEDY) == ask(server, [5], max_tokens=9, **GREEDY)
-            scheduler.process.send_signal(signal.SIGTERM)
-            assert (scheduler.process.wait(20), second.process.wait(20)) == (0, 0)
-        assert "Traceback" not in scheduler.log
-
-
-def test_serve_fails_when_its_executor_dies(tied):
-    with Server(tied) as server, Client(server.address) as client:
-        os.kill(client.server_info().executors[0].pid, signal.SIGKILL)
-        assert server.process.wait(20) == 1
-        assert server.log.endswith("the executor exited with status -9\n")
 
 
 @pytest.mark.parametrize("flags", [("--kv-memory", "lots"), ("--adapter", "no-source"), ("--device", "tpu")])

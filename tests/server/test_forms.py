@@ -50,6 +50,13 @@ def test_reference(saved):
         check_all(server, saved, max_tokens=2)
 
 
+def test_sharded(saved):
+    tied = saved[0].name.startswith("tied")
+    flags = ("--tensor-parallel", 2, "--pipeline-parallel", 2) if tied else ("--tensor-parallel", 4)
+    with Server(saved[0], "--adapter-dir", saved[1], "--max-batch-tokens", 100, *flags) as server:
+        check_all(server, saved, max_tokens=4)
+
+
 def test_triton(saved):
     base, root, all_forms = saved
     if not torch.cuda.is_available():

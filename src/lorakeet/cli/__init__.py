@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from lorakeet import __version__
-from lorakeet.cli import adapters, generate, servers
+from lorakeet.cli import adapters, generate, servers, status
 from lorakeet.errors import LorakeetError
 
 
@@ -26,5 +26,13 @@ def main() -> None:
     """
 
 
-for command in (servers.demo, servers.serve, servers.scheduler, servers.executor, generate.generate, adapters.adapters):
+for command in (
+    servers.demo,
+    servers.serve,
+    servers.scheduler,
+    servers.executor,
+    generate.generate,
+    adapters.adapters,
+    status.status,
+):
     main.add_command(command)

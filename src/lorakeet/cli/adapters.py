@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -26,12 +26,12 @@ def adapters() -> None:
 
 @adapters.command("list")
 @options.server
-def list_adapters(server: str) -> None:
+def list_adapters(**connection: Any) -> None:
     """Lists every adapter, with its warnings or the reason for its refusal.
 
     Example: lorakeet adapters list
     """
-    with options.connect(server) as client:
+    with options.connect(connection) as client:
         _print(client.list_adapters())
 
 
@@ -39,12 +39,12 @@ def list_adapters(server: str) -> None:
 @click.argument("name")
 @click.argument("source")
 @options.together(pin_flag, options.server)
-def load(name: str, source: str, pinned: bool, server: str) -> None:
+def load(name: str, source: str, pinned: bool, **connection: Any) -> None:
     """Registers or replaces NAME from SOURCE, a folder under the server's --adapter-dir.
 
     Example: lorakeet adapters load sql runs/sql/checkpoint-500
     """
-    with options.connect(server) as client:
+    with options.connect(connection) as client:
         _print([client.load_adapter(name, source, pinned=pinned)])
 
 
@@ -52,24 +52,24 @@ def load(name: str, source: str, pinned: bool, server: str) -> None:
 @click.argument("name")
 @click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
 @options.together(pin_flag, options.server)
-def upload(name: str, folder: Path, pinned: bool, server: str) -> None:
+def upload(name: str, folder: Path, pinned: bool, **connection: Any) -> None:
     """Registers or replaces NAME from FOLDER, on this machine.
 
     Example: lorakeet adapters upload sql ./sql-adapter
     """
-    with options.connect(server) as client:
+    with options.connect(connection) as client:
         _print([client.upload_adapter(name, folder, pinned=pinned)])
 
 
 @adapters.command()
 @click.argument("name")
 @options.server
-def unload(name: str, server: str) -> None:
+def unload(name: str, **connection: Any) -> None:
     """Removes NAME. Its running requests finish.
 
     Example: lorakeet adapters unload sql
     """
-    with options.connect(server) as client:
+    with options.connect(connection) as client:
         client.unload_adapter(name)
 
 
@@ -77,12 +77,12 @@ def unload(name: str, server: str) -> None:
 @click.argument("name")
 @click.option("--off", is_flag=True, help="Unpins it.")
 @options.server
-def pin(name: str, off: bool, server: str) -> None:
+def pin(name: str, off: bool, **connection: Any) -> None:
     """Keeps NAME in device memory, also after a restart.
 
     Example: lorakeet adapters pin sql
     """
-    with options.connect(server) as client:
+    with options.connect(connection) as client:
         _print([client.pin_adapter(name, pinned=not off)])
 
 

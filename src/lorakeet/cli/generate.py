@@ -1,6 +1,7 @@
 """`lorakeet generate`."""
 
 import sys
+from pathlib import Path
 from typing import Any
 
 import click
@@ -27,8 +28,11 @@ from lorakeet.cli import options
 @click.option("--top-p", type=float)
 @click.option("--top-k", type=int)
 @click.option("--seed", type=int)
+@click.option("--json-schema", metavar="JSON|FILE", help="Makes the answer fit this schema.")
+@click.option("--regex", help="Makes the answer match this.")
+@click.option("--choice", "choices", multiple=True, help="Makes the answer one of these. Repeatable.")
 @click.option("--stop", multiple=True, help="Ends the text before this string. Repeatable.")
-def generate(prompt: str, server: str, blend: dict[str, str], raw: bool, system: str | None, **settings: Any) -> None:
+def generate(prompt: str, blend: dict[str, str], raw: bool, system: str | None, **settings: Any) -> None:
     """Streams a running server's answer to PROMPT, or to standard input if PROMPT is -.
 
     Example: lorakeet generate "Why is the sky blue?" --adapter pirate
@@ -41,7 +45,10 @@ def generate(prompt: str, server: str, blend: dict[str, str], raw: bool, system:
         for role, content in (("system", system), ("user", text))
         if content is not None
     ]
-    with options.connect(server) as client:
+    with options.connect(options.take_connection(settings)) as client:
+        if (schema := settings["json_schema"]) and not schema.lstrip().startswith("{"):
+            settings["json_schema"] = Path(schema).read_text("utf-8-sig")
+        settings["choices"] = settings["choices"] or None
         weights = {name: float(weight) for name, weight in blend.items()}
         for response in client.generate(text if raw else chat, blend=weights, **settings):
             click.echo(response.text, nl=False)

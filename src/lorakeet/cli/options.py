@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 COUNT = click.IntRange(1, 2**31 - 1)
+SECONDS = click.FloatRange(0, 10**7, min_open=True)
+FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 FOLDER = click.Path(file_okay=False, path_type=Path)
 
 
@@ -66,17 +68,34 @@ kernels = click.option(
 )
 kv_memory = size("--kv-memory", "The KV cache, such as 512MiB or 2GiB. Default: fitted to the machine.")
 adapter_memory = size("--adapter-memory", "The adapter pool on the device. Default: fitted to the machine.")
-server = click.option("--server", default="127.0.0.1:50051", show_default=True, metavar="HOST:PORT")
+server = together(
+    click.option(
+        "--server", default="127.0.0.1:50051", show_default=True, metavar="HOST:PORT", envvar="LORAKEET_SERVER"
+    ),
+    click.option(
+        "--api-key", envvar="LORAKEET_API_KEY", help="Safer as LORAKEET_API_KEY, where `ps` does not show it."
+    ),
+    click.option("--tls", is_flag=True, help="Uses TLS, trusting the usual authorities."),
+    click.option("--ca-cert", type=FILE, help="Uses TLS, trusting this one."),
+    click.option("--client-cert", type=FILE, help="For mutual TLS."),
+    click.option("--client-key", type=FILE, help="Its private key."),
+)
+
+
+def take_connection(settings: dict[str, Any]) -> dict[str, Any]:
+    """Removes the values of `server`'s options from a command's, and returns them as a client's arguments."""
+    return {name: settings.pop(name) for name in ("server", "api_key", "tls", "ca_cert", "client_cert", "client_key")}
 
 
 @contextmanager
-def connect(address: str) -> Iterator["Client"]:
+def connect(connection: dict[str, Any]) -> Iterator["Client"]:
     import grpc
 
     from lorakeet.clients import Client, ServerError
 
+    address = connection["server"]
     try:
-        with Client(address) as client:
+        with Client(**connection) as client:
             yield client
     except ServerError as error:
         hint = f" (is `lorakeet serve` ready at {address}?)" if error.code == grpc.StatusCode.UNAVAILABLE else ""

@@ -8,13 +8,47 @@ import click
 
 from lorakeet import launch
 from lorakeet.cli import options
-from lorakeet.config import ExecutorConfig
+from lorakeet.cli.options import COUNT, FILE, SECONDS, size, together
+from lorakeet.cli.settings import Configured
+from lorakeet.config import ExecutorConfig, SchedulerConfig
 from lorakeet.logs import set_up_logging
 
-scheduler_options = options.together(
+
+def number(flag: str, help_text: str, kind: click.ParamType = COUNT, **settings: Any) -> Any:
+    """An option whose default is the config's."""
+    default = getattr(SchedulerConfig, flag.removeprefix("--").replace("-", "_"))
+    metavar = "SECONDS" if kind is SECONDS else "N"
+    return click.option(
+        flag, type=kind, default=default, show_default=True, metavar=metavar, help=help_text, **settings
+    )
+
+
+def file(flag: str, help_text: str) -> Any:
+    return click.option(flag, type=FILE, help=help_text)
+
+
+def _counts(_: click.Context, __: click.Parameter, value: str | None) -> tuple[int, ...]:
+    if value and not all(part.strip().isdecimal() for part in value.split(",")):
+        raise click.BadParameter(f"{value!r} is not a list of counts, such as 10,12,8")
+    return tuple(map(int, value.split(","))) if value else ()
+
+
+model_options = together(
     options.model,
     options.load_format,
-    click.option("--listen", default="127.0.0.1:50051", show_default=True, metavar="HOST:PORT"),
+    options.dtype,
+    click.option("--quantize", type=click.Choice(["int8"]), help="Rounds the base model's weights as they are loaded."),
+    click.option("--kv-dtype", type=click.Choice(["auto", "fp8"]), default="auto", help="auto is --dtype."),
+    click.option(
+        "--speculate", metavar="ngram|CHECKPOINT", help="Guesses tokens from the text so far, or with EAGLE-3."
+    ),
+    number("--max-context", "Tokens in a request. Default: the model's."),
+    number("--max-batch-tokens", "Tokens in a step."),
+    options.kv_memory,
+    size("--image-memory", "Cached image features on the device. Default: fitted to the machine."),
+    click.option("--plans-in-flight", type=click.IntRange(1, 2), default=2, hidden=True),
+)
+adapter_options = together(
     click.option(
         "--adapter",
         "adapters",
@@ -31,29 +65,59 @@ scheduler_options = options.together(
         help="Each subfolder is an adapter of that name, read on first use. Repeatable.",
     ),
     click.option("--state-dir", type=options.FOLDER, help="Keeps loaded and uploaded adapters. Default: temporary."),
-    options.dtype,
-    click.option("--quantize", type=click.Choice(["int8"]), help="Rounds the base model's weights as they are loaded."),
-    click.option("--kv-dtype", type=click.Choice(["auto", "fp8"]), default="auto", help="auto is --dtype."),
-    click.option("--max-context", type=options.COUNT, metavar="N", help="Tokens in a request. Default: the model's."),
-    click.option("--max-batch-tokens", type=options.COUNT, metavar="N", help="Tokens in a step."),
-    options.kv_memory,
     options.adapter_memory,
-    options.size("--image-memory", "Cached image features on the device. Default: fitted to the machine."),
-    options.size("--adapter-host-memory", "Adapters staged in shared memory. Default: fitted to the machine."),
-    options.size("--adapter-disk", "Adapters stored in the state folder. Default: no limit."),
-    options.size("--max-upload", "The largest upload.", default="4GiB", show_default=True),
+    size("--adapter-host-memory", "Adapters staged in shared memory. Default: fitted to the machine."),
+    size("--adapter-disk", "Adapters stored in the state folder. Default: no limit."),
     click.option("--allow-hub-adapters", is_flag=True, help="Lets LoadAdapter fetch from Hugging Face."),
-    click.option("--plans-in-flight", type=click.IntRange(1, 2), default=2, hidden=True),
 )
-SOCKET_HELP = "Default: a socket in a private folder for this user."
+secret_option = file("--executor-secret-file", "The secret that the scheduler and its executors share over TCP.")
+grace_option = number("--grace-period", "For open requests to finish after SIGTERM.", SECONDS)
+executor_options = together(
+    number("--replicas", "Copies of the model."),
+    number("--tensor-parallel", "Executors that split each layer."),
+    number("--pipeline-parallel", "Stages that split the layers."),
+    click.option("--pipeline-layers", metavar="N,N,...", callback=_counts, help="Each stage's. Default: even."),
+    click.option(
+        "--executor-listen",
+        multiple=True,
+        metavar="unix:PATH|HOST:PORT",
+        help="Where executors dial in. Repeatable. Default: a private socket.",
+    ),
+    secret_option,
+    file("--executor-tls-cert", "Turns on TLS for executors over TCP."),
+    file("--executor-tls-key", "Its private key."),
+    number("--executor-timeout", "Of silence, after which an executor counts as lost.", SECONDS),
+    number("--step-timeout", "For one step, likewise.", SECONDS),
+    number("--executor-wait", "That requests wait when no executor is left.", SECONDS),
+    grace_option,
+)
+access_options = together(
+    click.option("--listen", default="127.0.0.1:50051", show_default=True, metavar="HOST:PORT"),
+    file("--api-keys", "A TOML file of keys. Every call then needs one."),
+    file("--tls-cert", "Turns on TLS."),
+    file("--tls-key", "Its private key."),
+    file("--tls-client-ca", "Turns on mutual TLS: clients need a certificate signed by it."),
+    click.option("--allow-unauthenticated", is_flag=True, help="Listens beyond loopback without keys or mutual TLS."),
+    click.option("--metrics-listen", metavar="HOST:PORT", help="Serves Prometheus metrics. Default: off."),
+)
+limit_options = together(
+    number("--max-queue", "Open requests, running or waiting."),
+    number("--max-tenant-queue", "Those of one tenant."),
+    size("--max-message", "The largest gRPC message.", default="64MiB", show_default=True),
+    number("--max-prompt", "Characters or token ids in a prompt."),
+    number("--max-images", "Images in a prompt."),
+    number("--max-stops", "Stop strings in a request."),
+    number("--max-stop-length", "Characters in a stop string."),
+    size("--max-upload", "The largest upload.", default="4GiB", show_default=True),
+    number("--stall-timeout", "After which a client that has stopped reading loses its request.", SECONDS),
+)
+scheduler_options = together(model_options, adapter_options, executor_options, access_options, limit_options)
 
 
-@click.command()
-@scheduler_options
-@options.device
-@options.kernels
+@click.command(cls=Configured)
+@together(scheduler_options, options.device, options.kernels)
 def serve(device: str, kernels: str, **settings: Any) -> None:
-    """Runs a server: the scheduler here, and its executor as a child.
+    """Runs a server: the scheduler here, and its executors as children.
 
     Example: lorakeet serve --model HuggingFaceTB/SmolLM2-135M-Instruct --adapter-dir ./adapters
     """
@@ -61,32 +125,40 @@ def serve(device: str, kernels: str, **settings: Any) -> None:
     launch.serve(settings, device, kernels)
 
 
-@click.command()
+@click.command(cls=Configured)
 @scheduler_options
-@click.option("--executor-listen", default=launch.default_socket, metavar="unix:PATH", help=SOCKET_HELP)
-def scheduler(executor_listen: str, **settings: Any) -> None:
-    """Runs the scheduler alone. It serves once `lorakeet executor` has joined.
+def scheduler(**settings: Any) -> None:
+    """Runs the scheduler alone. It serves once a replica's executors have joined.
 
     Example: lorakeet scheduler --model ./model --executor-listen unix:/run/lorakeet/executor.sock
     """
     set_up_logging("scheduler")
-    launch.run_scheduler(settings, executor_listen)
+    launch.run_scheduler(settings | {"executor_listen": settings["executor_listen"] or (launch.default_socket(),)})
 
 
-@click.command()
-@click.option("--scheduler", default=launch.default_socket, metavar="unix:PATH", help=SOCKET_HELP)
-@click.option("--model", help="Its own copy of the scheduler's model. Default: the scheduler's folder.")
-@options.together(options.device, options.dtype, options.kernels, options.kv_memory, options.adapter_memory)
+@click.command(cls=Configured)
+@click.option(
+    "--scheduler",
+    default=launch.default_socket,
+    metavar="unix:PATH|HOST:PORT",
+    help="Its --executor-listen. Default: its private socket.",
+)
+@together(secret_option, file("--ca-cert", "Turns on TLS, and trusts a scheduler whose certificate this signed."))
+@click.option("--model", help="Its own copy of the scheduler's model. Default: the same path or id.")
+@together(options.device, options.dtype, options.kernels, options.kv_memory, options.adapter_memory, grace_option)
 def executor(**settings: Any) -> None:
-    """Runs one executor, on the scheduler's host. What is not set here comes from the scheduler.
+    """Runs one executor, on any host. What is not set here comes from the scheduler, or from torchrun.
 
     Example: lorakeet executor --scheduler unix:/run/lorakeet/executor.sock --device cuda:0
     """
-    set_up_logging("executor")
-    logging.getLogger(__name__).info("Dialling the scheduler at %s.", settings["scheduler"])
-    from lorakeet.executor.process import run_executor
+    from lorakeet.executor.life import Life
 
-    run_executor(ExecutorConfig(**settings))
+    set_up_logging("executor")
+    life = Life(supervised=False, grace_period=settings["grace_period"])
+    logging.getLogger(__name__).info("Dialling the scheduler at %s.", settings["scheduler"])
+    from lorakeet.executor.process import Launch, run_executor
+
+    run_executor(ExecutorConfig(**settings), life, Launch.from_torchrun())
 
 
 @click.command()

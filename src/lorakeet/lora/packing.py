@@ -1,7 +1,9 @@
-"""Writes every adapter form in the few terms that kernels know (kernels/pool.py), as one flat array."""
+"""Writes every adapter form in the few terms that kernels know (kernels/pool.py), as one flat array for each rank."""
 
 import struct
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,45 +15,83 @@ from lorakeet.kernels.pool import LINE, Field, lines
 from lorakeet.loading.checkpoint import Checkpoint
 from lorakeet.lora.assemble import Contents
 from lorakeet.lora.weights import LoRALayerWeights
-from lorakeet.spec import EMBEDDING, HEAD, Kind, ModelSpec, Module
+from lorakeet.plan import AdapterImage, Handle
+from lorakeet.sharding import Shard
+from lorakeet.spec import EMBEDDING, HEAD, Kind, Module
 
 Terms = dict[Field, Tensor]  # each [vectors, width]
 
 
-@dataclass(frozen=True)
-class PackedAdapter:
+class PackedShard(NamedTuple):
     weights: Tensor  # [lines, LINE]
     directory: Tensor  # [parts, len(Field)] int32
     embedding_rows: Tensor  # the token id of each vector at the embedding's Field.ROWS, ascending
     head_rows: Tensor
-    vocab_size: int
+
+
+@dataclass(frozen=True)
+class PackedAdapter:
+    shards: list[PackedShard]
+    added_tokens: int
 
     @property
     def tensors(self) -> list[Tensor]:
-        return [self.weights, self.directory, self.embedding_rows, self.head_rows]
+        return [tensor for shard in self.shards for tensor in shard]
+
+    @property
+    def size(self) -> int:
+        """In an executor's pool. Every rank gives it the same pages."""
+        return max(shard.weights.nbytes for shard in self.shards)
+
+    def images(self, handles: Sequence[Handle]) -> list[AdapterImage]:
+        """Once `tensors` have been written."""
+        return [AdapterImage(self.added_tokens, *handles[at : at + 4]) for at in range(0, len(handles), 4)]
 
     def has(self, *fields: Field) -> bool:
-        return bool(self.directory[:, list(fields)].any())
+        return any(shard.directory[:, list(fields)].any() for shard in self.shards)
 
 
-def pack(contents: Contents, spec: ModelSpec, base: Checkpoint, dtype: torch.dtype) -> PackedAdapter:
-    directory = np.zeros((len(spec.modules), len(Field)), np.int32)
-    placed: list[tuple[str, int, Tensor]] = []
-    row_ids = {name: torch.empty(0, dtype=torch.int64) for name in (EMBEDDING, HEAD)}
+def pack(contents: Contents, shards: Sequence[Shard], base: Checkpoint, dtype: torch.dtype) -> PackedAdapter:
+    spec = shards[0].spec
     touched = contents.loras.keys() | contents.rows.keys() | {name for name, _ in contents.replaced}
-    end = 1  # Address 0 means absent.
+    whole: dict[Module, Terms] = {}
+    row_ids = {name: torch.empty(0, dtype=torch.int64) for name in (EMBEDDING, HEAD)}
     for module in sorted(map(spec.modules.__getitem__, touched), key=lambda module: module.part):
         if module.name in row_ids:
-            terms, row_ids[module.name] = _table_terms(module, contents, base)
+            whole[module], row_ids[module.name] = _table_terms(module, contents, base)
         else:
-            terms = _layer_terms(module, contents, base)
+            whole[module] = _layer_terms(module, contents, base)
+    pieces = [_pack_shard(contents, whole, row_ids, shard, dtype) for shard in shards]
+    packed = PackedAdapter(pieces, contents.vocab_size - spec.vocab_size)
+    if contents.invocation_tokens and (packed.has(Field.DENSE, Field.ROWS) or _replaces_a_bias(contents, base)):
+        raise UnsupportedAdapterError(
+            "alora_invocation_tokens cannot go with modules_to_save, trained biases or changed token rows, "
+            "which would alter the model before the invocation"
+        )
+    return packed
+
+
+def _pack_shard(
+    contents: Contents, whole: dict[Module, Terms], row_ids: dict[str, Tensor], shard: Shard, dtype: torch.dtype
+) -> PackedShard:
+    directory = np.zeros((len(shard.spec.modules), len(Field)), np.int32)
+    first, stop = shard.vocabulary.start, shard.vocabulary.stop or contents.vocab_size
+    own_rows = {name: (ids >= first) & (ids < stop) for name, ids in row_ids.items()}
+    placed: list[tuple[str, int, Tensor]] = []
+    end = 1  # Address 0 means absent.
+    for module, terms in whole.items():
+        if not shard.holds(module.name):
+            continue
         if lora := contents.loras.get(module.name):
             directory[module.part, Field.RANK] = lora.rank
             directory[module.part, Field.SCALE] = struct.unpack("i", struct.pack("f", lora.scaling))[0]
         for field, vectors in terms.items():
-            directory[module.part, field] = end
-            placed.append((module.name, end, vectors))
-            end += vectors.shape[0] * lines(vectors.shape[1])
+            if shard.size > 1:
+                vectors = vectors[own_rows[module.name]] if field is Field.ROWS else _cut(vectors, field, module, shard)
+            if len(vectors):
+                directory[module.part, field] = end
+                placed.append((module.name, end, vectors))
+                end += vectors.shape[0] * lines(vectors.shape[1])
 
     weights = torch.zeros(end, LINE, dtype=dtype)
     for _, address, vectors in placed:
@@ -59,13 +99,19 @@ def pack(contents: Contents, spec: ModelSpec, base: Checkpoint, dtype: torch.dty
     if not all(extreme.isfinite() for extreme in weights.aminmax()):
         culprit = next(name for name, _, vectors in placed if not vectors.to(dtype).isfinite().all())
         raise AdapterError(f"the weights of {culprit} hold NaN or infinity as {dtype}; is --dtype wide enough?")
-    packed = PackedAdapter(weights, torch.from_numpy(directory), row_ids[EMBEDDING], row_ids[HEAD], contents.vocab_size)
-    if contents.invocation_tokens and (packed.has(Field.DENSE, Field.ROWS) or _replaces_a_bias(contents, base)):
-        raise UnsupportedAdapterError(
-            "alora_invocation_tokens cannot go with modules_to_save, trained biases or changed token rows, "
-            "which would alter the model before the invocation"
-        )
-    return packed
+    return PackedShard(
+        weights, torch.from_numpy(directory), *(row_ids[name][own_rows[name]] - first for name in row_ids)
+    )
+
+
+def _cut(vectors: Tensor, field: Field, module: Module, shard: Shard) -> Tensor:
+    """A gain is linear, so each rank of a row-parallel layer applies it to its own partial sum."""
+    outputs, inputs = shard.cut(module)
+    if field is Field.DENSE and module.kind is not Kind.CONVOLUTION:
+        return vectors[inputs] if module.kind is Kind.EMBEDDING else vectors[outputs][:, inputs]
+    if field is Field.SHIFT and not shard.adds_bias(module):
+        return vectors[:0]
+    return vectors[:, inputs if field is Field.A else outputs]
 
 
 def _layer_terms(module: Module, contents: Contents, base: Checkpoint) -> Terms:
