@@ -49,7 +49,8 @@ class Wishes:
 
 def start_runner(model: Model, kernels: Kernels, wishes: Wishes) -> Runner:
     device, parallel = kernels.device.type, model.parallel
-    spec, page_bytes = model.spec, sum(math.prod(state.shape) * state.dtype.itemsize for state in model.states)
+    states = [*model.states, *([model.eagle.state] if model.eagle else [])]
+    spec, page_bytes = model.spec, sum(math.prod(state.shape) * state.dtype.itemsize for state in states)
     tokens, context = wishes.max_batch_tokens or BATCH_TOKENS[device], wishes.max_context or spec.max_positions
     least = Capacity(min(MAX_ROWS, tokens), context, tokens, 1, PAGE_TOKENS, 1, 1, MIN_ADAPTER_PAGE)
     least = replace(least, recurrent=bool(spec.conv_layers), bidirectional=not spec.causal, stages=parallel.stages)

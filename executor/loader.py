@@ -16,6 +16,7 @@ from lorakeet.executor.weights import Weights
 from lorakeet.kernels.cpu.backend import NativeKernels
 from lorakeet.kernels.interface import Kernels
 from lorakeet.loading.checkpoint import torch_dtype
+from lorakeet.loading.eagle import read_draft
 from lorakeet.loading.source import weight_files
 from lorakeet.sharding import Shard
 from lorakeet.sizes import available_host_memory, format_size
@@ -29,7 +30,8 @@ def load_runner(parallel: Parallel, kernels_choice: str, device: str, dtype: str
     if wishes.max_context and not 2 <= wishes.max_context <= spec.max_positions:
         raise StartupError(f"--max-context {wishes.max_context} must be from 2 to the model's {spec.max_positions}")
     kernels = open_kernels(kernels_choice, device, torch_dtype(dtype), wishes.neighbours)
-    kernels.records = spec.generates
+    draft = read_draft(wishes.draft_model, spec) if wishes.draft_model else None
+    kernels.records = spec.generates and draft is None
     modules = [module for name, module in spec.modules.items() if shard.holds(name)]
     modules = [m for m in modules if m.name != HEAD or (spec.generates and not (spec.tied and shard.is_first))]
     _check_room(shard, modules, kernels, wishes)
@@ -38,7 +40,7 @@ def load_runner(parallel: Parallel, kernels_choice: str, device: str, dtype: str
     with tqdm(total=len(modules), desc="Loading weights", leave=False, disable=None, delay=2) as bar:
         options = {"quantize": wishes.quantize, "fp8_cache": wishes.fp8_cache}
         weights = Weights(kernels, parallel, draft_tokens=wishes.draft_tokens, on_module=bar.update, **options)
-        model = Model(weights)
+        model = Model(weights, draft)
     if weights.checkpoint.has_kv_scales != wishes.fp8_cache:
         missing = "has no KV scales, so the FP8 cache uses 1"
         log.info(

@@ -27,19 +27,24 @@ class Outcome:
     tokens: Tensor | None = None  # each chunk's samples in turn
     scores: list[tuple[Sequence[int], Scores]] = field(default_factory=list)  # with the chunk of each row
     vectors: dict[int, Tensor] = field(default_factory=dict)  # by chunk
+    proposals: dict[int, list[int]] = field(default_factory=dict)  # by chunk
     done: torch.cuda.Event | None = None
 
-    def result(self) -> Result:
+    def sampled(self) -> list[int]:
+        """It waits for the device."""
         if self.done is not None:
             self.done.synchronize()
-        sampled = iter(() if self.tokens is None else self.tokens.tolist())
+        return [] if self.tokens is None else self.tokens.tolist()
+
+    def result(self) -> Result:
+        sampled = iter(self.sampled())
         scores: dict[int, list[Score]] = {}
         for chunks, batch in self.scores:
             for chunk, score in zip(chunks, batch.tolist(), strict=True):
                 scores.setdefault(chunk, []).append(score)
         tokens = [list(islice(sampled, chunk.samples)) for chunk in self.plan.chunks]
         vectors = {chunk: vector.numpy().tobytes() for chunk, vector in self.vectors.items()}
-        return Result(self.plan.epoch, self.plan.step, tokens, scores, vectors)
+        return Result(self.plan.epoch, self.plan.step, tokens, scores, vectors, self.proposals)
 
 
 class Outputs:

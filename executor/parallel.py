@@ -8,6 +8,7 @@ from datetime import timedelta
 import psutil
 import torch
 from torch import Tensor, distributed
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from lorakeet.sharding import Shard
 
@@ -34,7 +35,7 @@ class Parallel:
                 os.environ.setdefault("NCCL_SOCKET_IFNAME", name)
         hosting = listener.detach() if self._rank == 0 else None
         listener.close()
-        store = distributed.TCPStore(host, int(port), self._world, self._rank == 0, TIMEOUT, master_listen_fd=hosting)
+        store = TCPStore(host, int(port), self._world, self._rank == 0, TIMEOUT, master_listen_fd=hosting)
         backend, self._device = "nccl" if device.type == "cuda" else "gloo", device
         distributed.init_process_group(backend, store=store, rank=self._rank, world_size=self._world, timeout=TIMEOUT)
         if self.shard.size > 1:

@@ -18,6 +18,7 @@ class Rows:
         self.prompt_lengths = kernels.allocate((capacity.rows,), torch.int32)
         self.embeddings: dict[int, Tensor] = {}  # on the host, of prompts that came as such and have not all run
         self.sums: dict[int, Tensor] = {}  # of the hidden states so far, for mean pooling
+        self.page_counts: dict[int, int] = {}
         self._admissions: dict[int, Admission] = {}
 
     def __getitem__(self, row: int) -> Admission:
@@ -27,6 +28,7 @@ class Rows:
         """Only the first stage has a use for `memory`."""
         self._admissions[admission.row] = admission
         self.prompt_lengths[admission.row].fill_(admission.prompt_length)
+        self.page_counts[admission.row] = 0
         self.sums.pop(admission.row, None)
         self.embeddings.pop(admission.row, None)
         if admission.embeddings and memory:
@@ -35,6 +37,7 @@ class Rows:
         self.tokens[admission.row, : len(tokens)].copy_(tokens, non_blocking=True)
 
     def write(self, plan: Plan) -> None:
+        self.page_counts |= {row: index + 1 for row, index, _ in plan.page_writes}
         for table, writes in ((self.page_table, plan.page_writes), (self.tokens, plan.token_writes)):
             if writes:
                 rows, indices, values = upload(writes, np.int32, table.device).T

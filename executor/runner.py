@@ -9,6 +9,7 @@ from lorakeet.executor.adapter_pool import AdapterPool
 from lorakeet.executor.features import Features
 from lorakeet.executor.models.model import Model
 from lorakeet.executor.outputs import Outcome, Outputs
+from lorakeet.executor.proposer import Proposer
 from lorakeet.executor.rows import Rows
 from lorakeet.kernels.interface import Kernels
 from lorakeet.kernels.step import StepBuffers, StepShape
@@ -30,6 +31,8 @@ class Runner:
         tokens = max(capacity.max_batch_tokens, capacity.max_context * capacity.bidirectional)
         self._buffers = StepBuffers(self.adapters.pool, self._rows.page_table, tokens, spec.rope.dim)
         self._inputs = kernels.allocate((tokens, spec.hidden_size), kernels.activation_dtype)
+        self._tapped = torch.zeros(tokens, len(model.taps), spec.hidden_size).to(self._inputs)
+        self._proposer = model.eagle and Proposer(model.eagle, kernels, capacity, self._rows, self.adapters.pool)
         self._replays: dict[StepShape, Callable[[], Tensor]] = {}
 
     @torch.no_grad()
@@ -50,10 +53,14 @@ class Runner:
                 self._outputs.fill(outcome, hidden)
             else:
                 parallel.send_on(self._inputs[:tokens] + hidden[:tokens])
+                if self.model.taps:
+                    parallel.send_on(self._tapped[:tokens])
         if not parallel.leads:
             outcome = Outcome(Plan(plan.epoch, plan.step))
         if self.kernels.device.type == "cuda":
             outcome.done = torch.cuda.current_stream().record_event()
+        if tokens and self._proposer:
+            self._proposer.propose(outcome, self._tapped[:tokens].flatten(1))
         return outcome
 
     def forget_captures(self) -> None:
@@ -71,11 +78,13 @@ class Runner:
             self._replace_inputs(plan)
         else:
             self.model.parallel.receive_into(self._inputs[:tokens])
+            if self.model.taps:
+                self.model.parallel.receive_into(self._tapped[:tokens])
         if replay := self._replays.get(shape):
             return replay()
 
         def forward() -> Tensor:
-            return self.model.forward(self._inputs[: shape.tokens], self._states, step)
+            return self.model.forward(self._inputs[: shape.tokens], self._states, self._tapped[: shape.tokens], step)
 
         hidden = forward()
         if shape.replayable:

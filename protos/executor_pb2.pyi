@@ -335,6 +335,22 @@ class Plan(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class ProposalsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.int = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     EPOCH_FIELD_NUMBER: builtins.int
     STEP_FIELD_NUMBER: builtins.int
     INSTALLS_FIELD_NUMBER: builtins.int
@@ -345,6 +361,7 @@ class Plan(google.protobuf.message.Message):
     PLACEMENTS_FIELD_NUMBER: builtins.int
     TOKEN_WRITES_FIELD_NUMBER: builtins.int
     MASKS_FIELD_NUMBER: builtins.int
+    PROPOSALS_FIELD_NUMBER: builtins.int
     epoch: builtins.int
     step: builtins.int
     @property
@@ -369,6 +386,8 @@ class Plan(google.protobuf.message.Message):
 
     @property
     def masks(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.bytes]: ...
+    @property
+    def proposals(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.int]: ...
     def __init__(
         self,
         *,
@@ -382,8 +401,9 @@ class Plan(google.protobuf.message.Message):
         placements: collections.abc.Iterable[global___Placement] | None = ...,
         token_writes: collections.abc.Iterable[builtins.int] | None = ...,
         masks: collections.abc.Mapping[builtins.int, builtins.bytes] | None = ...,
+        proposals: collections.abc.Mapping[builtins.int, builtins.int] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["admissions", b"admissions", "chunks", b"chunks", "encodings", b"encodings", "epoch", b"epoch", "installs", b"installs", "masks", b"masks", "page_writes", b"page_writes", "placements", b"placements", "step", b"step", "token_writes", b"token_writes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["admissions", b"admissions", "chunks", b"chunks", "encodings", b"encodings", "epoch", b"epoch", "installs", b"installs", "masks", b"masks", "page_writes", b"page_writes", "placements", b"placements", "proposals", b"proposals", "step", b"step", "token_writes", b"token_writes"]) -> None: ...
 
 global___Plan = Plan
 
@@ -633,6 +653,7 @@ class Result(google.protobuf.message.Message):
     IDLE_SECONDS_FIELD_NUMBER: builtins.int
     BUSY_SECONDS_FIELD_NUMBER: builtins.int
     VECTORS_FIELD_NUMBER: builtins.int
+    PROPOSALS_FIELD_NUMBER: builtins.int
     epoch: builtins.int
     step: builtins.int
     idle_seconds: builtins.float
@@ -647,6 +668,8 @@ class Result(google.protobuf.message.Message):
     def scores(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Score]: ...
     @property
     def vectors(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.bytes]: ...
+    @property
+    def proposals(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Proposal]: ...
     def __init__(
         self,
         *,
@@ -658,10 +681,30 @@ class Result(google.protobuf.message.Message):
         idle_seconds: builtins.float = ...,
         busy_seconds: builtins.float = ...,
         vectors: collections.abc.Mapping[builtins.int, builtins.bytes] | None = ...,
+        proposals: collections.abc.Iterable[global___Proposal] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["busy_seconds", b"busy_seconds", "epoch", b"epoch", "idle_seconds", b"idle_seconds", "scores", b"scores", "step", b"step", "token_counts", b"token_counts", "tokens", b"tokens", "vectors", b"vectors"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["busy_seconds", b"busy_seconds", "epoch", b"epoch", "idle_seconds", b"idle_seconds", "proposals", b"proposals", "scores", b"scores", "step", b"step", "token_counts", b"token_counts", "tokens", b"tokens", "vectors", b"vectors"]) -> None: ...
 
 global___Result = Result
+
+@typing.final
+class Proposal(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CHUNK_FIELD_NUMBER: builtins.int
+    TOKENS_FIELD_NUMBER: builtins.int
+    chunk: builtins.int
+    @property
+    def tokens(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        chunk: builtins.int = ...,
+        tokens: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["chunk", b"chunk", "tokens", b"tokens"]) -> None: ...
+
+global___Proposal = Proposal
 
 @typing.final
 class Score(google.protobuf.message.Message):

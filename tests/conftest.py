@@ -7,9 +7,9 @@ from hypothesis import settings
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Before PEFT, which imports Triton.
 
-from tests.support import torchvision_oracle
+from tests.support import oracles
 
-torchvision_oracle.make_importable()  # Before transformers, which looks for it once.
+oracles.make_importable()  # Before transformers, which looks for torchvision once.
 
 from scripts.server import Server  # noqa: E402
 from tests.support import tiny  # noqa: E402

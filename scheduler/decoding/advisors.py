@@ -5,8 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 from lorakeet.config import SchedulerConfig
 from lorakeet.errors import StartupError
+from lorakeet.loading.eagle import read_draft
 from lorakeet.protos import inference_pb2 as pb
-from lorakeet.scheduler.decoding.drafts import MAX_DRAFT, Drafter, NgramDrafter
+from lorakeet.scheduler.decoding.drafts import MAX_DRAFT, ModelDrafter, NgramDrafter
 from lorakeet.scheduler.policy.request import Request
 from lorakeet.scheduler.streams import Advisor
 from lorakeet.scheduler.text.tokenizer import Tokenizer
@@ -19,13 +20,15 @@ class Advisors:
             raise StartupError("--speculate needs a model that generates")
         self.draft_tokens = MAX_DRAFT if config.speculate else 0
         self.draft_model = "" if config.speculate in (None, "ngram") else str(config.speculate)
+        if self.draft_model:  # Fetched and checked once, here, and not by each executor at the same time.
+            read_draft(self.draft_model, spec)
         self._threads = ThreadPoolExecutor(2, "grammar")
 
     async def for_request(
         self, message: pb.GenerateRequest, request: Request, tokenizer: Tokenizer, vocab_size: int
     ) -> Advisor | None:
         if not message.WhichOneof("constraint"):
-            return (Drafter() if self.draft_model else NgramDrafter()) if self.draft_tokens else None
+            return (ModelDrafter() if self.draft_model else NgramDrafter()) if self.draft_tokens else None
         vocabulary = tokenizer.vocabulary
         ends = [token for token in request.sampling.stop_token_ids if token in vocabulary.special_ids]
 

@@ -1,5 +1,6 @@
 """Guesses at a request's next tokens. One is kept only if the model samples that very token."""
 
+from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Sequence
 
@@ -11,7 +12,7 @@ TOKEN_BYTES = array("I").itemsize
 SEARCHED_TOKENS = 1 << 15
 
 
-class Drafter:
+class Drafter(ABC):
     """Drafts grow while they are accepted, and shrink and pause while they are not."""
 
     def __init__(self) -> None:
@@ -24,13 +25,21 @@ class Drafter:
             self._misses = 0 if accepted else self._misses + 1
             self._pause = min(16, 2 ** min(self._misses, 5) - 2)
         self._pause -= 1
-        most = min(self._length, room, request.max_tokens - request.generated - 1)
-        draft = self._guess(request, progress, most) if progress and most > 0 and self._pause < 0 else ()
-        # A guess needs the last token, so the request gives up its second plan in flight only while it has guesses.
-        request.lockstep, request.draft = bool(draft), () if request.unsampled else draft
+        most = min(self._length, room, request.max_tokens - request.generated - 1) if self._pause < 0 else 0
+        draft = self._guess(request, progress, max(0, most)) if progress and progress.tokens else ()
+        # A guess needs the last token, so a request gives up its second plan in flight only while it is guessing.
+        request.lockstep = bool(draft or request.proposal_length)
+        request.draft = () if request.unsampled else draft
+
+    @abstractmethod
+    def _guess(self, request: Request, progress: Progress, most: int) -> Sequence[int]: ...
+
+
+class ModelDrafter(Drafter):
+    """Passes on what the executor's draft model proposed, and asks for more."""
 
     def _guess(self, request: Request, progress: Progress, most: int) -> Sequence[int]:
-        """By default, what the executor's draft model proposed."""
+        request.proposal_length = most
         return progress.proposal[:most]
 
 
@@ -42,6 +51,8 @@ class NgramDrafter(Drafter):
         self._packed = bytearray()
 
     def _guess(self, request: Request, progress: Progress, most: int) -> Sequence[int]:
+        if not most:
+            return ()
         packed, tokens = self._packed, request.tokens
         packed += array("I", tokens[len(packed) // TOKEN_BYTES :]).tobytes()
         first = max(request.prompt_length if request.embeddings else 0, len(tokens) - SEARCHED_TOKENS)

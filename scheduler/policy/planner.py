@@ -88,7 +88,7 @@ class Planner:
             request.unsampled -= chunk.samples
             if request.end is None and (tokens or chunk.scored or not request.max_tokens):
                 updates.append(progress := request.advance(chunk, tokens, result.scores.get(index, ())))
-                progress.vector = result.vectors.get(index, b"")
+                progress.vector, progress.proposal = result.vectors.get(index, b""), result.proposals.get(index, ())
                 self._publish(request)
                 if request.crashes and tokens:
                     isolation.credit(request)
@@ -97,7 +97,7 @@ class Planner:
             if not request.plans and request in self._leaving:
                 self._leaving.remove(request)
                 self._free(request)
-        if flight.alone in self._suspects and not isolation.is_suspect(flight.alone):
+        if flight.alone and flight.alone in self._suspects and not isolation.is_suspect(flight.alone):
             self._suspects.remove(flight.alone)
         return updates
 
@@ -250,6 +250,8 @@ class Planner:
             flight.plan.token_writes += [(row, position, token) for position, token in written]
             if request.mask:
                 flight.plan.masks[row] = request.mask
+            if request.proposal_length:
+                flight.plan.proposals[row] = request.proposal_length
             request.settles = True
         flight.work.append((Chunk(slot, row, start, tokens, scored, samples), request))
         flight.budget -= tokens

@@ -58,6 +58,7 @@ class Request:
     lockstep: bool = False  # sits plans out until its last token is known
     draft: Sequence[int] = ()  # guesses at what follows that token
     mask: bytes = b""  # a bit for each token that may follow it
+    proposal_length: int = 0  # the guesses that its next step should get from a draft model
 
     prompt_length: int = field(init=False)
     end: End | None = None

@@ -132,6 +132,7 @@ class Plan:
     placements: list[Placement] = field(default_factory=list)
     token_writes: list[tuple[int, int, int]] = field(default_factory=list)  # row, position, token
     masks: dict[int, bytes] = field(default_factory=dict)  # by row: a bit for each token that it may sample
+    proposals: dict[int, int] = field(default_factory=dict)  # by row: the most guesses wanted of the draft model
 
 
 class Score(NamedTuple):
@@ -147,5 +148,6 @@ class Result:
     tokens: list[list[int]]  # for each chunk; a negative one means that its logits were not numbers
     scores: dict[int, list[Score]]  # by chunk: its scored prompt tokens, then its sampled ones
     vectors: dict[int, bytes] = field(default_factory=dict)  # by chunk: its pooled hidden state, in float32
+    proposals: dict[int, list[int]] = field(default_factory=dict)  # by chunk
     idle_seconds: float = 0.0  # that the executor waited for this plan
     busy_seconds: float = 0.0

@@ -32,7 +32,7 @@ HANDLES = ("weights", "directory", "embedding_rows", "head_rows")
 
 
 def encode_plan(plan: Plan, rank: int) -> pb.Plan:
-    message = pb.Plan(epoch=plan.epoch, step=plan.step, masks=plan.masks)
+    message = pb.Plan(epoch=plan.epoch, step=plan.step, masks=plan.masks, proposals=plan.proposals)
     message.page_writes.extend(chain.from_iterable(plan.page_writes))
     message.token_writes.extend(chain.from_iterable(plan.token_writes))
     message.chunks.extend(chain.from_iterable(plan.chunks))
@@ -70,6 +70,7 @@ def decode_plan(message: pb.Plan) -> Plan:
         [Placement(p.row, p.position, p.count, list(p.pages), p.offset) for p in message.placements],
         list(zip(tokens, tokens, tokens, strict=True)),
         dict(message.masks),
+        dict(message.proposals),
     )
 
 
@@ -77,6 +78,7 @@ def encode_result(result: Result) -> pb.Result:
     message = pb.Result(epoch=result.epoch, step=result.step, token_counts=map(len, result.tokens))
     message.idle_seconds, message.busy_seconds = result.idle_seconds, result.busy_seconds
     message.vectors.update(result.vectors)
+    message.proposals.extend(pb.Proposal(chunk=chunk, tokens=tokens) for chunk, tokens in result.proposals.items())
     message.tokens.extend(chain.from_iterable(result.tokens))
     for chunk, scores in result.scores.items():
         for score in scores:
@@ -90,9 +92,9 @@ def decode_result(message: pb.Result) -> Result:
     scores: dict[int, list[Score]] = {}
     for score in message.scores:
         scores.setdefault(score.chunk, []).append(Score(score.logprob, score.top_ids, score.top_logprobs))
-    return Result(
-        message.epoch, message.step, tokens, scores, dict(message.vectors), message.idle_seconds, message.busy_seconds
-    )
+    proposals = {proposal.chunk: list(proposal.tokens) for proposal in message.proposals}
+    seconds = message.idle_seconds, message.busy_seconds
+    return Result(message.epoch, message.step, tokens, scores, dict(message.vectors), proposals, *seconds)
 
 
 def decode_capacity(message: pb.Capacity) -> Capacity:

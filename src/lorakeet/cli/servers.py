@@ -14,7 +14,7 @@ from lorakeet.config import ExecutorConfig, SchedulerConfig
 from lorakeet.logs import set_up_logging
 
 
-def number(flag: str, help_text: str, kind: click.ParamType = COUNT, **settings: Any) -> Any:
+def number(flag: str, help_text: str, kind: Any = COUNT, **settings: Any) -> Any:
     """An option whose default is the config's."""
     default = getattr(SchedulerConfig, flag.removeprefix("--").replace("-", "_"))
     metavar = "SECONDS" if kind is SECONDS else "N"

@@ -1,6 +1,8 @@
 """`lorakeet status`."""
 
 import time
+from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -33,7 +35,7 @@ def status(watch: bool, **connection: Any) -> None:
             console.print(_render(before, ""))
             return
         with Live(_render(before, ""), console=console, auto_refresh=False) as live:
-            show = (lambda view: live.update(view, refresh=True)) if console.is_terminal else console.print
+            show: Callable[[Any], object] = partial(live.update, refresh=True) if console.is_terminal else console.print
             show(_render(before, ""))
             while True:
                 time.sleep(1)

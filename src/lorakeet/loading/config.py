@@ -45,7 +45,7 @@ MAX_TAPS = 8
 def read_spec(model: str, load_format: str) -> ModelSpec:
     try:
         source = locate(model, load_format)
-        return _parse(model, source, _read_config(source))
+        return parse_config(model, source, _read_config(source))
     except KeyError as error:
         raise StartupError(f"cannot load the model {model}: its config lacks {error}") from error
     except (NotFoundError, OSError, ValueError, TypeError, AttributeError, ZeroDivisionError) as error:
@@ -78,7 +78,7 @@ def _read_config(source: Source) -> Config:
     return config
 
 
-def _parse(name: str, source: Source, whole: Config) -> ModelSpec:
+def parse_config(name: str, source: Source, whole: Config) -> ModelSpec:
     sees = whole.get("model_type") in VISION_TYPES
     text = {"model_type": "lfm2"} | whole["text_config"] if sees else dict(whole)
     if (kind := str(text.get("model_type"))) not in (("lfm2",) if sees else DEFAULTS):

@@ -17,7 +17,7 @@ FORMATS = {
 }
 
 
-def locate(model: str, load_format: str) -> Source:
+def locate(model: str, load_format: str, needs_tokenizer: bool = True) -> Source:
     path, formats = Path(model).expanduser(), list(FORMATS) if load_format == "auto" else [load_format]
     if path.is_file():
         if path.suffix.lower() != ".gguf" or "gguf" not in formats:
@@ -25,7 +25,7 @@ def locate(model: str, load_format: str) -> Source:
         return Source("gguf", path.parent.resolve(), path.parent.resolve() / path.name)
     if path.is_dir():
         return _source_in(path.resolve(), formats)
-    if (cached := hub.cached(model)) and _is_whole(cached, formats):
+    if (cached := hub.cached(model)) and _is_whole(cached, formats, needs_tokenizer):
         return _source_in(cached, formats)
     for name in formats:
         if name != "gguf" and _has(folder := hub.download(model, (*SMALL_FILES, FORMATS[name][0])), name):
@@ -60,9 +60,10 @@ def _has(folder: Path, load_format: str) -> bool:
     return any(folder.glob(pattern)) or (folder / f"{single}.index.json").exists()
 
 
-def _is_whole(folder: Path, formats: list[str]) -> bool:
+def _is_whole(folder: Path, formats: list[str], needs_tokenizer: bool) -> bool:
     source = _source_in(folder, formats)
     config = folder / ("params.json" if source.format == "mistral" else "config.json")
     has_tokenizer = any((folder / name).exists() for name in ("tokenizer_config.json", "tekken.json"))
     has_vocabulary = any(folder.glob("tokenizer.*")) or (folder / "tekken.json").exists()
-    return has_tokenizer and has_vocabulary and all(file.exists() for file in (config, *weight_files(source)))
+    has_text = (has_tokenizer and has_vocabulary) or not needs_tokenizer
+    return has_text and all(file.exists() for file in (config, *weight_files(source)))
