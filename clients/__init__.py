@@ -1,7 +1,26 @@
 """The Python client, sync and asyncio. It needs only grpcio and protobuf."""
 
 from lorakeet.clients.aio import AsyncClient
-from lorakeet.clients.messages import GenerateOptions, Prompt, ServerError
+from lorakeet.clients.errors import (
+    AccessError,
+    BadRequestError,
+    LimitError,
+    NotFoundError,
+    ServerError,
+    UnavailableError,
+)
+from lorakeet.clients.messages import GenerateOptions, Prompt
 from lorakeet.clients.sync import Client
 
-__all__ = ["AsyncClient", "Client", "GenerateOptions", "Prompt", "ServerError"]
+__all__ = [
+    "AccessError",
+    "AsyncClient",
+    "BadRequestError",
+    "Client",
+    "GenerateOptions",
+    "LimitError",
+    "NotFoundError",
+    "Prompt",
+    "ServerError",
+    "UnavailableError",
+]

@@ -4,11 +4,10 @@ import os
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from typing import TYPE_CHECKING, Self, Unpack, cast
 
-import grpc
-
 from lorakeet.clients import messages
 from lorakeet.clients.connection import DEFAULT_SERVER, Connection, ConnectionOptions
-from lorakeet.clients.messages import GenerateOptions, Image, Messages, Pooling, Prompt, server_errors
+from lorakeet.clients.errors import server_errors
+from lorakeet.clients.messages import GenerateOptions, Image, Messages, Pooling, Progress, Prompt
 from lorakeet.protos import inference_pb2 as pb
 from lorakeet.protos.inference_pb2_grpc import AdapterServiceStub, InferenceServiceStub
 
@@ -21,10 +20,7 @@ class AsyncClient:
 
     def __init__(self, server: str = DEFAULT_SERVER, **options: Unpack[ConnectionOptions]) -> None:
         connection = Connection(server, options)
-        if connection.credentials:
-            self._channel = grpc.aio.secure_channel(server, connection.credentials, connection.channel_options)
-        else:
-            self._channel = grpc.aio.insecure_channel(server, connection.channel_options)
+        self._channel = connection.open_async()
         self._inference = cast("InferenceServiceAsyncStub", InferenceServiceStub(self._channel))
         self._adapters = cast("AdapterServiceAsyncStub", AdapterServiceStub(self._channel))
         self._options = connection.call_options
@@ -93,8 +89,10 @@ class AsyncClient:
         with server_errors():
             return (await self._adapters.LoadAdapter(request, **self._options)).adapter
 
-    async def upload_adapter(self, name: str, folder: str | os.PathLike[str], *, pinned: bool = False) -> pb.Adapter:
-        requests = messages.upload_requests(name, folder, pinned)
+    async def upload_adapter(
+        self, name: str, folder: str | os.PathLike[str], *, pinned: bool = False, progress: Progress | None = None
+    ) -> pb.Adapter:
+        requests = messages.upload_requests(name, folder, pinned, progress)
         with server_errors():
             return (await self._adapters.UploadAdapter(requests, **self._options)).adapter
 

@@ -29,12 +29,23 @@ class Connection:
             raise ValueError("an API key has only printable ASCII characters")
         metadata = (("authorization", f"Bearer {key}"),) if key else ()
         self.call_options: dict[str, Any] = {"timeout": options.get("timeout"), "metadata": metadata}
-        self.channel_options = [("grpc.max_receive_message_length", -1), ("grpc.max_send_message_length", -1)]
-        self.channel_options.append(("grpc.max_reconnect_backoff_ms", 2000))
+        self._server = server
+        self._channel_options = [("grpc.max_receive_message_length", -1), ("grpc.max_send_message_length", -1)]
+        self._channel_options.append(("grpc.max_reconnect_backoff_ms", 2000))
         if server.startswith(("127.", "localhost:", "[::1]:", "unix:")):
-            self.channel_options.append(("grpc.enable_http_proxy", 0))
+            self._channel_options.append(("grpc.enable_http_proxy", 0))
         files = options.get("ca_cert"), options.get("client_key"), options.get("client_cert")
         if bool(files[1]) != bool(files[2]):
             raise ValueError("mutual TLS needs both a client certificate and its key")
         contents = (Path(file).read_bytes() if file else None for file in files)
-        self.credentials = grpc.ssl_channel_credentials(*contents) if options.get("tls") or any(files) else None
+        self._credentials = grpc.ssl_channel_credentials(*contents) if options.get("tls") or any(files) else None
+
+    def open(self) -> grpc.Channel:
+        if self._credentials:
+            return grpc.secure_channel(self._server, self._credentials, self._channel_options)
+        return grpc.insecure_channel(self._server, self._channel_options)
+
+    def open_async(self) -> grpc.aio.Channel:
+        if self._credentials:
+            return grpc.aio.secure_channel(self._server, self._credentials, self._channel_options)
+        return grpc.aio.insecure_channel(self._server, self._channel_options)

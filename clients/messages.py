@@ -1,15 +1,12 @@
-"""What both clients share: building requests, and reporting failures."""
+"""Builds both clients' requests."""
 
 import copy
 import json
 import os
 import struct
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypedDict
-
-import grpc
 
 from lorakeet.adapter_files import ALL_FILES
 from lorakeet.protos import inference_pb2 as pb
@@ -21,6 +18,8 @@ Image = bytes | str | os.PathLike[str]
 Messages = Sequence[Mapping[str, Any]]
 Prompt = str | Sequence[int] | Messages | pb.Prompt
 """Raw text, token ids, chat messages such as {"role": "user", "content": "Hello"}, or the message itself."""
+Progress = Callable[[int, int], object]
+"""Takes the bytes sent so far, and all that there are."""
 Pooling = Literal["last", "mean"]
 
 
@@ -52,26 +51,6 @@ class GenerateOptions(TypedDict, total=False):
     choices: Sequence[str] | None
     tenant: str | None
     request_id: str | None
-
-
-class ServerError(Exception):
-    """A call failed. `code` is its gRPC status, and the message names the cause."""
-
-    def __init__(self, code: grpc.StatusCode, message: str) -> None:
-        super().__init__(code, message)
-        self.code = code
-        self.message = message
-
-    def __str__(self) -> str:
-        return f"{self.code.name}: {self.message}"
-
-
-@contextmanager
-def server_errors() -> Iterator[None]:
-    try:
-        yield
-    except grpc.RpcError as error:
-        raise ServerError(error.code(), error.details() or "") from None
 
 
 def as_chat(messages: str | Messages) -> Messages:
@@ -163,7 +142,9 @@ def generate_request(prompt: Prompt, options: GenerateOptions) -> pb.GenerateReq
     return pb.GenerateRequest(prompt=prompt_message(prompt, fields.pop("images", None)), **fields)
 
 
-def upload_requests(name: str, folder: str | os.PathLike[str], pinned: bool) -> Iterator[pb.UploadAdapterRequest]:
+def upload_requests(
+    name: str, folder: str | os.PathLike[str], pinned: bool, progress: Progress | None
+) -> Iterator[pb.UploadAdapterRequest]:
     """Only the files that the server reads: a trainer's folder also holds optimizer state."""
     paths = [path for path in Path(folder).iterdir() if path.name in ALL_FILES]
     if not paths:
@@ -173,9 +154,12 @@ def upload_requests(name: str, folder: str | os.PathLike[str], pinned: bool) -> 
 
     def requests() -> Iterator[pb.UploadAdapterRequest]:
         yield pb.UploadAdapterRequest(name=name, pinned=pinned, file_sizes=sizes)
+        sent, total = 0, sum(sizes.values())
         for path in paths:
             with path.open("rb") as file:
                 while chunk := file.read(UPLOAD_CHUNK):
                     yield pb.UploadAdapterRequest(file=path.name, chunk=chunk)
+                    if progress:
+                        progress(sent := sent + len(chunk), total)
 
     return requests()

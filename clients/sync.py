@@ -4,11 +4,10 @@ import os
 from collections.abc import Generator, Mapping, Sequence
 from typing import Self, Unpack
 
-import grpc
-
 from lorakeet.clients import messages
 from lorakeet.clients.connection import DEFAULT_SERVER, Connection, ConnectionOptions
-from lorakeet.clients.messages import GenerateOptions, Image, Messages, Pooling, Prompt, server_errors
+from lorakeet.clients.errors import server_errors
+from lorakeet.clients.messages import GenerateOptions, Image, Messages, Pooling, Progress, Prompt
 from lorakeet.protos import inference_pb2 as pb
 from lorakeet.protos.inference_pb2_grpc import AdapterServiceStub, InferenceServiceStub
 
@@ -18,10 +17,7 @@ class Client:
 
     def __init__(self, server: str = DEFAULT_SERVER, **options: Unpack[ConnectionOptions]) -> None:
         connection = Connection(server, options)
-        if connection.credentials:
-            self._channel = grpc.secure_channel(server, connection.credentials, connection.channel_options)
-        else:
-            self._channel = grpc.insecure_channel(server, connection.channel_options)
+        self._channel = connection.open()
         self._inference, self._adapters = InferenceServiceStub(self._channel), AdapterServiceStub(self._channel)
         self._options = connection.call_options
 
@@ -91,8 +87,10 @@ class Client:
         with server_errors():
             return self._adapters.LoadAdapter(request, **self._options).adapter
 
-    def upload_adapter(self, name: str, folder: str | os.PathLike[str], *, pinned: bool = False) -> pb.Adapter:
-        requests = messages.upload_requests(name, folder, pinned)
+    def upload_adapter(
+        self, name: str, folder: str | os.PathLike[str], *, pinned: bool = False, progress: Progress | None = None
+    ) -> pb.Adapter:
+        requests = messages.upload_requests(name, folder, pinned, progress)
         with server_errors():
             return self._adapters.UploadAdapter(requests, **self._options).adapter
 

@@ -6,7 +6,7 @@ from lorakeet.scheduler.policy.planner import Planner
 from lorakeet.scheduler.policy.request import Request
 
 # Costs are counted in requests. An adapter spreads once its replicas are busier than others by the cost of a load.
-LOAD_COST, LOAD_COST_SHARE = 2, 0.5
+LOAD_COST, LOAD_COST_SHARE = 2, 1.0
 TOKENS_FOR_A_REQUEST = 64  # of a cached prefix
 
 

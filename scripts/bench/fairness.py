@@ -48,12 +48,13 @@ async def behind_a_flood(clients: dict[str, AsyncClient], spec: ModelSpec) -> No
 async def weighted(clients: dict[str, AsyncClient], spec: ModelSpec) -> None:
     """Counted while both still have requests waiting."""
     times: dict[str, list[float]] = {"heavy": [], "light": []}
-    asking = asyncio.gather(*(ask(clients[name], spec, times[name]) for _ in range(2 * FLOOD) for name in times))
+    asking = [asyncio.create_task(ask(clients[name], spec, times[name])) for _ in range(2 * FLOOD) for name in times]
     while len(times["heavy"]) < FLOOD * OUTPUT:  # noqa: ASYNC110
         await asyncio.sleep(0.05)
     print(f"Tokens at weight 3, over those at weight 1: {len(times['heavy']) / len(times['light']):.2f}")
-    asking.cancel()
-    await asyncio.wait([asking])
+    for task in asking:
+        task.cancel()
+    await asyncio.wait(asking)
 
 
 async def compare(address: str, keys: dict[str, str]) -> None:

@@ -10,6 +10,7 @@ import random
 import statistics
 import time
 from collections import deque
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -65,7 +66,7 @@ def make_request(rng: random.Random, number: int, output: int = OUTPUT) -> Reque
 
 
 async def simulate(replicas: int, requests: int, concurrency: int, zipf: float) -> dict[str, float]:
-    """A closed loop with `concurrency` requests for each replica."""
+    """A closed loop with `concurrency` requests for each replica. Loads count in its second half, with warm pools."""
     rng, stats, order = random.Random(0), Stats(), itertools.count()
     engine = Engine(Unstaged(), SchedulerConfig(model="", state_dir=Path()), stats)
     events: list[tuple[float, int, int, Plan]] = []
@@ -85,10 +86,12 @@ async def simulate(replicas: int, requests: int, concurrency: int, zipf: float) 
     ]
     numbers = rng.choices(range(ADAPTERS), zipf_weights(ADAPTERS, zipf), k=requests)
     pending = deque(make_request(rng, number) for number in numbers)
-    started, vacancies = time.process_time(), concurrency * replicas
+    started, vacancies, early_loads = time.process_time(), concurrency * replicas, 0
     while pending or events:
         for _ in range(min(vacancies + len(finished), len(pending))):
             engine.submit(pending.popleft(), Finishing(finished))
+            if len(pending) == requests // 2:
+                early_loads = stats.events["adapter_loads"]
         vacancies = 0
         finished.clear()
         await asyncio.sleep(0)
@@ -96,7 +99,17 @@ async def simulate(replicas: int, requests: int, concurrency: int, zipf: float) 
         engine.receive(attached[index], answer(plan))
     assert stats.generated_tokens.total() == requests * OUTPUT
     tokens, work = requests * OUTPUT, time.process_time() - started
-    return {"loads": stats.events["adapter_loads"], "rate": tokens / now, "scheduler rate": tokens / work}
+    loads, shared = stats.events["adapter_loads"] - early_loads, loads_of_one_pool(numbers, replicas * POOL_ADAPTERS)
+    return {"loads": loads, "shared": shared, "rate": tokens / now, "scheduler rate": tokens / work}
+
+
+def loads_of_one_pool(numbers: list[int], size: int) -> int:
+    """What routing can hope for: every replica's room as one pool, in which no adapter is held twice."""
+    pool, misses = lru_cache(size)(int), []
+    for half in (numbers[: len(numbers) // 2], numbers[len(numbers) // 2 :]):
+        list(map(pool, half))
+        misses.append(pool.cache_info().misses)
+    return misses[1] - misses[0]
 
 
 def round_robin() -> Any:
@@ -124,24 +137,18 @@ def planning_seconds(running: int = 256) -> tuple[float, float]:
 
 
 @click.command(help=__doc__, context_settings={"show_default": True})
-@click.option("--requests", default=2500, help="For each replica, and at least 20,000 in all.")
+@click.option("--requests", default=60_000)
 @click.option("--concurrency", default=32, help="For each replica.")
-@click.option("--zipf", default=1.0)
-def main(requests: int, concurrency: int, zipf: float) -> None:
-    print(
-        "| Replicas | Adapter loads | With round-robin | Ratio | Tokens/s ÷ round-robin's | Tokens a scheduler second |"
-    )
+@click.option("--zipf", "exponents", default=[1.0, 1.2], multiple=True)
+def main(requests: int, concurrency: int, exponents: list[float]) -> None:
+    print("| Zipf | Replicas | Loads | ÷ round-robin's | One pool's ÷ round-robin's | Tokens a scheduler second |")
     print("|---" * 6 + "|")
-    for replicas in (1, 8, 64):
-        arguments = replicas, max(20_000, min(100_000, requests * replicas)), concurrency, zipf
-        routed = asyncio.run(simulate(*arguments))
+    for zipf, replicas in itertools.product(exponents, (1, 8, 64)):
+        routed = asyncio.run(simulate(replicas, requests, concurrency, zipf))
         with round_robin():
-            blind = asyncio.run(simulate(*arguments))
-        ratios = f"{routed['loads'] / blind['loads']:.2f} | {routed['rate'] / blind['rate']:.2f}"
-        print(
-            f"| {replicas} | {routed['loads']} | {blind['loads']} | {ratios} | {routed['scheduler rate']:.0f} |",
-            flush=True,
-        )
+            blind = asyncio.run(simulate(replicas, requests, concurrency, zipf))["loads"]
+        ratios = f"{routed['loads'] / blind:.2f} | {routed['shared'] / blind:.2f}"
+        print(f"| {zipf} | {replicas} | {routed['loads']} | {ratios} | {routed['scheduler rate']:.0f} |", flush=True)
     plan, apply = planning_seconds()
     print(f"\n256 running requests: {1000 * plan:.2f} ms to plan a step, {1000 * apply:.2f} ms to apply its result.")
 

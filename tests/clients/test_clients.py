@@ -2,17 +2,52 @@ import asyncio
 import inspect
 import subprocess
 import sys
+from pathlib import Path
 
+import google.protobuf
+import grpc
 import pytest
+import typing_extensions
 
-from lorakeet.clients import AsyncClient, Client, GenerateOptions
+import lorakeet
+from lorakeet.clients import AsyncClient, Client, GenerateOptions, NotFoundError
 from lorakeet.protos import inference_pb2 as pb
+from tests.support import tiny
 from tests.support.calls import GREEDY, ask, join, refused
 
 
-def test_importing_loads_no_torch():
-    code = "import sys, lorakeet.clients; sys.exit(bool({'torch', 'numpy', 'transformers'} & set(sys.modules)))"
-    assert subprocess.run([sys.executable, "-P", "-c", code]).returncode == 0
+def test_it_works_with_nothing_but_grpcio_and_protobuf(server, tmp_path):
+    for module in (lorakeet, grpc, google.protobuf, typing_extensions):  # grpcio needs the last.
+        source = Path(module.__file__).parent if module.__package__ else Path(module.__file__)
+        (link := tmp_path / "google/protobuf" if module is google.protobuf else tmp_path / source.name).parent.mkdir(
+            exist_ok=True
+        )
+        link.symlink_to(source)
+    code = f"from lorakeet.clients import Client; print(Client({server.address!r}).tokenize([5]))"
+    assert subprocess.check_output([sys.executable, "-S", "-c", code], cwd=tmp_path, text=True) == "[5]\n"
+
+
+def test_failures_have_classes_and_uploads_report_progress(server, plain_adapters):
+    with Client(server.address) as client:
+        with pytest.raises(NotFoundError):
+            client.unload_adapter("missing")
+        reports = []
+        client.upload_adapter("reported", plain_adapters / "r4", progress=lambda *report: reports.append(report))
+        client.unload_adapter("reported")
+    assert reports[0][0] < reports[-1][0] == reports[-1][1]
+
+
+def test_leaving_the_loop_cancels(server):
+    async def leave():
+        async with AsyncClient(server.address) as client:
+            before = (await client.server_info()).generated_tokens
+            async for _ in client.generate([5], **GREEDY):
+                break
+            while (info := await client.server_info()).running_requests:
+                pass
+            return info.generated_tokens - before
+
+    assert asyncio.run(leave()) < tiny.CONTEXT / 2
 
 
 def test_both_clients_take_the_same_arguments():
@@ -27,7 +62,7 @@ def test_every_request_field_is_an_option():
     fields = {
         name for kind in (pb.GenerateRequest, pb.Sampling, pb.Stopping) for name in kind.DESCRIPTOR.fields_by_name
     }
-    assert GenerateOptions.__optional_keys__ == fields - {"prompt", "sampling", "stopping"}
+    assert GenerateOptions.__optional_keys__ == fields - {"prompt", "sampling", "stopping"} | {"images"}
 
 
 def test_misspelt_options_are_errors(server):

@@ -13,6 +13,7 @@ from lorakeet.errors import AdapterError
 from lorakeet.lora.files import find_files
 from lorakeet.scheduler.adapters.reader import AdapterReader
 from lorakeet.scheduler.text.tokenizer import Tokenizers
+from lorakeet.sharding import plan_shards
 from lorakeet.spec import ModelSpec
 from tests.support import tiny
 
@@ -25,7 +26,7 @@ POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
 @pytest.fixture(scope="module")
 def read(tied):
     spec = ModelSpec.from_pretrained(tied)
-    reader = AdapterReader(spec, "float16", Tokenizers(spec))
+    reader = AdapterReader(plan_shards(spec), "float16", Tokenizers(spec))
     return lambda folder: reader.pack(reader.parse(find_files(folder)))[0].summary
 
 

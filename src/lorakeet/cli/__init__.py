@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from lorakeet import __version__
-from lorakeet.cli import adapters, generate, servers, status
+from lorakeet.cli import adapters, chat, gateway, generate, servers, status
 from lorakeet.errors import LorakeetError
 
 
@@ -22,17 +22,11 @@ class Commands(click.Group):
 def main() -> None:
     """Serves many LoRA fine-tunes of one model from one copy of its weights.
 
-    Try: lorakeet demo
+    Example: lorakeet demo
     """
 
 
-for command in (
-    servers.demo,
-    servers.serve,
-    servers.scheduler,
-    servers.executor,
-    generate.generate,
-    adapters.adapters,
-    status.status,
-):
+for command in (servers.demo, servers.serve, servers.scheduler, servers.executor, gateway.gateway):
+    main.add_command(command)
+for command in (generate.generate, chat.chat, adapters.adapters, status.status):
     main.add_command(command)

@@ -57,8 +57,16 @@ def upload(name: str, folder: Path, pinned: bool, **connection: Any) -> None:
 
     Example: lorakeet adapters upload sql ./sql-adapter
     """
-    with options.connect(connection) as client:
-        _print([client.upload_adapter(name, folder, pinned=pinned)])
+    from tqdm import tqdm
+
+    with options.connect(connection) as client, tqdm(unit="B", unit_scale=True, leave=False, disable=None) as bar:
+
+        def show(sent: int, total: int) -> None:
+            bar.total = total
+            bar.update(sent - bar.n)
+
+        adapter = client.upload_adapter(name, folder, pinned=pinned, progress=show)
+    _print([adapter])
 
 
 @adapters.command()

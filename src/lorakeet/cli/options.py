@@ -68,18 +68,19 @@ kernels = click.option(
 )
 kv_memory = size("--kv-memory", "The KV cache, such as 512MiB or 2GiB. Default: fitted to the machine.")
 adapter_memory = size("--adapter-memory", "The adapter pool on the device. Default: fitted to the machine.")
-server = together(
-    click.option(
-        "--server", default="127.0.0.1:50051", show_default=True, metavar="HOST:PORT", envvar="LORAKEET_SERVER"
-    ),
-    click.option(
-        "--api-key", envvar="LORAKEET_API_KEY", help="Safer as LORAKEET_API_KEY, where `ps` does not show it."
-    ),
+address = click.option(
+    "--server", default="127.0.0.1:50051", show_default=True, metavar="HOST:PORT", envvar="LORAKEET_SERVER"
+)
+api_key = click.option(
+    "--api-key", envvar="LORAKEET_API_KEY", help="Safer as LORAKEET_API_KEY, which `ps` does not show."
+)
+tls = together(
     click.option("--tls", is_flag=True, help="Uses TLS, trusting the usual authorities."),
     click.option("--ca-cert", type=FILE, help="Uses TLS, trusting this one."),
     click.option("--client-cert", type=FILE, help="For mutual TLS."),
     click.option("--client-key", type=FILE, help="Its private key."),
 )
+server = together(address, api_key, tls)
 
 
 def take_connection(settings: dict[str, Any]) -> dict[str, Any]:

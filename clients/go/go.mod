@@ -1,0 +1,3 @@
+module lorakeet
+
+go 1.21

@@ -1,0 +1,35 @@
+"""`lorakeet chat`, and every command's help."""
+
+import subprocess
+import sys
+
+from lorakeet.cli import main
+from tests.support.calls import ask
+from tests.support.commands import run
+
+
+def test_switching_keeps_the_conversation_and_comparing_shows_each(server):
+    options, history = {"temperature": 0, "max_tokens": 5}, [{"role": "user", "content": "one"}]
+    first = ask(server, history, **options).text
+    history += [{"role": "assistant", "content": first}, {"role": "user", "content": "two"}]
+    second = ask(server, history, adapter="r4", **options).text
+    history += [{"role": "assistant", "content": second}, {"role": "user", "content": "three"}]
+    compared = sum(ask(server, history, adapter=name, **options).usage.generated_tokens for name in ("", "qv"))
+    lines = "one\n/adapter missing\n/adapter r4\ntwo\n/adapters\n/compare base qv\nthree\n/quit\nnever\n"
+    done = run("chat", "--server", server.address, "--temperature", 0, "--max-tokens", 5, input=lines)
+    assert done.exit_code == 0
+    for expected in (first, f"r4> {second}", "base qv r17 r4 r4b", "base model", f"{compared} tokens in"):
+        assert expected.encode() in done.stdout_bytes
+    assert "NOT_FOUND" in done.stderr
+
+
+def test_every_help_has_an_example_and_imports_nothing_slow():
+    commands = [
+        [],
+        *([name] for name in main.commands),
+        *(["adapters", name] for name in main.commands["adapters"].commands),
+    ]
+    for command in commands:
+        assert "Example: lorakeet" in run(*command, "--help").output, command
+    probe = "import sys, lorakeet.cli; print({'torch', 'grpc', 'numpy', 'transformers', 'rich'} & sys.modules.keys())"
+    assert subprocess.check_output([sys.executable, "-c", probe], text=True) == "set()\n"
