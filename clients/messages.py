@@ -143,7 +143,7 @@ def generate_request(prompt: Prompt, options: GenerateOptions) -> pb.GenerateReq
 
 
 def upload_requests(
-    name: str, folder: str | os.PathLike[str], pinned: bool, progress: Progress | None
+    name: str, folder: str | os.PathLike[str], pinned: bool, progress: Progress | None = None
 ) -> Iterator[pb.UploadAdapterRequest]:
     """Only the files that the server reads: a trainer's folder also holds optimizer state."""
     paths = [path for path in Path(folder).iterdir() if path.name in ALL_FILES]

@@ -4,6 +4,9 @@ import pytest
 import torch
 from hypothesis import settings
 
+# Tests share few cores with servers and with each other, where threads that spin are many times slower.
+torch.set_num_threads(1)
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Before PEFT, which imports Triton.
 

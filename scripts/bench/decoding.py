@@ -33,7 +33,7 @@ SCHEMA = {"type": "array", "items": ITEM, "minItems": 50}
 
 
 def copying(server: Server) -> tuple[float, str]:
-    prompt = f"Copy {time.monotonic_ns()}.\n\nOriginal: {PASSAGE}\n\nExact copy: {PASSAGE[:30]}"
+    prompt = f"Copy {time.monotonic_ns()}.\n\nOriginal: {PASSAGE}\n\nExact copy: {PASSAGE[:31]}"
     with Client(server.address) as client:
         started = time.perf_counter()
         responses = list(client.generate(prompt, max_tokens=80, temperature=0, ignore_eos=True))

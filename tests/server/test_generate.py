@@ -212,7 +212,7 @@ def test_cancelling_and_deadlines_stop_the_work(server):
             join(hurried.generate(PROMPT, request_id="late", **GREEDY))
         eventually(lambda: client.server_info().running_requests == 0)
     for name in ("left", "late"):
-        assert int(server.wait_for(f"'{name}'.* cut short.* (\\d+) generated")[1]) < tiny.CONTEXT - len(PROMPT)
+        assert int(server.wait_for(f"'{name}'.* ended CANCELLED.* (\\d+) generated")[1]) < tiny.CONTEXT - len(PROMPT)
 
 
 def test_many_logprobs_fit_a_default_client(server):

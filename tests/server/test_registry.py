@@ -275,7 +275,11 @@ def test_adapters_take_turns_within_the_budgets(tight, tied, plain_adapters):
     for (prompt, options), answer in zip(requests, ask_together(tight, requests), strict=True):
         assert_matches(answer, prompt, oracles[options["adapter"]])
     assert 0 < tight.shared_bytes() <= 132 << 10
-    assert pb.ADAPTER_STATE_ON_DISK in {adapter.state for adapter in tight.client.list_adapters()}
+    for name in ("qv", "r4", "r4b"):
+        ask(tight, PROMPT, adapter=name, max_tokens=1)
+    states = {adapter.name: adapter.state for adapter in tight.client.list_adapters()}
+    expected = [pb.ADAPTER_STATE_ON_DISK, pb.ADAPTER_STATE_IN_HOST_MEMORY, pb.ADAPTER_STATE_ON_DEVICE]
+    assert [states[name] for name in ("qv", "r4", "r4b")] == expected
 
 
 def test_an_aborted_request_releases_its_adapter(tight, check):
