@@ -75,14 +75,12 @@ class Outputs:
 
     def _score_prompt(self, outcome: Outcome, index: int, hidden: Tensor) -> None:
         chunk = outcome.plan.chunks[index]
-        following, alternatives = (
-            self._rows.tokens[chunk.row, chunk.start + 1 :],
-            self._rows[chunk.row].sampling.logprobs,
-        )
+        following = self._rows.tokens[chunk.row, chunk.start + 1 :]
+        alternatives = self._rows[chunk.row].sampling.logprobs or 0
         for first in range(0, chunk.scored, SCORED_AT_ONCE):
             count = min(SCORED_AT_ONCE, chunk.scored - first)
             logprobs = self._logits(hidden[first : first + count], [chunk.slot] * count).log_softmax(1)
-            scores = Scores.of(logprobs, following[first : first + count], alternatives or 0)
+            scores = Scores.of(logprobs, following[first : first + count], alternatives)
             outcome.scores.append(([index] * count, scores))
 
     def _sample(self, outcome: Outcome, hidden: Tensor, ends: Sequence[int]) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import islice
 
 from lorakeet.config import SchedulerConfig
 from lorakeet.errors import LorakeetError, NotANumberError, ResourceExhaustedError, UnavailableError
@@ -249,12 +250,11 @@ class Engine:
     def _take_over_waiting(self, idle: Replica) -> None:
         """Requests are routed as they arrive, and a queue may since have stopped moving."""
         busiest = max((replica.planner for replica in self.replicas), key=lambda planner: len(planner.waiting))
-        excess = (router.load_of(busiest) - router.load_of(idle.planner)) // 2
-        if len(busiest.waiting) > busiest.capacity.rows // 8 or not idle.planner.running:
-            movable = (request for request in reversed(list(busiest.waiting)) if request.row is None)
-            for request in [request for request in movable if router.can_serve(idle.planner, request)][
-                : max(0, excess)
-            ]:
-                busiest.withdraw(request)
-                self._streams[request].replica = idle
-                idle.planner.add(request)
+        if idle.planner.running and len(busiest.waiting) <= busiest.capacity.rows // 8:
+            return
+        excess = max(0, (router.load_of(busiest) - router.load_of(idle.planner)) // 2)
+        movable = (r for r in reversed(list(busiest.waiting)) if r.row is None and router.can_serve(idle.planner, r))
+        for request in islice(movable, excess):
+            busiest.withdraw(request)
+            self._streams[request].replica = idle
+            idle.planner.add(request)

@@ -4,9 +4,6 @@ import pytest
 import torch
 from hypothesis import settings
 
-# Tests share few cores with servers and with each other, where threads that spin are many times slower.
-torch.set_num_threads(1)
-os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Before PEFT, which imports Triton.
 
@@ -17,6 +14,9 @@ oracles.make_importable()  # Before transformers, which looks for torchvision on
 from scripts.server import Server  # noqa: E402
 from tests.support import tiny  # noqa: E402
 
+# Tests share few cores with servers and with each other, where threads that spin are many times slower.
+torch.set_num_threads(1)
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

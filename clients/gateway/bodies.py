@@ -87,17 +87,16 @@ class Generation(Body):
         """One for each choice. With a seed, each of a prompt's `n` has the next."""
         if len(prompts) * self.n > MAX_CHOICES:
             raise BadRequestError("n", f"the prompts times n must be at most {MAX_CHOICES}")
-        options: Any = {
-            name: getattr(self, name, None)
-            for name in messages.GenerateOptions.__optional_keys__ & {*Generation.model_fields}
-        }
-        options |= {"adapter": adapter, "keep_special_tokens": not self.skip_special_tokens, "stop": self.stop or None}
-        options |= {
-            "top_k": self.top_k and max(0, self.top_k),
+        options: Any = self.model_dump(include={*Generation.model_fields} & messages.GenerateOptions.__optional_keys__)
+        options |= more | {
+            "adapter": adapter,
+            "keep_special_tokens": not self.skip_special_tokens,
+            "stop": self.stop or None,
+            "top_k": 0 if self.top_k == -1 else self.top_k,
+            "json_schema": self._schema(),
             "regex": self.guided_regex,
             "choices": self.guided_choice,
         }
-        options |= {"json_schema": self._schema()} | more
         seeds = [None if self.seed is None else (self.seed + index) % 2**64 for index in range(self.n)]
         try:
             return [messages.generate_request(prompt, options | {"seed": seed}) for prompt in prompts for seed in seeds]

@@ -165,20 +165,24 @@ async def _reply(
                 choices[index].add(response)
         return JSONResponse(head | {"choices": [c.whole() for c in choices], "usage": total_usage(choices, body.n)})
 
-    async def events(index: int, response: pb.GenerateResponse) -> AsyncIterator[str]:
+    first = await anext(responses)  # Before the headers, so that a refusal has its own status.
+
+    async def events() -> AsyncIterator[str]:
         async with aclosing(responses):
             try:
-                yield _event(head | {"choices": [choices[index].add(response)]})
+                yield chunk(*first)
                 async for index, response in responses:
-                    yield _event(head | {"choices": [choices[index].add(response)]})
+                    yield chunk(index, response)
                 if body.stream_options.get("include_usage"):
                     yield _event(head | {"choices": [], "usage": total_usage(choices, body.n)})
             except grpc.RpcError as error:
                 yield _event(describe(error)[1])
         yield "data: [DONE]\n\n"
 
-    first = await anext(responses)  # Before the headers, so that a refusal has its own status.
-    return StreamingResponse(events(*first), headers={"cache-control": "no-cache"}, media_type="text/event-stream")
+    def chunk(index: int, response: pb.GenerateResponse) -> str:
+        return _event(head | {"choices": [choices[index].add(response)]})
+
+    return StreamingResponse(events(), headers={"cache-control": "no-cache"}, media_type="text/event-stream")
 
 
 def _event(data: Json) -> str:

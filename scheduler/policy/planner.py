@@ -122,8 +122,9 @@ class Planner:
         else:
             self.waiting.forget_debts()
         self.features.end_plan()
-        for _, request in flight.work if self.capacity.recurrent else ():
-            self._publish(request)
+        if self.capacity.recurrent:
+            for _, request in flight.work:
+                self._publish(request)
         for adapter, install in self.lora.take_installs():
             flight.installed.append(adapter)
             flight.plan.installs.append(install)
@@ -145,14 +146,13 @@ class Planner:
                 behind[request.tenant].append(request)
             elif tokens and flight.budget and len(flight.work) < turn and self._is_running(request):
                 tokens += min(len(request.draft), max(0, flight.budget - len(running))) if request.draft else 0
-                if request.computed + tokens > page_tokens * len(request.pages) and not self._grow(
-                    flight, request, tokens
-                ):
+                outgrows = request.computed + tokens > page_tokens * len(request.pages)
+                if outgrows and not self._add_page(flight, request):
                     return behind, False
                 self._schedule(flight, request, tokens)
         return behind, True
 
-    def _grow(self, flight: Flight, request: Request, tokens: int) -> bool:
+    def _add_page(self, flight: Flight, request: Request) -> bool:
         # Pages that are on their way back are worth waiting for.
         while not self.pages.available and not self._leaving and request.row is not None:
             self._preempt(shares.Holdings(self.running, _page_count).heaviest() or self.running[-1])
@@ -186,8 +186,8 @@ class Planner:
             self._claims.pop(request, None)
         if flight.admitted:
             self.running.sort(key=by_arrival)
-        for victims, claimant in preempt[:1] if not self._leaving else ():
-            self._give_way(victims, claimant)
+        if preempt and not self._leaving:
+            self._give_way(*preempt[0])
 
     def _try_to_admit(self, flight: Flight, request: Request, preempt: list[tuple[list[Request], Request]]) -> bool:
         """Returns whether its tenant's later requests may be tried."""
@@ -195,7 +195,8 @@ class Planner:
             flight.budget = 0
             return False
         if request.adapter and not self.lora.can_ever_hold(request.adapter):
-            self.turned_away += [request] * (request not in self.turned_away)
+            if request not in self.turned_away:
+                self.turned_away.append(request)
             return True
         shared = self.prefixes.find(request)
         fresh = -(-len(request.tokens) // self.capacity.kv_page_tokens) - len(shared)

@@ -31,6 +31,8 @@ from lorakeet.scheduler.text.prompts import check_ids
 from lorakeet.scheduler.text.tokenizer import Tokenizer
 from lorakeet.spec import ModelSpec
 
+CANNOT_GENERATE = "this model is bidirectional or has no head, so it cannot generate; call Embed"
+
 
 class Voice(NamedTuple):
     """The base model, or one version of an adapter."""
@@ -62,9 +64,7 @@ class InferenceService:
     async def Generate(self, message: pb.GenerateRequest, context: Context) -> None:
         with Call(message, context, self._access, self._overview) as call:
             if not self._spec.generates:
-                raise InvalidArgumentError(
-                    "this model is bidirectional or has no head, so it cannot generate; call Embed"
-                )
+                raise InvalidArgumentError(CANNOT_GENERATE)
             check_fields(message, self._limits)
             max_context = self._engine.max_context
             async with (
