@@ -1,9 +1,11 @@
 """Builds the native CPU kernels, once for each instruction set. The rest of the packaging is in pyproject.toml."""
 
+import copy
 import platform
 from pathlib import Path
 
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
 
 NATIVE = Path("src/lorakeet/kernels/cpu/native")
 FLAGS = ["-std=c++20", "-O3", "-g0", "-fvisibility=hidden", "-pthread"]
@@ -13,7 +15,21 @@ if platform.machine() == "x86_64":
     BUILDS["avx2"] = ["-mavx2", "-mfma", "-mf16c"]
     BUILDS["avx512"] = [*BUILDS["avx2"], "-mavx512f", "-Wno-maybe-uninitialized"]
 
+
+class BuildSideBySide(build_ext):
+    def finalize_options(self) -> None:
+        super().finalize_options()
+        self.parallel = len(BUILDS)
+
+    def build_extension(self, extension: Extension) -> None:
+        # The builds share their sources, so each needs a folder of its own for the object files.
+        command = copy.copy(self)
+        command.build_temp = str(Path(self.build_temp, extension.name))
+        build_ext.build_extension(command, extension)
+
+
 setup(
+    cmdclass={"build_ext": BuildSideBySide},
     ext_modules=[
         Extension(
             f"lorakeet.kernels.cpu._{name}",
@@ -26,5 +42,5 @@ setup(
             optional=True,
         )
         for name, flags in BUILDS.items()
-    ]
+    ],
 )
