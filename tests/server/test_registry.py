@@ -259,8 +259,8 @@ def test_adapters_and_pins_survive_kill_9(tied, plain_adapters, check, tmp_path)
 
 @pytest.fixture(scope="module")
 def tight(tied, plain_adapters):
-    """The pool holds one rank-4 adapter and the rank-1, host memory a little more, and the disk two."""
-    budgets = "--adapter-memory", "80KiB", "--adapter-host-memory", "132KiB", "--adapter-disk", "130KiB"
+    """The pool holds one rank-4 adapter and the rank-1. Host memory and the disk hold two of rank 4, and no more."""
+    budgets = "--adapter-memory", "80KiB", "--adapter-host-memory", "124KiB", "--adapter-disk", "130KiB"
     with Server(tied, "--adapter-dir", plain_adapters, *budgets) as server, Client(server.address) as server.client:
         yield server
 
@@ -274,7 +274,7 @@ def test_adapters_take_turns_within_the_budgets(tight, tied, plain_adapters):
     oracles = {name: tiny.load_peft(tied, plain_adapters / name) for name in ("r4", "r4b", "qv")}
     for (prompt, options), answer in zip(requests, ask_together(tight, requests), strict=True):
         assert_matches(answer, prompt, oracles[options["adapter"]])
-    assert 0 < tight.shared_bytes() <= 132 << 10
+    assert 0 < tight.shared_bytes() <= 124 << 10
     for name in ("qv", "r4", "r4b"):
         ask(tight, PROMPT, adapter=name, max_tokens=1)
     states = {adapter.name: adapter.state for adapter in tight.client.list_adapters()}
@@ -310,7 +310,7 @@ def test_a_cold_adapter_gets_its_turn_under_steady_load(tight, check):
 
 def test_what_cannot_fit_is_refused_with_both_sizes(tight, check):
     client = tight.client
-    with refused("RESOURCE_EXHAUSTED", "132KiB", "the adapter takes 2"):
+    with refused("RESOURCE_EXHAUSTED", "124KiB", "the adapter takes 2"):
         ask(tight, PROMPT, adapter="r17")
     with refused("RESOURCE_EXHAUSTED", "130KiB", "--adapter-disk"):
         client.load_adapter("big", "r17")
