@@ -1,5 +1,6 @@
 """Turns our errors into gRPC statuses."""
 
+import asyncio
 import functools
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
@@ -22,6 +23,9 @@ def rpc(
     async def answer(service: Service, request: Request, context: Context) -> Response:
         try:
             return await method(service, request, context)
+        except grpc.aio.InternalError:
+            # A write fails when the client has gone, sometimes before gRPC gets round to cancelling the handler.
+            raise asyncio.CancelledError from None
         except LorakeetError as error:
             status, details = grpc.StatusCode[error.status], str(error).encode(errors="replace")[:MAX_DETAILS]
         await context.abort(status, details.decode(errors="ignore"))

@@ -23,6 +23,7 @@ KINDS = [
     LONG | {"temperature": 0},
     LONG | {"seed": 7, "frequency_penalty": 0.1, "logprobs": 1, "prompt_logprobs": True},
 ]
+SMALL_WINDOW = [("grpc.enable_http_proxy", 0), ("grpc.http2.bdp_probe", 0)]
 # An executor in which one prompt is fatal, and another gives NaN.
 SABOTAGE = """
 import os, sys
@@ -129,13 +130,30 @@ def test_sigterm_drains_and_a_second_signal_stops_at_once(tied, signals):
 
 def test_a_client_that_stops_reading_sits_out_and_loses_nothing(server):
     options = GREEDY | {"max_tokens": 2000, "logprobs": 256}
-    small_window = [("grpc.enable_http_proxy", 0), ("grpc.http2.bdp_probe", 0)]
-    with Client(server.address) as client, grpc.insecure_channel(server.address, small_window) as channel:
+    with Client(server.address) as client, grpc.insecure_channel(server.address, SMALL_WINDOW) as channel:
         stream = InferenceServiceStub(channel).Generate(generate_request([5], options))
         first = next(stream)
-        eventually(lambda: client.server_info().waiting_requests == 1 and not client.server_info().running_requests)
-        generated = client.server_info().generated_tokens
-        time.sleep(0.3)
-        assert client.server_info().generated_tokens == generated
-        assert not client.server_info().replicas[0].kv_pages_in_use
+
+        def sits_out():
+            """Plans in flight still land after it leaves its row, and the socket's buffers take a while to fill."""
+            before, _, after = client.server_info(), time.sleep(0.3), client.server_info()
+            is_idle = not after.running_requests and not after.replicas[0].kv_pages_in_use
+            return is_idle and after.waiting_requests == 1 and after.generated_tokens == before.generated_tokens
+
+        eventually(sits_out)
         assert join([first, *stream]).token_ids == ask(server, [5], max_tokens=2000, **GREEDY).token_ids
+
+
+def test_a_client_that_leaves_during_a_blocked_write_is_no_error(server):
+    request = generate_request([5], GREEDY | {"max_tokens": 2000, "logprobs": 256})
+    with Client(server.address) as client:
+        for _ in range(3):
+            with grpc.insecure_channel(server.address, SMALL_WINDOW) as channel:
+                streams = [InferenceServiceStub(channel).Generate(request) for _ in range(4)]
+                for stream in streams:
+                    next(stream)
+                eventually(lambda: client.server_info().waiting_requests == 4)
+                for stream in streams[:2]:
+                    stream.cancel()
+            eventually(lambda: not client.server_info().waiting_requests)
+    assert "Traceback" not in server.log
