@@ -53,7 +53,7 @@ class Embedding:
             size = vocab + adapter.added_tokens * (self._parallel.shard.vocabulary.stop is None)
             low = pool.read_columns(slot, entry[Field.A], rank, size, ids)
             scale = pool.directory[slot, self._part, Field.SCALE].view(torch.float32)
-            hidden = hidden + low @ pool.read(slot, entry[Field.B], rank, width) * scale
+            hidden = hidden + self._kernels.multiply(low, pool.read(slot, entry[Field.B], rank, width).T) * scale
         if entry[Field.GAIN]:
             hidden = hidden * (1 + pool.read(slot, entry[Field.GAIN], 1, width))
         return hidden
@@ -93,7 +93,8 @@ class Head:
         for slot, first, end in adapter_runs((slot, 1) for slot in adapted):
             entry, ids, rows = adapters[slot].head, adapters[slot].head_rows, slice(first, end)
             if entry[Field.ROWS]:
-                changes = hidden[rows].float() @ pool.read(slot, entry[Field.ROWS], len(ids), self._weight.inputs).T
+                listed = pool.read(slot, entry[Field.ROWS], len(ids), self._weight.inputs)
+                changes = self._kernels.multiply(hidden[rows].float(), listed)
                 shift, size = entry[Field.SHIFT], vocab + adapters[slot].added_tokens * has_added
                 start = pool.read(slot, shift, 1, size)[:, ids] if shift else torch.zeros_like(changes)
                 logits[rows, ids] = logits[rows, ids].where(ids < vocab, start) + changes

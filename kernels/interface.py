@@ -114,6 +114,10 @@ class Kernels(ABC):
         zeros = None if scaling.zeros is None else scaling.zeros[ids]
         return scaling.apply(values, scaling.scales[ids], zeros).to(self.activation_dtype)
 
+    def multiply(self, x: Tensor, matrix: Tensor) -> Tensor:
+        """x @ matrix.T in float32, for a matrix that is used once. It is never part of a captured pass."""
+        return x @ matrix.T
+
     def kv_page_shape(self, kv_heads: int, head_dim: int) -> tuple[int, ...]:
         """One page of one layer's cache."""
         return kv_heads, 2, PAGE_TOKENS, head_dim

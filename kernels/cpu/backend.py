@@ -12,6 +12,7 @@ from torch.nn import functional
 from lorakeet.kernels.cpu import calls
 from lorakeet.kernels.cpu.calls import DTYPES, Matrix, address
 from lorakeet.kernels.cpu.memory import Slabs, Workspace
+from lorakeet.kernels.cpu.recording import OnlyViews
 from lorakeet.kernels.interface import Draws, Heads, Kernels, Norm, Slices, Taps, Weight
 from lorakeet.kernels.quantized import Code, Quantized, join_nibbles, pick_nibbles
 from lorakeet.kernels.step import PAGE_TOKENS, Segments, Step, StepShape
@@ -61,6 +62,17 @@ class NativeKernels(Kernels):
         zeros = None if scaling.zeros is None else scaling.zeros[panels, :, columns]
         return scaling.apply(values, scaling.scales[panels, :, columns], zeros)
 
+    def multiply(self, x: Tensor, matrix: Tensor) -> Tensor:
+        # Torch sums in an order that depends on the number of rows.
+        padded = functional.pad(matrix, (0, 0, 0, -len(matrix) % PANEL))
+        panels = padded.unflatten(0, (-1, PANEL)).transpose(1, 2).contiguous()
+        x, y = x.contiguous(), self._workspace.take(len(x), len(matrix))
+        token_count = torch.tensor([len(x)], dtype=torch.int32)
+        no_adapters = calls.Segments(token_count=token_count.data_ptr())
+        call = calls.LinearCall(Matrix.of(x), Matrix.of(y), panels.data_ptr(), segments=no_adapters)
+        self._call("linear", call)
+        return y
+
     def kv_page_shape(self, kv_heads: int, head_dim: int) -> tuple[int, ...]:
         return kv_heads, 2, PAGE_TOKENS * -(-head_dim // PANEL) * PANEL
 
@@ -73,7 +85,8 @@ class NativeKernels(Kernels):
         shared, private = self._workspace, Workspace()
         self._recording, self._workspace = recorded, private
         try:
-            output = forward()
+            with OnlyViews():
+                output = forward()
         finally:
             self._recording, self._workspace = None, shared
         tape = (c_void_p * (2 * len(recorded)))()

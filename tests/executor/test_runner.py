@@ -5,6 +5,8 @@ import torch
 
 from lorakeet.executor import device
 from lorakeet.kernels.cpu import calls
+from lorakeet.kernels.cpu.backend import NativeKernels
+from lorakeet.kernels.cpu.recording import UnrecordedOperationError
 from lorakeet.plan import Admission, Chunk, Plan, Sampling
 from lorakeet.spec import ModelSpec
 from scripts.bench.steps import LocalExecutor
@@ -30,6 +32,18 @@ def test_replayed_steps_follow_their_buffers(tied, plain_adapters, kernels):
             expected = tiny.logprobs(oracles[row], histories[row])[-1]
             histories[row] += result.tokens[index]
             assert result.scores[index][0].logprob == pytest.approx(expected.max().item(), abs=2e-3)
+
+
+@pytest.mark.parametrize(
+    "operation",
+    [lambda x: x * 2, lambda x: x.mul_(2), lambda x: torch.cat([x], 1), lambda x: x if x[0, 0].item() else x],
+    ids=["new tensor", "in place", "copy", "host read"],
+)
+def test_a_torch_operation_that_replay_would_drop_is_refused(tied, monkeypatch, operation):
+    add_norm = NativeKernels.add_norm
+    monkeypatch.setattr(NativeKernels, "add_norm", lambda *arguments: operation(add_norm(*arguments)))
+    with pytest.raises(UnrecordedOperationError, match=r"aten\.\w+.*replay"):
+        LocalExecutor(ModelSpec.from_pretrained(tied), "native", "cpu", "float32", SMALL)
 
 
 def test_missing_native_kernels_fall_back_loudly(monkeypatch, caplog):

@@ -1,0 +1,128 @@
+"""On the native kernels, a request's logits are the same bits whatever else happens around it."""
+
+import random
+from dataclasses import dataclass, replace
+
+import pytest
+import torch
+
+from lorakeet.kernels.step import PAGE_TOKENS
+from lorakeet.plan import Admission, Chunk, Plan, Sampling
+from lorakeet.spec import ModelSpec
+from scripts.bench.steps import LocalExecutor
+from tests.support import tiny, vision
+from tests.support.local import SMALL
+
+ROW_PAGES = 6
+PROMPT = tiny.prompt(45)
+OUTPUT_TOKENS = 8
+OPTIONS = replace(SMALL, max_context=ROW_PAGES * PAGE_TOKENS, max_batch_tokens=160, kv_memory=2 << 20)
+TABLES = ["embed_tokens", "lm_head"]
+ADAPTERS = {
+    "low_rank": {"r": 3, "target_modules": "all-linear"},
+    "high_rank": {"r": 20, "target_modules": "all-linear", "use_dora": True},
+    "tables": {"target_modules": ["q_proj", *TABLES]},
+    "saved": {"target_modules": ["q_proj"], "modules_to_save": ["v_proj"], "trainable_token_indices": PROMPT[:3]},
+    "added": {"target_modules": ["q_proj", *TABLES], "added_tokens": 3},
+}
+BASES = {
+    "llama": lambda folder: tiny.save_model(folder, attention_bias=True),
+    "window": lambda folder: tiny.save_model(folder, "Mistral", sliding_window=19),
+    "lfm2": vision.save_lfm2,
+}
+CASES = [
+    ("llama", "float32", False),
+    ("llama", "bfloat16", False),
+    ("llama", "bfloat16", True),
+    ("window", "float16", False),
+    ("lfm2", "float32", False),
+]
+
+
+@dataclass
+class Sequence:
+    row: int
+    slot: int
+    tokens: list[int]
+    computed: int = 0
+
+
+class Driver:
+    """Plans steps by hand, and keeps the logits from which each token was sampled."""
+
+    def __init__(self, base, adapters, dtype, quantize):
+        spec = ModelSpec.from_pretrained(base)
+        executor = LocalExecutor(spec, "native", "cpu", dtype, replace(OPTIONS, quantize=quantize))
+        self.slots = [0, *map(executor.install, adapters)]
+        self.runner = executor.runner
+        self._sample = self.runner.kernels.sample
+        self.runner.kernels.sample = self._keep_logits
+
+    def _keep_logits(self, logits, draws):
+        self._logits = logits.clone()
+        return self._sample(logits, draws)
+
+    def admit(self, row, slot, tokens, prompt_length=None):
+        admission = Admission(row, list(tokens), prompt_length or len(tokens), Sampling())
+        pages = [(row, index, row * ROW_PAGES + index) for index in range(ROW_PAGES)]
+        self.runner.execute(Plan(0, 0, admissions=[admission], page_writes=pages))
+        return Sequence(row, slot, list(tokens))
+
+    def step(self, work):
+        """Runs up to `count` tokens of each (sequence, count). Returns the logits of those that sampled, by row."""
+        work = sorted(work, key=lambda pair: pair[0].slot)
+        chunks = []
+        for sequence, count in work:
+            count = min(count, len(sequence.tokens) - sequence.computed)
+            samples = int(sequence.computed + count == len(sequence.tokens))
+            chunks.append(Chunk(sequence.slot, sequence.row, sequence.computed, count, 0, samples))
+            sequence.computed += count
+        result = self.runner.execute(Plan(0, 0, chunks=chunks)).result()
+        for (sequence, _), tokens in zip(work, result.tokens, strict=True):
+            sequence.tokens += tokens
+        rows = [chunk.row for chunk in chunks if chunk.samples]
+        return {row: self._logits[index] for index, row in enumerate(rows)}
+
+    def generate(self, slot, chunk_size, neighbours=0, preempt_after=None):
+        """The bits of each output token's logits. A batch is as wide as its largest vocabulary, so -inf is cut."""
+        chance = random.Random(chunk_size + neighbours)
+        sequence = self.admit(0, slot, PROMPT)
+        others = [self._stranger(row, chance) for row in range(2, 2 + neighbours)]
+        logits = []
+        while len(logits) < OUTPUT_TOKENS:
+            if len(logits) == preempt_after and sequence.row == 0:
+                sequence = self.admit(1, slot, sequence.tokens, len(PROMPT))
+            company = [(other, chance.randint(1, 9)) for other in others if chance.random() < 0.7]
+            sampled = self.step([(sequence, chunk_size), *company])
+            if sequence.row in sampled:
+                row = sampled[sequence.row]
+                logits.append(row[row.isfinite()])
+        return torch.stack(logits).view(torch.int32)
+
+    def _stranger(self, row, chance):
+        return self.admit(row, chance.choice(self.slots), tiny.prompt(chance.randint(1, 30), seed=row))
+
+
+@pytest.fixture(scope="module", params=CASES, ids=lambda case: "-".join(map(str, case)))
+def driver(request, tmp_path_factory):
+    family, dtype, quantize = request.param
+    folder = tmp_path_factory.mktemp(family)
+    base = BASES[family](folder / "base")
+    adapters = [tiny.save_adapter(base, folder / name, **options) for name, options in ADAPTERS.items()]
+    return Driver(base, adapters, dtype, quantize)
+
+
+@pytest.mark.parametrize("adapter", ["base", *ADAPTERS])
+def test_logits_do_not_depend_on_neighbours_chunks_or_preemption(driver, adapter):
+    slot = driver.slots[["base", *ADAPTERS].index(adapter)]
+    whole = len(PROMPT) + OUTPUT_TOKENS
+    alone = driver.generate(slot, whole)
+    others = {
+        "mixed": driver.generate(slot, whole, neighbours=11),
+        "chunks of 1": driver.generate(slot, 1),
+        "chunks of 7": driver.generate(slot, 7),
+        "chunks of 17": driver.generate(slot, 17),
+        "preempted": driver.generate(slot, whole, preempt_after=5),
+        "all three": driver.generate(slot, 13, neighbours=6, preempt_after=3),
+    }
+    assert [name for name, bits in others.items() if not bits.equal(alone)] == []
