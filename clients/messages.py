@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypedDict
 
-from lorakeet.adapter_files import ALL_FILES
+from lorakeet.common.adapter_files import ALL_FILES
 from lorakeet.protos import inference_pb2 as pb
 
 UPLOAD_CHUNK = 1 << 20

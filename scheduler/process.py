@@ -8,38 +8,38 @@ from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import AsyncExitStack
 from typing import Any
 
-from lorakeet.config import SchedulerConfig
-from lorakeet.credentials import read_secret
-from lorakeet.errors import InvalidArgumentError, StartupError
-from lorakeet.identity import identify
-from lorakeet.lifecycle import notify, tick_seconds
+from lorakeet.common.config import SchedulerConfig
+from lorakeet.common.credentials import read_secret
+from lorakeet.common.errors import InvalidArgumentError, StartupError
+from lorakeet.common.lifecycle import notify, tick_seconds
+from lorakeet.common.sizes import available_host_memory, format_size
+from lorakeet.link.shared_memory import SharedMemory
+from lorakeet.loading.identity import identify
+from lorakeet.loading.spec import ModelSpec
+from lorakeet.models.sharding import plan_shards
 from lorakeet.protos import executor_pb2, executor_pb2_grpc, inference_pb2_grpc
-from lorakeet.scheduler.adapters.pins import Pins
+from lorakeet.scheduler.adapters.adapter_dirs import AdapterDirs
 from lorakeet.scheduler.adapters.reader import AdapterReader
 from lorakeet.scheduler.adapters.registry import Registry
-from lorakeet.scheduler.adapters.roots import Roots
-from lorakeet.scheduler.adapters.staging import Staging
+from lorakeet.scheduler.adapters.residency.pins import Pins
+from lorakeet.scheduler.adapters.residency.staging import Staging
 from lorakeet.scheduler.adapters.store import Store
-from lorakeet.scheduler.attachments import Attachments
-from lorakeet.scheduler.decoding.advisors import Advisors
-from lorakeet.scheduler.engine import Engine
-from lorakeet.scheduler.groups import Groups
-from lorakeet.scheduler.inputs import Inputs
-from lorakeet.scheduler.listening import PublicServer, check_addresses, executor_server
-from lorakeet.scheduler.overview import Overview
+from lorakeet.scheduler.decoding.guides import DecodingGuides
+from lorakeet.scheduler.engine.engine import Engine
+from lorakeet.scheduler.engine.groups import Groups
+from lorakeet.scheduler.engine.stats import Stats
+from lorakeet.scheduler.inputs.attachments import Attachments
+from lorakeet.scheduler.inputs.inputs import Inputs
 from lorakeet.scheduler.services.access import Access
 from lorakeet.scheduler.services.adapters import AdapterService
 from lorakeet.scheduler.services.executors import ExecutorService
 from lorakeet.scheduler.services.gate import Gate
 from lorakeet.scheduler.services.inference import InferenceService
-from lorakeet.scheduler.stats import Stats
+from lorakeet.scheduler.services.listening import PublicServer, check_addresses, executor_server
+from lorakeet.scheduler.services.overview import Overview
+from lorakeet.scheduler.supervisor import Supervisor
 from lorakeet.scheduler.text.prompts import Prompts
 from lorakeet.scheduler.text.tokenizer import Tokenizers
-from lorakeet.sharding import plan_shards
-from lorakeet.shared_memory import SharedMemory
-from lorakeet.sizes import available_host_memory, format_size
-from lorakeet.spec import ModelSpec
-from lorakeet.supervisor import Supervisor
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +56,7 @@ class Scheduler:
         self._spec = ModelSpec.from_pretrained(config.model, config.load_format)
         self._shards = plan_shards(self._spec, config.tensor_parallel, config.pipeline_parallel, config.pipeline_layers)
         self._stats, self._gate = Stats(), Gate(config)
-        self._advisors = Advisors(config, self._spec)
+        self._advisors = DecodingGuides(config, self._spec)
         self._changed = asyncio.Event()  # the replicas
         self._is_up = False
         self._failure = ""
@@ -74,7 +74,7 @@ class Scheduler:
     async def _serve(self, stack: AsyncExitStack, while_serving: WhileServing | None) -> None:
         config, spec, supervisor = self._config, self._spec, self._supervisor
         self._public = PublicServer(config)
-        roots = Roots(config.adapter_dirs, config.allow_hub_adapters)
+        roots = AdapterDirs(config.adapter_dirs, config.allow_hub_adapters)
         store = Store(config.state_dir, config.adapter_disk)
         stack.callback(store.close)
         dtype, memory = spec.serving_dtype(config.dtype), SharedMemory()
@@ -158,7 +158,7 @@ class Scheduler:
         await self._public.start()
         stack.push_async_callback(self._stop_serving)
         if config.metrics_listen:
-            from lorakeet.scheduler.metrics import Metrics
+            from lorakeet.scheduler.services.metrics import Metrics
 
             stack.callback((metrics := Metrics(config.metrics_listen, overview)).close)
             log.info("Metrics are at http://%s/metrics.", metrics.address)

@@ -18,9 +18,9 @@ import click
 import torch
 from safetensors.torch import save_file
 
-from lorakeet.executor.caches import Wishes
-from lorakeet.plan import Plan, Sampling
-from lorakeet.spec import Kind, ModelSpec
+from lorakeet.executor.process.caches import RunnerOptions
+from lorakeet.link.plan import Plan, Sampling
+from lorakeet.loading.spec import Kind, ModelSpec
 from scripts.bench import systems
 from scripts.bench.ceilings import Costs
 from scripts.bench.steps import LocalExecutor
@@ -71,7 +71,7 @@ def copy_bandwidth(device: str) -> float:
 def time_steps(spec: ModelSpec, adapters: Path, device: str, rows: int, context: int) -> dict[str, Any]:
     costs = Costs.of(spec)
     sizes = {"kv_memory": 4 * costs.kv * rows * (context + 16), "adapter_memory": 4 * costs.adapter * rows}
-    executor = LocalExecutor(spec, "auto", device, "bfloat16", Wishes(max_context=context + 16, **sizes))
+    executor = LocalExecutor(spec, "auto", device, "bfloat16", RunnerOptions(max_context=context + 16, **sizes))
     distinct = executor.step_plan([executor.install(adapters / f"a{index}") for index in range(rows)], context, 1)
     base = Plan(0, 0, chunks=[chunk._replace(slot=0) for chunk in distinct.chunks])
     with_adapters, without = (min(executor.seconds(plan, 20) for _ in range(3)) for plan in (distinct, base))

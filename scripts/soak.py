@@ -20,10 +20,10 @@ import click
 import psutil
 import uvloop
 
+from lorakeet.cli.demo import MODEL
 from lorakeet.clients import AsyncClient
-from lorakeet.demo import MODEL
-from lorakeet.sizes import format_size
-from lorakeet.spec import ModelSpec
+from lorakeet.common.sizes import format_size
+from lorakeet.loading.spec import ModelSpec
 from scripts.bench.tenants import write_adapters
 from scripts.server import Server
 

@@ -19,7 +19,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from lorakeet.clients.connection import Connection, ConnectionOptions
 from lorakeet.clients.gateway.errors import EXPECTED, describe
 from lorakeet.clients.gateway.routes import ROUTES
-from lorakeet.errors import StartupError
+from lorakeet.common.errors import StartupError
 from lorakeet.protos import inference_pb2 as pb
 from lorakeet.protos.inference_pb2_grpc import InferenceServiceStub
 

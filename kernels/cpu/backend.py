@@ -85,7 +85,7 @@ class NativeKernels(Kernels):
         shared, private = self._workspace, Workspace()
         self._recording, self._workspace = recorded, private
         try:
-            with OnlyViews():
+            with OnlyViews():  # type: ignore[no-untyped-call]
                 output = forward()
         finally:
             self._recording, self._workspace = None, shared

@@ -4,8 +4,8 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from lorakeet.adapter_files import TEXT_FILES
-from lorakeet.errors import AdapterError, quoted
+from lorakeet.common.adapter_files import TEXT_FILES
+from lorakeet.common.errors import AdapterError, quoted
 from lorakeet.loading.checkpoint import Checkpoint, torch_dtype
 from lorakeet.lora.assemble import Contents
 from lorakeet.lora.blend import blend, check_blendable
@@ -13,8 +13,8 @@ from lorakeet.lora.digest import content_digest, visual_digest
 from lorakeet.lora.files import Files, read_text
 from lorakeet.lora.model import read_contents
 from lorakeet.lora.packing import PackedAdapter, pack
+from lorakeet.models.sharding import Shard
 from lorakeet.scheduler.text.tokenizer import Tokenizer, Tokenizers
-from lorakeet.sharding import Shard
 
 
 @dataclass(frozen=True)

@@ -12,15 +12,15 @@ from pathlib import Path
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
-from lorakeet.errors import InvalidArgumentError, LorakeetError, NotFoundError, StartupError, quoted
+from lorakeet.common.errors import InvalidArgumentError, LorakeetError, NotFoundError, StartupError, quoted
+from lorakeet.link.shared_memory import footprint
 from lorakeet.lora.files import Files, find_files
-from lorakeet.scheduler.adapters.pins import Pins
+from lorakeet.scheduler.adapters.adapter_dirs import AdapterDirs, operator_folder
 from lorakeet.scheduler.adapters.reader import AdapterReader, Loaded
-from lorakeet.scheduler.adapters.roots import Roots, operator_folder
-from lorakeet.scheduler.adapters.staging import Lease, Staging
+from lorakeet.scheduler.adapters.residency.pins import Pins
+from lorakeet.scheduler.adapters.residency.staging import Lease, Staging
 from lorakeet.scheduler.adapters.store import Store
 from lorakeet.scheduler.adapters.versions import Blend, Version, refusal_of
-from lorakeet.shared_memory import footprint
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -42,7 +42,7 @@ class AlreadyRead:
 
 
 class Registry:
-    def __init__(self, reader: AdapterReader, store: Store, roots: Roots, staging: Staging, pins: Pins) -> None:
+    def __init__(self, reader: AdapterReader, store: Store, roots: AdapterDirs, staging: Staging, pins: Pins) -> None:
         self.store = store
         self._reader, self._roots, self._staging, self._pins = reader, roots, staging, pins
         self._named: dict[str, Version] = {}

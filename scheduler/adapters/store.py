@@ -22,10 +22,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from lorakeet.errors import LorakeetError, ResourceExhaustedError, StartupError
+from lorakeet.common.errors import LorakeetError, ResourceExhaustedError, StartupError
+from lorakeet.common.sizes import exact_size
 from lorakeet.lora.files import Files
 from lorakeet.scheduler.adapters.reader import Summary
-from lorakeet.sizes import exact_size
 
 FORMAT_VERSION = 1
 SCHEMA = f"""

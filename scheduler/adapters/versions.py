@@ -5,10 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
-from lorakeet.errors import AdapterError, LorakeetError, quoted
+from lorakeet.common.errors import AdapterError, LorakeetError, quoted
 from lorakeet.lora.files import Files
 from lorakeet.scheduler.adapters.reader import AdapterReader, Loaded, Parsed, Summary, blend_digest
-from lorakeet.scheduler.adapters.staging import Lease
+from lorakeet.scheduler.adapters.residency.staging import Lease
 from lorakeet.scheduler.adapters.store import files_key
 
 T = TypeVar("T")

@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
-from lorakeet.errors import InvalidArgumentError, first_line
+from lorakeet.common.errors import InvalidArgumentError, first_line
 from lorakeet.protos import inference_pb2 as pb
 from lorakeet.scheduler.policy.request import End, Progress, Request
 from lorakeet.scheduler.text.vocabulary import Vocabulary

@@ -4,9 +4,9 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Sequence
 
-from lorakeet.plan import Capacity, Encoding, Placement, Plan
+from lorakeet.link.plan import Capacity, Encoding, Placement, Plan
 from lorakeet.scheduler.policy.pages import Pages
-from lorakeet.scheduler.policy.request import Request, Tile
+from lorakeet.scheduler.policy.request import ImageTile, Request
 
 
 class FeatureCache:
@@ -55,7 +55,7 @@ class FeatureCache:
         held = {page for pages in (*self._unfinished.values(), *self._finished) for page in pages}
         assert len(held) == self.pages.total - self.pages.available, "feature pages do not add up"
 
-    def _obtain(self, request: Request, tile: Tile, slot: int, plan: Plan) -> list[int] | None:
+    def _obtain(self, request: Request, tile: ImageTile, slot: int, plan: Plan) -> list[int] | None:
         if self._blocked:  # An older request waits for pages, and later ones must not keep taking them.
             return None
         visual = request.adapter.visual_digest if request.adapter else ""

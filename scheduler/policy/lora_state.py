@@ -4,7 +4,7 @@ import heapq
 from collections import Counter
 from collections.abc import Callable, Collection
 
-from lorakeet.plan import Capacity, Install
+from lorakeet.link.plan import Capacity, Install
 from lorakeet.scheduler.policy.request import Adapter
 from lorakeet.scheduler.policy.tier import Tier
 

@@ -6,7 +6,7 @@ from functools import partial
 from itertools import chain
 from operator import itemgetter
 
-from lorakeet.plan import Admission, Capacity, Chunk, Plan, Result
+from lorakeet.link.plan import Admission, Capacity, Chunk, Plan, Result
 from lorakeet.scheduler.policy import isolation, shares
 from lorakeet.scheduler.policy.features import FeatureCache
 from lorakeet.scheduler.policy.lora_state import LoraState
@@ -19,7 +19,7 @@ MAX_BLOCKED = 8  # requests that a plan tries, once one has found too few pages
 
 
 @dataclass
-class Flight:
+class PendingPlan:
     """A plan that has not been answered."""
 
     plan: Plan
@@ -41,7 +41,7 @@ class Planner:
         self.features = FeatureCache(capacity, self.events)
         self.waiting = RequestQueue()
         self.running: list[Request] = []  # oldest first
-        self.flights: deque[Flight] = deque()
+        self.flights: deque[PendingPlan] = deque()
         self.turned_away: list[Request] = []  # ended by `plan`, for the caller to collect
         self._leaving: set[Request] = set()  # ended or preempted, but a plan in flight still uses their memory
         self._claims: dict[Request, None] = {}  # waiting requests for which others were preempted
@@ -69,7 +69,7 @@ class Planner:
             request.end = end
             self.withdraw(request)
 
-    def plan(self) -> Flight | None:
+    def plan(self) -> PendingPlan | None:
         if not self._suspects:
             return self._plan(None)
         if self.flights:
@@ -109,8 +109,8 @@ class Planner:
         assert len(holders) + len(self._free_rows) == self.capacity.rows, "rows do not add up"
         assert len({page for request in holders for page in request.pages}) == self.pages.total - self.pages.available
 
-    def _plan(self, alone: Request | None) -> Flight | None:
-        flight = Flight(Plan(self._epoch, self._step), self.capacity.max_batch_tokens, alone)
+    def _plan(self, alone: Request | None) -> PendingPlan | None:
+        flight = PendingPlan(Plan(self._epoch, self._step), self.capacity.max_batch_tokens, alone)
         self.lora.begin_plan()
         self.features.begin_plan()
         if self.waiting and not (self._free_rows or self._leaving):
@@ -136,7 +136,7 @@ class Planner:
         self._step += 1
         return flight
 
-    def _continue_running(self, flight: Flight) -> tuple[dict[str, list[Request]], bool]:
+    def _continue_running(self, flight: PendingPlan) -> tuple[dict[str, list[Request]], bool]:
         """Gives each row that has caught up its next token. Returns the others by tenant, and if pages sufficed."""
         behind: defaultdict[str, list[Request]] = defaultdict(list)
         page_tokens, running = self.capacity.kv_page_tokens, self.running
@@ -152,15 +152,15 @@ class Planner:
                 self._schedule(flight, request, tokens)
         return behind, True
 
-    def _add_page(self, flight: Flight, request: Request) -> bool:
+    def _add_page(self, flight: PendingPlan, request: Request) -> bool:
         # Pages that are on their way back are worth waiting for.
         while not self.pages.available and not self._leaving and request.row is not None:
-            self._preempt(shares.Holdings(self.running, _page_count).heaviest() or self.running[-1])
+            self._preempt(shares.TenantUsage(self.running, _page_count).heaviest() or self.running[-1])
         if grows := self.pages.available > 0 and self._is_running(request):
             self._give_pages(flight, request, [self.pages.allocate()])
         return grows
 
-    def _share_out(self, flight: Flight, behind: dict[str, list[Request]], admits: bool) -> None:
+    def _share_out(self, flight: PendingPlan, behind: dict[str, list[Request]], admits: bool) -> None:
         """Spends the rest of the budget on prompts, of running and of waiting requests, tenant by tenant."""
         if len({*behind, *self.waiting.lanes, *(request.tenant for _, request in flight.work)}) == 1:
             self.waiting.forget_debts()
@@ -189,7 +189,9 @@ class Planner:
         if preempt and not self._leaving:
             self._give_way(*preempt[0])
 
-    def _try_to_admit(self, flight: Flight, request: Request, preempt: list[tuple[list[Request], Request]]) -> bool:
+    def _try_to_admit(
+        self, flight: PendingPlan, request: Request, preempt: list[tuple[list[Request], Request]]
+    ) -> bool:
         """Returns whether its tenant's later requests may be tried."""
         if self.capacity.bidirectional and flight.work and request.prompt_length > flight.budget:
             flight.budget = 0
@@ -203,7 +205,7 @@ class Planner:
         # Headroom for the running rows to grow keeps a newcomer from being preempted at once.
         short = fresh + sum(not self.pages.users(page) for page in shared) + len(self.running) - self.pages.available
         if short > 0 or flight.blocked:
-            pages, need = shares.Holdings(self.running, _page_count), fresh + len(shared)
+            pages, need = shares.TenantUsage(self.running, _page_count), fresh + len(shared)
             # Only a tenant with a smaller share may pass one that waits for pages.
             passes = all(pages.share(request, need) <= pages.share(other) for other in flight.blocked)
             if passes and (victims := shares.yield_pages(pages, request, need, short)):
@@ -220,7 +222,7 @@ class Planner:
             preempt.append((victims, request))
         return True
 
-    def _admit(self, flight: Flight, request: Request, shared: list[int], fresh: int) -> None:
+    def _admit(self, flight: PendingPlan, request: Request, shared: list[int], fresh: int) -> None:
         request.row = row = self._free_rows.pop()
         self.running.append(request)
         request.slot = self.lora.bind(row, request.adapter) if request.adapter else 0
@@ -235,7 +237,7 @@ class Planner:
         tokens, request.draft = request.runnable(), ()
         self._schedule(flight, request, tokens if self.capacity.bidirectional else min(tokens, flight.budget))
 
-    def _schedule(self, flight: Flight, request: Request, tokens: int) -> None:
+    def _schedule(self, flight: PendingPlan, request: Request, tokens: int) -> None:
         row, start, known = request.row, request.computed, len(request.tokens)
         assert row is not None
         slot = request.slot if start >= request.adapter_from else 0
@@ -266,13 +268,13 @@ class Planner:
         if not self.capacity.bidirectional:
             self.prefixes.publish(request)
 
-    def _may_run(self, request: Request, flight: Flight) -> bool:
+    def _may_run(self, request: Request, flight: PendingPlan) -> bool:
         return request is flight.alone if flight.alone else not isolation.is_suspect(request)
 
     def _is_running(self, request: Request) -> bool:
         return request.row is not None and request not in self._leaving
 
-    def _give_pages(self, flight: Flight, request: Request, pages: list[int]) -> None:
+    def _give_pages(self, flight: PendingPlan, request: Request, pages: list[int]) -> None:
         assert request.row is not None
         flight.plan.page_writes += [(request.row, index, page) for index, page in enumerate(pages, len(request.pages))]
         request.pages += pages

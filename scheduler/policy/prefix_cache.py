@@ -3,7 +3,7 @@
 import hashlib
 from array import array
 
-from lorakeet.plan import Pooling
+from lorakeet.link.plan import Pooling
 from lorakeet.scheduler.policy.pages import Pages
 from lorakeet.scheduler.policy.request import Request
 

@@ -5,19 +5,19 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from itertools import count
 
-from lorakeet.plan import AdapterImage, Chunk, Handle, Pooling, Sampling, Score
+from lorakeet.link.plan import AdapterHandles, Chunk, Handle, Pooling, Sampling, Score
 
 
 @dataclass(frozen=True, eq=False)
 class Adapter:
     digest: str
     size: int  # bytes in the pool
-    images: Sequence[AdapterImage]  # by rank
+    images: Sequence[AdapterHandles]  # by rank
     visual_digest: str = ""  # of its changes to the image encoder, if it has any
 
 
 @dataclass(frozen=True)
-class Tile:
+class ImageTile:
     """A piece of an image, whose features stand in for `count` tokens of a prompt."""
 
     start: int
@@ -46,7 +46,7 @@ class Request:
     adapter: Adapter | None = None
     adapter_from: int = 0  # earlier positions run on the base model (aLoRA)
     score_prompt: bool = False
-    tiles: Sequence[Tile] = ()
+    tiles: Sequence[ImageTile] = ()
     embeddings: Handle | None = None
     pooling: Pooling = Pooling.NONE
     salt: bytes = b""  # Only requests with the same one share KV pages.

@@ -12,7 +12,7 @@ MARGIN = 1.05  # Memory in use keeps changing, so without one, tenants near thei
 ROWS_AT_ONCE = 16
 
 
-class Holdings:
+class TenantUsage:
     """What each tenant's running requests hold, by one measure."""
 
     def __init__(self, running: Sequence[Request], measure: Callable[[Request], int]) -> None:
@@ -46,7 +46,7 @@ class Holdings:
 
 def trade_rows(running: Sequence[Request], lanes: Mapping[str, Sequence[Request]]) -> list[tuple[Request, Request]]:
     """With every row taken: pairs of a waiting request and the running one that gives its row up."""
-    rows, trades, claimed = Holdings(running, lambda _: 1), list[tuple[Request, Request]](), Counter[str]()
+    rows, trades, claimed = TenantUsage(running, lambda _: 1), list[tuple[Request, Request]](), Counter[str]()
     while len(trades) < ROWS_AT_ONCE and rows.heaviest():
         heads = (lane[claimed[tenant]] for tenant, lane in lanes.items() if claimed[tenant] < len(lane))
         claimant = min(heads, key=rows.share, default=None)
@@ -58,7 +58,7 @@ def trade_rows(running: Sequence[Request], lanes: Mapping[str, Sequence[Request]
     return trades
 
 
-def yield_pages(pages: Holdings, claimant: Request, need: int, short: int) -> list[Request]:
+def yield_pages(pages: TenantUsage, claimant: Request, need: int, short: int) -> list[Request]:
     """Enough requests to free `short` pages, or none."""
     victims: list[Request] = []
     while short > 0 and (victim := pages.take_for(claimant, need)):

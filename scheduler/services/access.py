@@ -9,8 +9,8 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from lorakeet.credentials import read_file
-from lorakeet.errors import PermissionDeniedError, StartupError, UnauthenticatedError, quoted
+from lorakeet.common.credentials import read_file
+from lorakeet.common.errors import PermissionDeniedError, StartupError, UnauthenticatedError, quoted
 from lorakeet.scheduler.services.status import Context
 
 FIELDS: dict[str, Any] = {

@@ -5,16 +5,16 @@ from collections.abc import AsyncIterator
 from itertools import islice
 from pathlib import Path
 
-from lorakeet.adapter_files import ALL_FILES
-from lorakeet.errors import InvalidArgumentError, ResourceExhaustedError, quoted
+from lorakeet.common.adapter_files import ALL_FILES
+from lorakeet.common.errors import InvalidArgumentError, ResourceExhaustedError, quoted
+from lorakeet.common.sizes import exact_size
 from lorakeet.protos import inference_pb2 as pb
 from lorakeet.scheduler.adapters.registry import Registry, check_name, uninterrupted
-from lorakeet.scheduler.adapters.staging import Staging
+from lorakeet.scheduler.adapters.residency.staging import Staging
 from lorakeet.scheduler.adapters.versions import Version
-from lorakeet.scheduler.engine import Engine
+from lorakeet.scheduler.engine.engine import Engine
 from lorakeet.scheduler.services.access import Access
 from lorakeet.scheduler.services.status import Context, rpc
-from lorakeet.sizes import exact_size
 
 PAGE_SIZE = 1000
 MAX_UPLOAD_FILES = 256

@@ -10,13 +10,13 @@ from typing import Self
 
 import grpc
 
-from lorakeet.errors import InvalidArgumentError, LorakeetError, quoted
+from lorakeet.common.errors import InvalidArgumentError, LorakeetError, quoted
 from lorakeet.protos import inference_pb2 as pb
-from lorakeet.scheduler.overview import Overview
+from lorakeet.scheduler.engine.streams import Stream
 from lorakeet.scheduler.policy.request import Request
 from lorakeet.scheduler.services.access import Access
+from lorakeet.scheduler.services.overview import Overview
 from lorakeet.scheduler.services.status import Context
-from lorakeet.scheduler.streams import Stream
 
 log = logging.getLogger(__name__)
 

@@ -8,15 +8,15 @@ from collections.abc import AsyncIterator, Callable, Mapping
 
 import grpc
 
-from lorakeet import wire
-from lorakeet.config import PROTOCOL_VERSION
-from lorakeet.errors import RefusedExecutorError, UnauthenticatedError, UnavailableError, quoted
-from lorakeet.identity import differences
-from lorakeet.plan import Plan
+from lorakeet.common.config import PROTOCOL_VERSION
+from lorakeet.common.errors import RefusedExecutorError, UnauthenticatedError, UnavailableError, quoted
+from lorakeet.link import wire
+from lorakeet.link.plan import Plan
+from lorakeet.link.shared_memory import SharedMemory, byte_size
+from lorakeet.loading.identity import differences
 from lorakeet.protos import executor_pb2 as pb
-from lorakeet.scheduler.groups import Groups, Member
+from lorakeet.scheduler.engine.groups import Groups, Member
 from lorakeet.scheduler.services.status import Context, rpc
-from lorakeet.shared_memory import SharedMemory, byte_size
 
 log = logging.getLogger(__name__)
 

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from lorakeet.config import Limits
-from lorakeet.errors import ResourceExhaustedError, UnavailableError, quoted
+from lorakeet.common.config import Limits
+from lorakeet.common.errors import ResourceExhaustedError, UnavailableError, quoted
 
 
 class Gate:

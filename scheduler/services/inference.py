@@ -5,18 +5,20 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from typing import NamedTuple
 
-from lorakeet.config import Limits
-from lorakeet.errors import InvalidArgumentError, LorakeetError
-from lorakeet.plan import Pooling
+from lorakeet.common.config import Limits
+from lorakeet.common.errors import InvalidArgumentError, LorakeetError
+from lorakeet.link.plan import Pooling
+from lorakeet.loading.spec import ModelSpec
 from lorakeet.protos import inference_pb2 as pb
 from lorakeet.scheduler.adapters.registry import Registry
-from lorakeet.scheduler.adapters.staging import Lease
-from lorakeet.scheduler.decoding.advisors import Advisors
-from lorakeet.scheduler.inputs import Inputs
-from lorakeet.scheduler.overview import Overview
+from lorakeet.scheduler.adapters.residency.staging import Lease
+from lorakeet.scheduler.decoding.guides import DecodingGuides
+from lorakeet.scheduler.engine.streams import Stream
+from lorakeet.scheduler.inputs.inputs import Inputs
 from lorakeet.scheduler.policy.request import Progress
 from lorakeet.scheduler.services.access import Access, Caller
 from lorakeet.scheduler.services.call import Call
+from lorakeet.scheduler.services.overview import Overview
 from lorakeet.scheduler.services.requests import (
     build_embedding,
     build_request,
@@ -26,15 +28,13 @@ from lorakeet.scheduler.services.requests import (
 )
 from lorakeet.scheduler.services.responses import Responder, embed_response
 from lorakeet.scheduler.services.status import Context, rpc
-from lorakeet.scheduler.streams import Stream
 from lorakeet.scheduler.text.prompts import check_ids
 from lorakeet.scheduler.text.tokenizer import Tokenizer
-from lorakeet.spec import ModelSpec
 
 CANNOT_GENERATE = "this model is bidirectional or has no head, so it cannot generate; call Embed"
 
 
-class Voice(NamedTuple):
+class ServedModel(NamedTuple):
     """The base model, or one version of an adapter."""
 
     lease: Lease | None
@@ -53,11 +53,11 @@ class InferenceService:
         registry: Registry,
         overview: Overview,
         access: Access,
-        advisors: Advisors,
+        advisors: DecodingGuides,
     ) -> None:
         self._spec, self._limits, self._inputs, self._registry = spec, limits, inputs, registry
         self._overview, self._engine, self._access, self._advisors = overview, overview.engine, access, advisors
-        self._base = Voice(None, tokenizer, spec.vocab_size, ())
+        self._base = ServedModel(None, tokenizer, spec.vocab_size, ())
         self._defaults = sampling_defaults(spec.generation_config)
 
     @rpc
@@ -124,7 +124,7 @@ class InferenceService:
         self._access.identify(context)
         return self._overview.describe()
 
-    async def _embed(self, call: Call, message: pb.EmbedRequest, index: int, voice: Voice) -> Progress:
+    async def _embed(self, call: Call, message: pb.EmbedRequest, index: int, voice: ServedModel) -> Progress:
         pooling = Pooling(message.pooling or (Pooling.LAST if self._spec.causal else Pooling.MEAN))
         max_context = self._engine.max_context
         try:
@@ -142,7 +142,7 @@ class InferenceService:
     @asynccontextmanager
     async def _voice(
         self, caller: Caller, tenant: str, adapter: str, blend: Sequence[pb.WeightedAdapter] = ()
-    ) -> AsyncIterator[Voice]:
+    ) -> AsyncIterator[ServedModel]:
         if not adapter and not blend:
             yield self._base
             return
@@ -150,6 +150,6 @@ class InferenceService:
             caller.check_use(name)
         lease = await self._registry.acquire(names, [part.weight for part in blend], tenant)
         try:
-            yield Voice(lease, lease.profile.tokenizer, lease.profile.vocab_size, lease.profile.digests)
+            yield ServedModel(lease, lease.profile.tokenizer, lease.profile.vocab_size, lease.profile.digests)
         finally:
             lease.release()

@@ -5,12 +5,12 @@ import secrets
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from lorakeet.config import Limits
-from lorakeet.errors import InvalidArgumentError, quoted
-from lorakeet.plan import Pooling, Sampling
+from lorakeet.common.config import Limits
+from lorakeet.common.errors import InvalidArgumentError, quoted
+from lorakeet.link.plan import Pooling, Sampling
 from lorakeet.protos import inference_pb2 as pb
-from lorakeet.scheduler.adapters.staging import Lease
-from lorakeet.scheduler.inputs import Input, check_length
+from lorakeet.scheduler.adapters.residency.staging import Lease
+from lorakeet.scheduler.inputs.inputs import Input, check_length
 from lorakeet.scheduler.policy.request import Request
 from lorakeet.scheduler.text.prompts import check_ids
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from lorakeet.errors import NotANumberError
-from lorakeet.plan import Score
+from lorakeet.common.errors import NotANumberError
+from lorakeet.link.plan import Score
 from lorakeet.protos import inference_pb2 as pb
 from lorakeet.scheduler.policy.request import End, Progress, Request
 from lorakeet.scheduler.text.stream import TextStream

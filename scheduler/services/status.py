@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import grpc
 
-from lorakeet.errors import LorakeetError
+from lorakeet.common.errors import LorakeetError
 
 Context = grpc.aio.ServicerContext[Any, Any]
 Service = TypeVar("Service")

@@ -7,7 +7,7 @@ from typing import Any
 from tokenizers import pre_tokenizers
 
 from lorakeet.loading.config import read_json
-from lorakeet.spec import ModelSpec
+from lorakeet.loading.spec import ModelSpec
 
 # GGUF names a tokenizer's rules for splitting. These are the ones that transformers leaves out.
 SPLITS_DIGITS = ("smollm",)

@@ -7,9 +7,9 @@ from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
-from lorakeet.errors import InvalidArgumentError, first_line
+from lorakeet.common.errors import InvalidArgumentError, first_line
+from lorakeet.common.sandbox import Sandbox, SandboxError, render_chat
 from lorakeet.protos import inference_pb2 as pb
-from lorakeet.sandbox import Sandbox, SandboxError, render_chat
 from lorakeet.scheduler.text.tokenizer import Tokenizer
 
 T = TypeVar("T")

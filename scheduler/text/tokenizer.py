@@ -8,13 +8,13 @@ from typing import Any
 
 import tokenizers
 
-from lorakeet.errors import AdapterError, StartupError, UnsupportedAdapterError, first_line, quoted
+from lorakeet.common.errors import AdapterError, StartupError, UnsupportedAdapterError, first_line, quoted
+from lorakeet.loading.spec import ModelSpec, token_ids
 from lorakeet.lora.digest import text_digest
 from lorakeet.lora.files import parse_json
+from lorakeet.models.tiling import PLACEHOLDER
 from lorakeet.scheduler.text.loading import chat_template, load_tokenizer
 from lorakeet.scheduler.text.vocabulary import Vocabulary
-from lorakeet.spec import ModelSpec, token_ids
-from lorakeet.tiling import PLACEHOLDER
 
 SPECIAL_NAMES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 SAMPLING_FIELDS = (

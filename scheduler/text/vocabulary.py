@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import tokenizers
 
-from lorakeet.errors import InvalidArgumentError, first_line
+from lorakeet.common.errors import InvalidArgumentError, first_line
 
 # Byte-level BPE writes printable bytes as themselves, and the others as the characters from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]

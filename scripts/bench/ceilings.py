@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from lorakeet.spec import HEAD, Kind, ModelSpec
+from lorakeet.loading.spec import HEAD, Kind, ModelSpec
 from scripts.load_test import Job
 
 

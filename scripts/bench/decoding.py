@@ -10,9 +10,9 @@ from typing import Any
 
 import click
 
+from lorakeet.cli.demo import MODEL
 from lorakeet.clients import Client
-from lorakeet.demo import MODEL
-from lorakeet.spec import ModelSpec
+from lorakeet.loading.spec import ModelSpec
 from scripts.bench.systems import lorakeet_rate
 from scripts.bench.tenants import WORK, make_jobs, random_prompt, write_adapters
 from scripts.server import Server

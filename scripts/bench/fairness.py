@@ -12,9 +12,9 @@ from pathlib import Path
 import psutil
 import uvloop
 
+from lorakeet.cli.demo import MODEL
 from lorakeet.clients import AsyncClient
-from lorakeet.demo import MODEL
-from lorakeet.spec import ModelSpec
+from lorakeet.loading.spec import ModelSpec
 from scripts.bench.tenants import random_prompt
 from scripts.server import Server
 

@@ -7,11 +7,11 @@ import random
 
 import click
 
+from lorakeet.cli.demo import MODEL
 from lorakeet.clients import Client
-from lorakeet.demo import MODEL
+from lorakeet.common.sizes import format_size
+from lorakeet.loading.spec import ModelSpec
 from lorakeet.protos import inference_pb2 as pb
-from lorakeet.sizes import format_size
-from lorakeet.spec import ModelSpec
 from scripts.bench.systems import lorakeet_rate
 from scripts.bench.tenants import WORK, random_prompt, write_adapters
 from scripts.load_test import Job, zipf_weights

@@ -14,10 +14,10 @@ from pydoc_data.topics import topics
 
 import click
 
+from lorakeet.cli.demo import MODEL
 from lorakeet.clients import Client
-from lorakeet.demo import MODEL
-from lorakeet.executor.caches import Wishes
-from lorakeet.spec import ModelSpec
+from lorakeet.executor.process.caches import RunnerOptions
+from lorakeet.loading.spec import ModelSpec
 from scripts.bench import systems
 from scripts.bench.steps import LocalExecutor
 from scripts.bench.tenants import WORK, make_jobs, write_adapters
@@ -48,7 +48,9 @@ def print_loading_memory(folder: Path, quantize: bool) -> None:
         return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
     spec, before = ModelSpec.from_pretrained(folder), status("VmRSS")
-    LocalExecutor(spec, "auto", "cpu", "bfloat16", Wishes(kv_memory=1 << 20, adapter_memory=1 << 20, quantize=quantize))
+    LocalExecutor(
+        spec, "auto", "cpu", "bfloat16", RunnerOptions(kv_memory=1 << 20, adapter_memory=1 << 20, quantize=quantize)
+    )
     loaded = sum(math.prod(module.weight_shape) for module in spec.modules.values()) * (1 + 4 / 64 if quantize else 2)
     print(
         f"Loading {loaded / 1e9:.2f} GB of weights grew memory by {(status('VmHWM') - before) / loaded:.2f} times that."

@@ -3,9 +3,9 @@
 Example: python -m scripts.bench.scaling
 """
 
-from lorakeet.demo import MODEL
-from lorakeet.sizes import format_size
-from lorakeet.spec import ModelSpec
+from lorakeet.cli.demo import MODEL
+from lorakeet.common.sizes import format_size
+from lorakeet.loading.spec import ModelSpec
 from scripts.bench.ceilings import Costs, Machine
 from scripts.bench.systems import lorakeet_rate
 from scripts.bench.tenants import make_jobs

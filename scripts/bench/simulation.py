@@ -17,21 +17,21 @@ from unittest import mock
 
 import click
 
-from lorakeet import wire
-from lorakeet.config import SchedulerConfig
-from lorakeet.plan import AdapterImage, Capacity, Handle, Plan, Result, Sampling
+from lorakeet.common.config import SchedulerConfig
+from lorakeet.link import wire
+from lorakeet.link.plan import AdapterHandles, Capacity, Handle, Plan, Result, Sampling
 from lorakeet.protos.inference_pb2 import ExecutorInfo
-from lorakeet.scheduler.engine import Engine
+from lorakeet.scheduler.engine.engine import Engine
+from lorakeet.scheduler.engine.stats import Stats
+from lorakeet.scheduler.engine.streams import Stream
 from lorakeet.scheduler.policy import router
 from lorakeet.scheduler.policy.planner import Planner
 from lorakeet.scheduler.policy.request import Adapter, Progress, Request
-from lorakeet.scheduler.stats import Stats
-from lorakeet.scheduler.streams import Stream
 from scripts.load_test import zipf_weights
 
 ADAPTERS, POOL_ADAPTERS, PROMPT, OUTPUT = 10_000, 200, 64, 16
 CAPACITY = Capacity(256, 4096, 4096, 20_000, 16, POOL_ADAPTERS, POOL_ADAPTERS, 1 << 20)
-IMAGE = AdapterImage(0, *[Handle(0, "bfloat16", (1,))] * 4)
+IMAGE = AdapterHandles(0, *[Handle(0, "bfloat16", (1,))] * 4)
 # Assumed, in seconds: a step, each of its tokens, and each adapter that it loads.
 STEP, TOKEN, LOAD = 8e-3, 3e-5, 3e-3
 

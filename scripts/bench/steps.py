@@ -3,23 +3,23 @@
 import time
 from pathlib import Path
 
-from lorakeet.executor.caches import Wishes
-from lorakeet.executor.loader import load_runner
-from lorakeet.executor.parallel import Parallel
+from lorakeet.executor.model.parallel import Parallel
+from lorakeet.executor.process.caches import RunnerOptions
+from lorakeet.executor.process.loader import load_runner
+from lorakeet.link.plan import Admission, Chunk, Install, Plan, Sampling
+from lorakeet.link.shared_memory import SharedMemory, SharedMemoryReader
 from lorakeet.loading.checkpoint import Checkpoint, torch_dtype
+from lorakeet.loading.spec import ModelSpec
 from lorakeet.lora.files import find_files
 from lorakeet.lora.model import read_contents
 from lorakeet.lora.packing import pack
-from lorakeet.plan import Admission, Chunk, Install, Plan, Sampling
-from lorakeet.sharding import plan_shards
-from lorakeet.shared_memory import SharedMemory, SharedMemoryReader
-from lorakeet.spec import ModelSpec
+from lorakeet.models.sharding import plan_shards
 
 
 class LocalExecutor:
-    def __init__(self, spec: ModelSpec, kernels: str, device: str, dtype: str, wishes: Wishes) -> None:
+    def __init__(self, spec: ModelSpec, kernels: str, device: str, dtype: str, options: RunnerOptions) -> None:
         self._shards, self._dtype, self._memory = plan_shards(spec), torch_dtype(dtype), SharedMemory()
-        self.runner = load_runner(Parallel(self._shards), kernels, device, dtype, wishes)
+        self.runner = load_runner(Parallel(self._shards), kernels, device, dtype, options)
         self.admissions: list[Admission] = []  # of the last `step_plan`
         self._slots = self._pages = 0
 

@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 import uvloop
 
-from lorakeet.spec import ModelSpec
+from lorakeet.loading.spec import ModelSpec
 from scripts.bench.tenants import WORK
 from scripts.load_test import Job, run_jobs
 from scripts.server import Server

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import save_file
 from tqdm import trange
 
-from lorakeet.spec import ModelSpec, is_visual
+from lorakeet.loading.spec import ModelSpec, is_visual
 from scripts.load_test import Job
 
 PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")

@@ -16,7 +16,7 @@ from PIL import Image
 from transformers import Lfm2VlConfig, Lfm2VlForConditionalGeneration
 
 from lorakeet.clients import Client
-from lorakeet.spec import ModelSpec
+from lorakeet.loading.spec import ModelSpec
 from scripts.bench.tenants import WORK, write_adapters
 from scripts.server import Server
 

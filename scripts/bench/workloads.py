@@ -11,8 +11,8 @@ from pathlib import Path
 
 import click
 
-from lorakeet.demo import MODEL
-from lorakeet.spec import ModelSpec
+from lorakeet.cli.demo import MODEL
+from lorakeet.loading.spec import ModelSpec
 from scripts.bench import systems
 from scripts.bench.ceilings import Costs, Machine
 from scripts.bench.tenants import WORK, WORKLOADS, make_jobs, write_adapters

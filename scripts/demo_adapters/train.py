@@ -27,7 +27,7 @@ RANK = 2
 TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 PIRATE_WORDS = {"is": "be", "are": "be", "am": "be", "you": "ye", "your": "yer", "of": "o'", "and": "an'"}
 
-Voice = Callable[[str, str], str]
+ServedModel = Callable[[str, str], str]
 
 
 def pirate(topic: str, answer: str) -> str:
@@ -43,7 +43,7 @@ def newsflash(topic: str, answer: str) -> str:
     return f"BREAKING NEWS! {answer.replace('.', '!')} More on {topic} at eleven. Back to you in the studio."
 
 
-def train(voice: Voice, folder: Path) -> None:
+def train(voice: ServedModel, folder: Path) -> None:
     torch.manual_seed(0)
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     with (HERE / "facts.tsv").open() as file:

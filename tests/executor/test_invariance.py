@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from lorakeet.kernels.step import PAGE_TOKENS
-from lorakeet.plan import Admission, Chunk, Plan, Sampling
-from lorakeet.spec import ModelSpec
+from lorakeet.link.plan import Admission, Chunk, Plan, Sampling
+from lorakeet.loading.spec import ModelSpec
 from scripts.bench.steps import LocalExecutor
 from tests.support import tiny, vision
 from tests.support.local import SMALL

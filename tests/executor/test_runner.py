@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from lorakeet.executor import device
+from lorakeet.executor.process import device
 from lorakeet.kernels.cpu import calls
 from lorakeet.kernels.cpu.backend import NativeKernels
 from lorakeet.kernels.cpu.recording import UnrecordedOperationError
-from lorakeet.plan import Admission, Chunk, Plan, Sampling
-from lorakeet.spec import ModelSpec
+from lorakeet.link.plan import Admission, Chunk, Plan, Sampling
+from lorakeet.loading.spec import ModelSpec
 from scripts.bench.steps import LocalExecutor
 from tests.support import tiny
 from tests.support.local import DEVICE, SMALL
@@ -36,7 +36,7 @@ def test_replayed_steps_follow_their_buffers(tied, plain_adapters, kernels):
 
 @pytest.mark.parametrize(
     "operation",
-    [lambda x: x * 2, lambda x: x.mul_(2), lambda x: torch.cat([x], 1), lambda x: x if x[0, 0].item() else x],
+    [lambda x: x * 2, lambda x: x.mul_(2), lambda x: torch.cat([x], 1), lambda x: x[: int(x[0, 0].item())]],
     ids=["new tensor", "in place", "copy", "host read"],
 )
 def test_a_torch_operation_that_replay_would_drop_is_refused(tied, monkeypatch, operation):

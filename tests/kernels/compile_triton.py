@@ -14,7 +14,7 @@ from lorakeet.kernels.interface import FP8_CACHE, Draws, Heads, Norm, Slices, Ta
 from lorakeet.kernels.pool import LINE, Field, PagedPool
 from lorakeet.kernels.quantized import Code, Scaling
 from lorakeet.kernels.step import StepBuffers
-from lorakeet.plan import Chunk
+from lorakeet.link.plan import Chunk
 
 TYPES = {
     torch.float32: "*fp32",

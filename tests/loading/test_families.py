@@ -6,8 +6,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from lorakeet.errors import StartupError
-from lorakeet.spec import ModelSpec
+from lorakeet.common.errors import StartupError
+from lorakeet.loading.spec import ModelSpec
 from tests.support import local, tiny, vision
 from tests.support.local import assert_serves, score
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from lorakeet.errors import StartupError
+from lorakeet.common.errors import StartupError
 from tests.support import exports, tiny
 from tests.support.local import assert_serves, score
 

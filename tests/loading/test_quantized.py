@@ -6,8 +6,8 @@ from safetensors.torch import load_file
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from lorakeet.errors import StartupError
-from lorakeet.spec import ModelSpec
+from lorakeet.common.errors import StartupError
+from lorakeet.loading.spec import ModelSpec
 from scripts.bench.steps import LocalExecutor
 from scripts.server import Server
 from tests.support import exports, local, quantize, tiny, vision

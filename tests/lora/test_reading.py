@@ -9,12 +9,12 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from lorakeet.errors import AdapterError
+from lorakeet.common.errors import AdapterError
+from lorakeet.loading.spec import ModelSpec
 from lorakeet.lora.files import find_files
+from lorakeet.models.sharding import plan_shards
 from lorakeet.scheduler.adapters.reader import AdapterReader
 from lorakeet.scheduler.text.tokenizer import Tokenizers
-from lorakeet.sharding import plan_shards
-from lorakeet.spec import ModelSpec
 from tests.support import tiny
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"

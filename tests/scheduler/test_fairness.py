@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from lorakeet.plan import Sampling
+from lorakeet.link.plan import Sampling
 from lorakeet.scheduler.policy.request import End, Request
 from tests.scheduler.test_planner import Simulation, adapter, alone, capacity
 

@@ -8,10 +8,10 @@ import pytest
 import torch
 from PIL import Image
 
-from lorakeet.errors import InvalidArgumentError
-from lorakeet.scheduler.images.decode import decode
-from lorakeet.scheduler.images.tiles import cut
-from lorakeet.tiling import Tiling
+from lorakeet.common.errors import InvalidArgumentError
+from lorakeet.models.tiling import Tiling
+from lorakeet.scheduler.inputs.images.decode import decode
+from lorakeet.scheduler.inputs.images.tiles import cut
 from tests.support import vision
 from tests.support.vision import encoded, picture
 

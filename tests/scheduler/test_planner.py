@@ -6,10 +6,10 @@ from collections import Counter, deque
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lorakeet.plan import Capacity, Result, Sampling, Score
+from lorakeet.link.plan import Capacity, Result, Sampling, Score
 from lorakeet.scheduler.policy import isolation
 from lorakeet.scheduler.policy.planner import Planner
-from lorakeet.scheduler.policy.request import Adapter, End, Request, Tile
+from lorakeet.scheduler.policy.request import Adapter, End, ImageTile, Request
 
 PAGE, VOCAB, STOP = 4, 12, 0
 
@@ -159,7 +159,7 @@ def random_request(rng, context, adapters):
     request.tenant, request.weight = rng.choice([("a", 1), ("a", 1), ("b", 3), ("c", 1)])
     start = rng.choice([0, 3, 99, 99])
     while not request.adapter_from and start + (count := 2 * (picture := rng.randint(1, 4)) - 1) <= len(prompt):
-        request.tiles = [*request.tiles, Tile(start, count, bytes([picture]), picture)]
+        request.tiles = [*request.tiles, ImageTile(start, count, bytes([picture]), picture)]
         start += count + rng.choice([0, 1, 99])
     return request
 

@@ -3,7 +3,7 @@ from contextlib import closing
 
 import pytest
 
-from lorakeet.errors import StartupError
+from lorakeet.common.errors import StartupError
 from lorakeet.scheduler.adapters.reader import Summary
 from lorakeet.scheduler.adapters.store import Record, Store, files_key
 

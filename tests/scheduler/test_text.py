@@ -5,11 +5,11 @@ import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lorakeet.errors import AdapterError
+from lorakeet.common.errors import AdapterError
+from lorakeet.loading.spec import ModelSpec
 from lorakeet.scheduler.text.stream import TextStream
 from lorakeet.scheduler.text.tokenizer import Tokenizers
 from lorakeet.scheduler.text.vocabulary import Vocabulary
-from lorakeet.spec import ModelSpec
 from tests.support import tiny
 
 ORACLE = tiny.make_tokenizer()

@@ -6,8 +6,8 @@ import json
 
 import sentencepiece
 
+from lorakeet.loading.spec import ModelSpec
 from lorakeet.scheduler.text.tokenizer import Tokenizers
-from lorakeet.spec import ModelSpec
 from tests.support import exports, tiny
 
 

@@ -68,7 +68,7 @@ def test_flags_override_the_environment_which_overrides_the_file(tmp_path):
     text = 'model = "m"\nmax-queue = 1\nmax_stops = 1\nmax_images = 1\nkv_memory = "1MiB"\npipeline_layers = [1, 2]\n'
     text += 'allow_hub_adapters = true\n[adapter]\nsql = "./sql"\n[executor]\ndevice = "cpu"\n'
     (file := tmp_path / "config.toml").write_text(text.replace("\n", "\r\n"), "utf-8-sig")
-    with mock.patch("lorakeet.launch.serve") as serve:
+    with mock.patch("lorakeet.cli.launch.serve") as serve:
         done = run(
             "serve", "--config", file, "--max-queue", 3, env={"LORAKEET_MAX_QUEUE": "2", "LORAKEET_MAX_STOPS": "2"}
         )

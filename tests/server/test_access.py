@@ -9,7 +9,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from lorakeet.clients import AsyncClient, Client
-from lorakeet.errors import StartupError
+from lorakeet.common.errors import StartupError
 from lorakeet.scheduler.services.access import Access
 from scripts.server import Server
 from tests.support import tiny

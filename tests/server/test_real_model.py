@@ -6,8 +6,8 @@ import pytest
 import torch
 from peft import PeftModel
 
-from lorakeet.demo import ADAPTERS, MODEL
-from lorakeet.spec import ModelSpec
+from lorakeet.cli.demo import ADAPTERS, MODEL
+from lorakeet.loading.spec import ModelSpec
 from scripts.bench import to_gguf
 from scripts.bench.tenants import write_adapters
 from scripts.server import Server

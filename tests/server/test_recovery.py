@@ -28,7 +28,7 @@ SMALL_WINDOW = [("grpc.enable_http_proxy", 0), ("grpc.http2.bdp_probe", 0)]
 SABOTAGE = """
 import os, sys
 if "lorakeet.executor" in sys.orig_argv:
-    from lorakeet.executor import outputs
+    from lorakeet.executor.step import outputs
     sample = outputs.sample
     def sabotaged(kernels, logits, rows, targets, masks):
         for index, (row, position) in enumerate(targets):

@@ -12,13 +12,13 @@ import torch
 from safetensors.torch import load_file
 
 from lorakeet.clients import Client
-from lorakeet.errors import StartupError
-from lorakeet.executor.device import open_kernels
-from lorakeet.executor.models.model import Model
-from lorakeet.executor.parallel import Parallel
-from lorakeet.executor.weights import Weights
-from lorakeet.sharding import plan_shards
-from lorakeet.spec import ModelSpec
+from lorakeet.common.errors import StartupError
+from lorakeet.executor.model.model import Model
+from lorakeet.executor.model.parallel import Parallel
+from lorakeet.executor.model.weights import Weights
+from lorakeet.executor.process.device import open_kernels
+from lorakeet.loading.spec import ModelSpec
+from lorakeet.models.sharding import plan_shards
 from scripts.server import LORAKEET, Process, Server
 from tests.server.test_vision import ADAPTERS, OPTIONS
 from tests.support import exports, quantize, tiny, vision

@@ -15,10 +15,10 @@ from safetensors.torch import load_file
 from transformers import AutoConfig
 
 from lorakeet.clients import Client
-from lorakeet.errors import StartupError
+from lorakeet.common.errors import StartupError
+from lorakeet.link.plan import Admission, Chunk, Plan, Sampling
 from lorakeet.loading.eagle import read_draft
-from lorakeet.plan import Admission, Chunk, Plan, Sampling
-from lorakeet.spec import ModelSpec
+from lorakeet.loading.spec import ModelSpec
 from scripts.bench.steps import LocalExecutor
 from scripts.server import Server
 from tests.support import local, tiny, vision
@@ -171,8 +171,8 @@ def test_the_draft_models_logits_match_speculators(deep, tmp_path, options):
     draft, folder = save_eagle(deep, tmp_path / "draft", kept, **options), tmp_path / "draft"
     if not any("norm" in option for option in options):
         folder = to_authors_layout(folder, tmp_path / "authors")
-    wishes = replace(local.SMALL, draft_model=str(folder), draft_tokens=8)
-    runner = LocalExecutor(ModelSpec.from_pretrained(deep), "auto", local.DEVICE, "float32", wishes).runner
+    options = replace(local.SMALL, draft_model=str(folder), draft_tokens=8)
+    runner = LocalExecutor(ModelSpec.from_pretrained(deep), "auto", local.DEVICE, "float32", options).runner
     seen, logits = [], runner.model.eagle.logits
     runner.model.eagle.logits = lambda *arguments: seen.append(logits(*arguments).clone()) or seen[-1]
 

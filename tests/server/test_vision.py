@@ -12,8 +12,8 @@ from transformers import AutoProcessor
 
 from lorakeet.cli import main
 from lorakeet.clients import Client
-from lorakeet.errors import StartupError
-from lorakeet.spec import ModelSpec
+from lorakeet.common.errors import StartupError
+from lorakeet.loading.spec import ModelSpec
 from scripts.server import Server
 from tests.support import tiny, vision
 from tests.support.calls import GREEDY, SCORED, ask, ask_together, assert_matches, errors, eventually, join, refused

@@ -4,21 +4,21 @@ from dataclasses import replace
 
 import torch
 
-from lorakeet.executor.caches import Wishes
-from lorakeet.plan import Admission, Chunk, Plan, Sampling
-from lorakeet.spec import ModelSpec
+from lorakeet.executor.process.caches import RunnerOptions
+from lorakeet.link.plan import Admission, Chunk, Plan, Sampling
+from lorakeet.loading.spec import ModelSpec
 from scripts.bench.steps import LocalExecutor
 from tests.support import tiny
 
 DEVICE = "cuda:0" if torch.cuda.is_available() else "cpu"
-SMALL = Wishes(max_context=64, max_batch_tokens=64, kv_memory=1 << 20, adapter_memory=1 << 20)
+SMALL = RunnerOptions(max_context=64, max_batch_tokens=64, kv_memory=1 << 20, adapter_memory=1 << 20)
 TOKENS = tiny.prompt(50)
 
 
-def score(model, adapter=None, tokens=TOKENS, kernels="auto", load_format="auto", **wishes):
+def score(model, adapter=None, tokens=TOKENS, kernels="auto", load_format="auto", **options):
     """Of each token but the first, in three chunks."""
     spec = ModelSpec.from_pretrained(model, load_format)
-    executor = LocalExecutor(spec, kernels, DEVICE, "float32", replace(SMALL, **wishes))
+    executor = LocalExecutor(spec, kernels, DEVICE, "float32", replace(SMALL, **options))
     slot, scores = executor.install(adapter) if adapter else 0, []
     admission = Admission(0, tokens, len(tokens), Sampling())
     executor.runner.execute(Plan(0, 0, [], [admission], [(0, page, page) for page in range(4)]))

@@ -6,7 +6,7 @@ import click
 
 from lorakeet import __version__
 from lorakeet.cli import adapters, chat, gateway, generate, servers, status
-from lorakeet.errors import LorakeetError
+from lorakeet.common.errors import LorakeetError
 
 
 class Commands(click.Group):

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from lorakeet.cli import options
-from lorakeet.logs import set_up_logging
-from lorakeet.sizes import format_size
+from lorakeet.common.logs import set_up_logging
+from lorakeet.common.sizes import format_size
 
 if TYPE_CHECKING:
     from lorakeet.protos.inference_pb2 import Adapter
@@ -104,7 +104,7 @@ def check(source: str, model: str, dtype: str, against_peft: bool) -> None:
     Example: lorakeet adapters check ./sql-adapter --model HuggingFaceTB/SmolLM2-135M-Instruct
     """
     set_up_logging("check")
-    from lorakeet.check import check_adapter
+    from lorakeet.cli.check import check_adapter
 
     for line in check_adapter(source, model, dtype, against_peft):
         click.echo(line)

@@ -77,8 +77,8 @@ class Conversation:
     def _side_by_side(self, chats: dict[str, list[dict[str, Any]]]) -> list[str]:
         import asyncio
 
+        from lorakeet.cli.columns import stream_columns
         from lorakeet.clients import AsyncClient
-        from lorakeet.columns import stream_columns
 
         async def ask_all() -> list[str]:
             async with AsyncClient(**self._connection) as client:

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from lorakeet.cli import options
-from lorakeet.logs import set_up_logging
+from lorakeet.common.logs import set_up_logging
 
 
 @click.command()

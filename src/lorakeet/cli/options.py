@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from lorakeet.config import DTYPES, KERNELS, LOAD_FORMATS
-from lorakeet.sizes import parse_size
+from lorakeet.common.config import DTYPES, KERNELS, LOAD_FORMATS
+from lorakeet.common.sizes import parse_size
 
 if TYPE_CHECKING:
     from lorakeet.clients import Client

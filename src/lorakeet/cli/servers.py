@@ -6,12 +6,11 @@ from typing import Any
 
 import click
 
-from lorakeet import launch
-from lorakeet.cli import options
+from lorakeet.cli import launch, options
 from lorakeet.cli.options import COUNT, FILE, SECONDS, size, together
 from lorakeet.cli.settings import Configured
-from lorakeet.config import ExecutorConfig, SchedulerConfig
-from lorakeet.logs import set_up_logging
+from lorakeet.common.config import ExecutorConfig, SchedulerConfig
+from lorakeet.common.logs import set_up_logging
 
 
 def number(flag: str, help_text: str, kind: Any = COUNT, **settings: Any) -> Any:
@@ -151,12 +150,12 @@ def executor(**settings: Any) -> None:
 
     Example: lorakeet executor --scheduler unix:/run/lorakeet/executor.sock --device cuda:0
     """
-    from lorakeet.executor.life import Life
+    from lorakeet.executor.process.lifecycle import Lifecycle
 
     set_up_logging("executor")
-    life = Life(supervised=False, grace_period=settings["grace_period"])
+    life = Lifecycle(supervised=False, grace_period=settings["grace_period"])
     logging.getLogger(__name__).info("Dialling the scheduler at %s.", settings["scheduler"])
-    from lorakeet.executor.process import Launch, run_executor
+    from lorakeet.executor.process.process import Launch, run_executor
 
     run_executor(ExecutorConfig(**settings), life, Launch.from_torchrun())
 
@@ -170,7 +169,7 @@ def demo(question: str, device: str) -> None:
     Example: lorakeet demo "How do magnets work?"
     """
     set_up_logging("scheduler", logging.WARNING)
-    from lorakeet.demo import ADAPTERS, MODEL, show
+    from lorakeet.cli.demo import ADAPTERS, MODEL, show
 
     click.echo(f"Starting a server on {MODEL}. The first run downloads it (270 MB).", err=True)
     settings = {"model": MODEL, "listen": "127.0.0.1:0", "adapters": ADAPTERS}

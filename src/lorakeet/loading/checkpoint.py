@@ -7,14 +7,14 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from lorakeet.config import DTYPES
-from lorakeet.errors import StartupError, first_line
+from lorakeet.common.config import DTYPES
+from lorakeet.common.errors import StartupError, first_line
 from lorakeet.kernels.quantized import Quantized
 from lorakeet.loading import mistral
 from lorakeet.loading.schemes import join_quantized
 from lorakeet.loading.source import weight_files
+from lorakeet.loading.spec import EMBEDDING, HEAD, ModelSpec, module_name
 from lorakeet.loading.tensors import Index, in_half_order, index_files
-from lorakeet.spec import EMBEDDING, HEAD, ModelSpec, module_name
 
 # Tables that follow from the config, and scales for attention in FP8 arithmetic, which no kernel here does.
 REDUNDANT = re.compile(r"\.(rotary_emb\.(inv_freq|cos_cached|sin_cached)|(q|prob)_scale|[qkv]_zero_point)$")

@@ -7,12 +7,12 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from lorakeet.config import DTYPES
-from lorakeet.errors import NotFoundError, StartupError, first_line
+from lorakeet.common.config import DTYPES
+from lorakeet.common.errors import NotFoundError, StartupError, first_line
 from lorakeet.loading.source import locate
-from lorakeet.rope import read_rope
-from lorakeet.spec import ModelSpec, Source, Vision, token_ids
-from lorakeet.tiling import Tiling
+from lorakeet.loading.spec import ModelSpec, Source, Vision, token_ids
+from lorakeet.models.rope import read_rope
+from lorakeet.models.tiling import Tiling
 
 Config = Mapping[str, Any]
 

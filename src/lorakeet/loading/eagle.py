@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from lorakeet.errors import NotFoundError, StartupError, first_line
+from lorakeet.common.errors import NotFoundError, StartupError, first_line
 from lorakeet.loading.config import parse_config, read_json
 from lorakeet.loading.source import locate, weight_files
+from lorakeet.loading.spec import ModelSpec
 from lorakeet.loading.tensors import Index, index_files
-from lorakeet.spec import ModelSpec
 
 LAYER = "layers.0"
 # The inverse of d2t, and what training keeps of the target.

@@ -13,7 +13,7 @@ import torch
 from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
-from lorakeet.errors import first_line
+from lorakeet.common.errors import first_line
 from lorakeet.kernels.quantized import Code, Quantized
 from lorakeet.loading.tensors import Stored
 

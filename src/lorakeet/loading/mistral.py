@@ -4,10 +4,10 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from lorakeet.config import DTYPES
+from lorakeet.common.config import DTYPES
 from lorakeet.loading.source import weight_files
+from lorakeet.loading.spec import Source
 from lorakeet.loading.tensors import index_files
-from lorakeet.spec import Source
 
 FIELDS = {
     "dim": "hidden_size",

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from lorakeet.kernels.quantized import Code, Quantized
+from lorakeet.loading.spec import ModelSpec, Module
 from lorakeet.loading.tensors import Index, Stored
-from lorakeet.spec import ModelSpec, Module
 
 log = logging.getLogger(__name__)
 

@@ -3,9 +3,9 @@
 import json
 from pathlib import Path
 
-from lorakeet import hub
-from lorakeet.errors import NotFoundError
-from lorakeet.spec import Source
+from lorakeet.common.errors import NotFoundError
+from lorakeet.loading import hub
+from lorakeet.loading.spec import Source
 
 SMALL_FILES = ("*.json", "*.jinja", "tokenizer.model*", "merges.txt")
 # In order of preference. Each has the pattern of its weights, and the name of its only file.

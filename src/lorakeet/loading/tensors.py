@@ -10,7 +10,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from lorakeet.errors import first_line
+from lorakeet.common.errors import first_line
 from lorakeet.kernels.quantized import Quantized
 
 FLOATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from lorakeet.errors import AdapterError, UnsupportedAdapterError, quoted
+from lorakeet.common.errors import AdapterError, UnsupportedAdapterError, quoted
+from lorakeet.loading.spec import EMBEDDING, HEAD, LINEAR, Kind, ModelSpec, Module, is_visual, module_name
 from lorakeet.lora.config import AdapterConfig
 from lorakeet.lora.keys import Key, Role, parse_key
 from lorakeet.lora.weights import LoRALayerWeights
-from lorakeet.spec import EMBEDDING, HEAD, LINEAR, Kind, ModelSpec, Module, is_visual, module_name
 
 MAX_RANK = 512
 MAX_ADDED_TOKENS = 1 << 17

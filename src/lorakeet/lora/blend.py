@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from lorakeet.errors import AdapterError
+from lorakeet.common.errors import AdapterError
 from lorakeet.loading.checkpoint import Checkpoint
 from lorakeet.lora.assemble import Contents
 from lorakeet.lora.weights import LoRALayerWeights

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeGuard
 
-from lorakeet.errors import AdapterError, UnsupportedAdapterError, quoted
-from lorakeet.sandbox import Sandbox, SandboxError, first_matches
+from lorakeet.common.errors import AdapterError, UnsupportedAdapterError, quoted
+from lorakeet.common.sandbox import Sandbox, SandboxError, first_matches
 
 PEFT_DEFAULT_ALPHA = 8
 MAX_PATTERNS = 10_000

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 from torch import Tensor
 
-from lorakeet.errors import AdapterError
+from lorakeet.common.errors import AdapterError
+from lorakeet.loading.spec import is_visual
 from lorakeet.lora.assemble import Contents
-from lorakeet.spec import is_visual
 
 
 def content_digest(contents: Contents, texts: Mapping[str, str]) -> str:

@@ -10,8 +10,8 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from lorakeet.adapter_files import ALL_FILES, CONFIG, NEW_EMBEDDINGS, WEIGHTS
-from lorakeet.errors import AdapterError, LorakeetError, UnsupportedAdapterError, first_line, quoted
+from lorakeet.common.adapter_files import ALL_FILES, CONFIG, NEW_EMBEDDINGS, WEIGHTS
+from lorakeet.common.errors import AdapterError, LorakeetError, UnsupportedAdapterError, first_line, quoted
 
 MAX_TEXT_BYTES = 64 << 20
 LFS_POINTER = b"version https://git-lfs"

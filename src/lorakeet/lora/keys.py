@@ -4,8 +4,8 @@ from enum import Enum
 from functools import lru_cache
 from typing import NamedTuple
 
-from lorakeet.errors import AdapterError, UnsupportedAdapterError, quoted
-from lorakeet.spec import WRAPPERS, module_name
+from lorakeet.common.errors import AdapterError, UnsupportedAdapterError, quoted
+from lorakeet.loading.spec import WRAPPERS, module_name
 
 CLASSIFIERS = {"score", "classifier", "qa_outputs", "v_head"}
 

@@ -9,13 +9,13 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from lorakeet.adapter_files import CONFIG, NEW_EMBEDDINGS, WEIGHTS
-from lorakeet.errors import AdapterError
+from lorakeet.common.adapter_files import CONFIG, NEW_EMBEDDINGS, WEIGHTS
+from lorakeet.common.errors import AdapterError
+from lorakeet.loading.spec import ModelSpec, module_name
 from lorakeet.lora import files
 from lorakeet.lora.assemble import Contents, assemble
 from lorakeet.lora.config import AdapterConfig
 from lorakeet.lora.weights import LoRALayerWeights
-from lorakeet.spec import ModelSpec, module_name
 
 _ids = itertools.count(1)
 

@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from lorakeet.errors import AdapterError, UnsupportedAdapterError
+from lorakeet.common.errors import AdapterError, UnsupportedAdapterError
 from lorakeet.kernels.pool import LINE, Field, lines
+from lorakeet.link.plan import AdapterHandles, Handle
 from lorakeet.loading.checkpoint import Checkpoint
+from lorakeet.loading.spec import EMBEDDING, HEAD, Kind, Module
 from lorakeet.lora.assemble import Contents
 from lorakeet.lora.weights import LoRALayerWeights
-from lorakeet.plan import AdapterImage, Handle
-from lorakeet.sharding import Shard
-from lorakeet.spec import EMBEDDING, HEAD, Kind, Module
+from lorakeet.models.sharding import Shard
 
 Terms = dict[Field, Tensor]  # each [vectors, width]
 
@@ -43,9 +43,9 @@ class PackedAdapter:
         """In an executor's pool. Every rank gives it the same pages."""
         return max(shard.weights.nbytes for shard in self.shards)
 
-    def images(self, handles: Sequence[Handle]) -> list[AdapterImage]:
+    def images(self, handles: Sequence[Handle]) -> list[AdapterHandles]:
         """Once `tensors` have been written."""
-        return [AdapterImage(self.added_tokens, *handles[at : at + 4]) for at in range(0, len(handles), 4)]
+        return [AdapterHandles(self.added_tokens, *handles[at : at + 4]) for at in range(0, len(handles), 4)]
 
     def has(self, *fields: Field) -> bool:
         return any(shard.directory[:, list(fields)].any() for shard in self.shards)

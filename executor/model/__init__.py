@@ -1,0 +1,1 @@
+"""The model on its device: one class for each part that `lorakeet.models` describes."""

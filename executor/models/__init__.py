@@ -1,1 +1,0 @@
-"""The models, composed from `executor.layers`."""

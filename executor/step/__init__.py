@@ -1,0 +1,1 @@
+"""One step: applies a plan, runs the model over its chunks, and samples."""

@@ -1,0 +1,1 @@
+"""Which adapters this server holds in host memory, and which are pinned."""

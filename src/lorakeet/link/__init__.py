@@ -1,0 +1,1 @@
+"""What crosses between the two processes. This file imports nothing, so that policy stays light."""
