@@ -34,9 +34,14 @@ def test_replayed_steps_follow_their_buffers(tied, plain_adapters, kernels):
             assert result.scores[index][0].logprob == pytest.approx(expected.max().item(), abs=2e-3)
 
 
+def read_on_the_host(x):
+    x[0, 0].item()
+    return x
+
+
 @pytest.mark.parametrize(
     "operation",
-    [lambda x: x * 2, lambda x: x.mul_(2), lambda x: torch.cat([x], 1), lambda x: x[: int(x[0, 0].item())]],
+    [lambda x: x * 2, lambda x: x.mul_(2), lambda x: torch.cat([x], 1), read_on_the_host],
     ids=["new tensor", "in place", "copy", "host read"],
 )
 def test_a_torch_operation_that_replay_would_drop_is_refused(tied, monkeypatch, operation):
