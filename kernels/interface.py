@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from enum import Enum
 
 import torch
 from torch import Tensor
@@ -46,22 +47,33 @@ class Norm:
     part: int
 
 
-@dataclass(frozen=True)
+class Activation(Enum):
+    """The function between an MLP's two products."""
+
+    SILU = 0
+    GELU = 1
+    GELU_TANH = 2  # GELU by the tanh approximation
+
+
+@dataclass(frozen=True, kw_only=True)
 class Heads:
     """One layer's attention. A token sees its row's tokens from `behind` before it to `ahead` after it."""
 
     count: int
     dim: int
+    scale: float  # multiplies q·k
+    softcap: float | None = None  # c, to make each score c * tanh(score / c), after the scale and before the mask
+    rope: int | None = None  # which of the step's RoPE tables rotates q and k; None rotates nothing
     behind: int = UNLIMITED
     ahead: int = 0
     kv_scales: Tensor | None = None  # [2, KV heads] float32, by which an FP8 cache's keys and values are multiplied
 
 
 @dataclass(frozen=True)
-class Taps:
+class Convolution:
     """A causal convolution of each channel by itself. Its tensors are float32."""
 
-    weight: Tensor  # [taps, width], oldest first
+    weight: Tensor  # [conv width, channels], oldest first
     bias: Tensor | None
     part: int
 
@@ -143,11 +155,11 @@ class Kernels(ABC):
         """Normalises each run of len(norm.weight) columns, in place. `x` may be some columns of a wider matrix."""
 
     @abstractmethod
-    def gelu(self, x: Tensor, tanh: bool, segments: Segments) -> Tensor:
-        """Exact, or by the tanh approximation. It may overwrite `x`."""
+    def activate(self, x: Tensor, activation: Activation, segments: Segments) -> Tensor:
+        """Returns activation(x). It may overwrite `x`."""
 
     @abstractmethod
-    def short_conv(self, bcx: Tensor, state: Tensor, taps: Taps, step: Step) -> Tensor:
+    def short_conv(self, bcx: Tensor, state: Tensor, convolution: Convolution, step: Step) -> Tensor:
         """C * conv(B * x), from the three thirds of each token. A row's tokens before position 0 count as zeros.
 
         `state` is [pages, kept, width], in the activations' type. A page keeps B * x of its latest tokens, each at its
@@ -155,8 +167,8 @@ class Kernels(ABC):
         """
 
     @abstractmethod
-    def swiglu(self, gate_up: Tensor, segments: Segments) -> Tensor:
-        """silu(gate) * up, from the two halves of each token."""
+    def gated_activation(self, gate_up: Tensor, activation: Activation, segments: Segments) -> Tensor:
+        """Returns activation(gate) * up, from the two halves of each token."""
 
     @abstractmethod
     def attention(self, qkv: Tensor, cache: Tensor, heads: Heads, step: Step) -> Tensor:

@@ -6,7 +6,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from lorakeet.kernels.interface import FP8_CACHE, NO_TOKEN, Draws, Heads, Kernels, Norm, Slices, Taps, Weight
+from lorakeet.kernels.interface import (
+    FP8_CACHE,
+    NO_TOKEN,
+    Activation,
+    Convolution,
+    Draws,
+    Heads,
+    Kernels,
+    Norm,
+    Slices,
+    Weight,
+)
 from lorakeet.kernels.pool import Field
 from lorakeet.kernels.quantized import Code, narrow_to_fp8, widen_values
 from lorakeet.kernels.step import PAGE_TOKENS, Segments, Step
@@ -55,31 +66,40 @@ class ReferenceKernels(Kernels):
         if norm.bias is not None:
             heads += _adapted(norm.bias[None], norm.part, Field.SHIFT, segments)
 
-    def swiglu(self, gate_up: Tensor, segments: Segments) -> Tensor:
+    def gated_activation(self, gate_up: Tensor, activation: Activation, segments: Segments) -> Tensor:
         gate, up = gate_up.chunk(2, dim=1)
-        return functional.silu(gate) * up
+        return self.activate(gate, activation, segments) * up
 
-    def gelu(self, x: Tensor, tanh: bool, segments: Segments) -> Tensor:
-        return functional.gelu(x, approximate="tanh" if tanh else "none")
+    def activate(self, x: Tensor, activation: Activation, segments: Segments) -> Tensor:
+        match activation:
+            case Activation.SILU:
+                return functional.silu(x)
+            case Activation.GELU:
+                return functional.gelu(x)
+            case Activation.GELU_TANH:
+                return functional.gelu(x, approximate="tanh")
 
-    def short_conv(self, bcx: Tensor, state: Tensor, taps: Taps, step: Step) -> Tensor:
+    def short_conv(self, bcx: Tensor, state: Tensor, convolution: Convolution, step: Step) -> Tensor:
         b, c, x = bcx.chunk(3, dim=1)
-        weights, y = _adapted(taps.weight, taps.part, Field.DENSE, step.segments), torch.zeros_like(x)
+        weights, y = _adapted(convolution.weight, convolution.part, Field.DENSE, step.segments), torch.zeros_like(x)
         for token, (row, position) in enumerate(zip(step.rows.tolist(), step.positions.tolist(), strict=True)):
-            for back in range(min(position + 1, len(taps.weight)))[::-1]:
+            for back in range(min(position + 1, len(convolution.weight)))[::-1]:
                 page, offset = divmod(position - back, PAGE_TOKENS)
                 kept = state[step.page_table[row, page], offset % state.shape[1]]
                 if not back:
                     kept.copy_(b[token] * x[token])
                 y[token] += weights[token, -1 - back] * kept
-        if taps.bias is not None:
-            y += _adapted(taps.bias[None], taps.part, Field.SHIFT, step.segments)[:, 0]
+        if convolution.bias is not None:
+            y += _adapted(convolution.bias[None], convolution.part, Field.SHIFT, step.segments)[:, 0]
         return c * y
 
     def attention(self, qkv: Tensor, cache: Tensor, heads: Heads, step: Step) -> Tensor:
         kv_heads, fp8 = cache.shape[1], cache.dtype == FP8_CACHE
         q, k, v = qkv.view(len(qkv), -1, heads.dim).split([heads.count, kv_heads, kv_heads], dim=1)
-        q, kv = _rotate(q, step.rope), torch.stack([_rotate(k, step.rope), v], dim=2)
+        if heads.rope is not None:
+            q = _rotate(q, step.ropes[heads.rope])
+            k = _rotate(k, step.ropes[heads.rope])
+        kv = torch.stack([k, v], dim=2)
         scales = 1 if heads.kv_scales is None else heads.kv_scales.T[:, :, None]
         pages = step.page_table[step.rows, step.positions // PAGE_TOKENS]
         cache[pages, :, :, step.positions % PAGE_TOKENS] = narrow_to_fp8(kv / scales) if fp8 else kv.to(cache.dtype)
@@ -90,7 +110,9 @@ class ReferenceKernels(Kernels):
             stored = cache[step.page_table[row, seen // PAGE_TOKENS], :, :, seen % PAGE_TOKENS]
             stored = widen_values(stored, Code.FP8) * scales if fp8 else stored.float()
             keys, values = stored.repeat_interleave(heads.count // kv_heads, dim=1).unbind(2)
-            scores = torch.einsum("qhd,khd->hqk", q[first : first + count], keys) / math.sqrt(heads.dim)
+            scores = torch.einsum("qhd,khd->hqk", q[first : first + count], keys) * heads.scale
+            if heads.softcap is not None:
+                scores = heads.softcap * torch.tanh(scores / heads.softcap)
             distance = seen - seen[position : position + count, None]
             scores.masked_fill_((distance > heads.ahead) | (distance < -heads.behind), -math.inf)
             out[first : first + count] = torch.einsum("hqk,khd->qhd", scores.softmax(-1), values)

@@ -60,7 +60,7 @@ class Step:
     positions: Tensor  # [tokens]
     blocks: Tensor  # [n, 5]: first token, count, row, first position, row's length. Padding has count 0, and is last.
     page_table: Tensor  # [rows, pages]
-    rope: Tensor  # [tokens, rotated values of a head] float32: cosines, then sines. The model fills it.
+    ropes: tuple[Tensor, ...]  # each [tokens, its rotated width] float32: cosines, then sines. The model fills them.
 
 
 def staged(array: npt.NDArray[Any], device: torch.device) -> Tensor:
@@ -99,9 +99,9 @@ def make_segments(pool: PagedPool, slots: Sequence[int], rank: int) -> Segments:
 
 
 class StepBuffers:
-    def __init__(self, pool: PagedPool, page_table: Tensor, max_tokens: int, rotated: int) -> None:
+    def __init__(self, pool: PagedPool, page_table: Tensor, max_tokens: int, rope_widths: Sequence[int]) -> None:
         self._pool = pool
-        self._rope = torch.zeros(max_tokens, rotated, device=page_table.device)
+        self._ropes = [torch.zeros(max_tokens, width, device=page_table.device) for width in rope_widths]
         self._page_table = page_table
         self._buffer = torch.zeros(self._bounds(max_tokens)[-1], dtype=torch.int32, device=page_table.device)
         self._replayable: dict[StepShape, Step] = {}
@@ -146,4 +146,5 @@ class StepBuffers:
         slots, rows, positions = per_token.view(3, -1)
         segments = Segments(self._pool, shape.rank, token_count, slots, tiles.view(-1, 3)[:tile_count])
         blocks = blocks.view(-1, BLOCK_FIELDS)[:block_count]
-        return Step(shape, segments, rows, positions, blocks, self._page_table, self._rope[: shape.tokens])
+        ropes = tuple(rope[: shape.tokens] for rope in self._ropes)
+        return Step(shape, segments, rows, positions, blocks, self._page_table, ropes)

@@ -6,7 +6,7 @@ from torch import Tensor
 from lorakeet.common.errors import StartupError
 from lorakeet.executor.model.layers import PagedState
 from lorakeet.executor.model.rotary import Rotary
-from lorakeet.kernels.interface import UNLIMITED, Heads, Kernels, Norm, Slices, Weight
+from lorakeet.kernels.interface import UNLIMITED, Activation, Heads, Kernels, Norm, Slices, Weight
 from lorakeet.kernels.step import Step
 from lorakeet.loading.eagle import LAYER, Draft
 
@@ -19,7 +19,8 @@ class Eagle:
         self._draft, self._kernels = draft, kernels
         spec, tensors = draft.spec, draft.tensors
         self.state = PagedState(kernels.kv_page_shape(spec.kv_heads, spec.head_dim), kernels.dtype)
-        self._heads = Heads(spec.heads, spec.head_dim, spec.windows[0] - 1 if spec.windows[0] else UNLIMITED)
+        behind = spec.windows[0] - 1 if spec.windows[0] else UNLIMITED
+        self._heads = Heads(count=spec.heads, dim=spec.head_dim, scale=spec.head_dim**-0.5, rope=0, behind=behind)
         self._embedding = embedding or self._pack("embed_tokens")
         self._qkv = self._pack(*(f"{LAYER}.self_attn.{name}_proj" for name in "qkv"))
         self._gate_up = self._pack(f"{LAYER}.mlp.gate_proj", f"{LAYER}.mlp.up_proj")
@@ -55,7 +56,7 @@ class Eagle:
         attended = kernels.attention(self._linear(both, self._qkv, step), cache, self._heads, step)
         residual = normed if self._draft.norm_before_residual else hidden
         inner = self._norm("post_attention_layernorm", residual, self._linear(attended, self._out, step), step)
-        inner = kernels.swiglu(self._linear(inner, self._gate_up, step), step.segments)
+        inner = kernels.gated_activation(self._linear(inner, self._gate_up, step), Activation.SILU, step.segments)
         final = self._norm("norm", residual, self._linear(inner, self._down, step), step)
         return final if self._draft.norm_output else residual, final
 

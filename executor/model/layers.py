@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lorakeet.executor.model.weights import Weights
-from lorakeet.kernels.interface import UNLIMITED, Heads
+from lorakeet.kernels.interface import UNLIMITED, Activation, Heads
 from lorakeet.kernels.step import Step
 from lorakeet.loading.spec import Kind
 
@@ -49,7 +49,15 @@ class Attention:
         heads, kv_heads, dim = spec.heads // ranks, max(1, spec.kv_heads // ranks), spec.head_dim
         # A causal window counts the token itself. A bidirectional one reaches that far each way.
         reach = (window - spec.causal) if window else UNLIMITED
-        self._heads = Heads(heads, dim, reach, 0 if spec.causal else reach, weights.kv_scales(name))
+        self._heads = Heads(
+            count=heads,
+            dim=dim,
+            scale=dim**-0.5,
+            rope=0,
+            behind=reach,
+            ahead=0 if spec.causal else reach,
+            kv_scales=weights.kv_scales(name),
+        )
         self._qkv, self._out = Linear(weights, f"{name}.qkv_proj"), Linear(weights, f"{name}.{out}")
         columns = {"q": slice(heads * dim), "k": slice(heads * dim, (heads + kv_heads) * dim)} if head_norms else {}
         self._norms = [(cut, weights.norm(f"{name}.{x}_layernorm", spec.norm_eps)) for x, cut in columns.items()]
@@ -79,16 +87,17 @@ class GatedMLP:
         self._gate_up, self._down = Linear(weights, gate_up), Linear(weights, down)
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
-        return self._down(self._kernels.swiglu(self._gate_up(x, step), step.segments), step)
+        return self._down(self._kernels.gated_activation(self._gate_up(x, step), Activation.SILU, step.segments), step)
 
 
 class GeluMLP:
     def __init__(self, weights: Weights, up: str, down: str, activation: str) -> None:
-        self._kernels, self._tanh = weights.kernels, activation != "gelu"
+        self._kernels = weights.kernels
+        self._activation = Activation.GELU if activation == "gelu" else Activation.GELU_TANH
         self._up, self._down = Linear(weights, up), Linear(weights, down)
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
-        return self._down(self._kernels.gelu(self._up(x, step), self._tanh, step.segments), step)
+        return self._down(self._kernels.activate(self._up(x, step), self._activation, step.segments), step)
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,8 @@ class Picture(NamedTuple):
 class TowerLayer:
     def __init__(self, weights: Weights, name: str, vision: Vision) -> None:
         self._kernels = weights.kernels
-        self._heads = Heads(vision.heads, vision.hidden_size // vision.heads, ahead=UNLIMITED)
+        dim = vision.hidden_size // vision.heads
+        self._heads = Heads(count=vision.heads, dim=dim, scale=dim**-0.5, ahead=UNLIMITED)
         self._attention_norm = Norm(weights, f"{name}.layer_norm1", vision.norm_eps)
         self._qkv = Linear(weights, f"{name}.self_attn.qkv_proj")
         self._out = Linear(weights, f"{name}.self_attn.out_proj")
@@ -88,7 +89,7 @@ class ImageEncoder:
         table = upload((pages.cumsum() - pages)[:, None] + np.arange(pages.max()), np.int32, self._kernels.device)
         spans = [Chunk(slot, row, 0, count, 0, 0) for row, (slot, count) in enumerate(zip(slots, counts, strict=True))]
         shape = self._kernels.step_shape(total, len(spans), adapters.largest_rank(slots), 1, total)
-        return StepBuffers(adapters.pool, table, total, rotated=0).prepare(spans, shape)
+        return StepBuffers(adapters.pool, table, total, rope_widths=()).prepare(spans, shape)
 
     def _resized_positions(self, slot: int, grid: tuple[int, int], adapters: AdapterPool) -> Tensor:
         table, side = self._positions, math.isqrt(len(self._positions))

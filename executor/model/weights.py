@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lorakeet.executor.model.parallel import Parallel
-from lorakeet.kernels.interface import FP8_CACHE, Kernels, Norm, Slices, Taps, Weight
+from lorakeet.kernels.interface import FP8_CACHE, Convolution, Kernels, Norm, Slices, Weight
 from lorakeet.kernels.quantized import Quantized, quantize_int8
 from lorakeet.loading.checkpoint import Checkpoint
 from lorakeet.loading.spec import Module
@@ -51,11 +51,11 @@ class Weights:
     def norm(self, name: str, eps: float) -> Norm:
         return Norm(self.floats(f"{name}.weight"), self._float_bias(name), eps, self.spec.modules[name].part)
 
-    def taps(self, name: str) -> Taps:
+    def taps(self, name: str) -> Convolution:
         module, bias = self.spec.modules[name], self._float_bias(name)
         channels, _ = self._shard.cut(module)
         weight = self.floats(f"{name}.weight")[channels, 0].T.contiguous()
-        return Taps(weight, None if bias is None else bias[channels], module.part)
+        return Convolution(weight, None if bias is None else bias[channels], module.part)
 
     def kv_scales(self, attention: str) -> Tensor | None:
         if self.kv_dtype != FP8_CACHE:

@@ -19,7 +19,7 @@ class Proposer:
     def __init__(self, eagle: Eagle, kernels: Kernels, capacity: Capacity, rows: Rows, pool: PagedPool) -> None:
         self._eagle, self._kernels, self._rows = eagle, kernels, rows
         self._cache = kernels.allocate((capacity.kv_pages, *eagle.state.shape), eagle.state.dtype)
-        self._buffers = StepBuffers(pool, rows.page_table, capacity.max_batch_tokens, eagle.spec.rope.dim)
+        self._buffers = StepBuffers(pool, rows.page_table, capacity.max_batch_tokens, [eagle.spec.rope.dim])
 
     def propose(self, outcome: Outcome, taps: Tensor) -> None:
         eagle, chunks = self._eagle, outcome.plan.chunks
@@ -69,5 +69,5 @@ class Proposer:
         tokens, spec = sum(span.count for span in spans), self._eagle.spec
         shape = self._kernels.step_shape(tokens, len(spans), 0, spec.heads // spec.kv_heads, tokens)
         step = self._buffers.prepare(spans, shape)
-        self._eagle.rotary.write(step.rope, step.positions, step.rows, self._rows.prompt_lengths)
+        self._eagle.rotary.write(step.ropes[0], step.positions, step.rows, self._rows.prompt_lengths)
         return step

@@ -29,7 +29,7 @@ class Runner:
         self._states = [kernels.allocate((capacity.kv_pages, *state.shape), state.dtype) for state in model.states]
         self._features = Features(model, kernels, capacity.feature_pages) if model.encoder else None
         tokens = max(capacity.max_batch_tokens, capacity.max_context * capacity.bidirectional)
-        self._buffers = StepBuffers(self.adapters.pool, self._rows.page_table, tokens, spec.rope.dim)
+        self._buffers = StepBuffers(self.adapters.pool, self._rows.page_table, tokens, [spec.rope.dim])
         self._inputs = kernels.allocate((tokens, spec.hidden_size), kernels.activation_dtype)
         self._tapped = torch.zeros(tokens, len(model.taps), spec.hidden_size).to(self._inputs)
         self._proposer = model.eagle and Proposer(model.eagle, kernels, capacity, self._rows, self.adapters.pool)
@@ -72,7 +72,7 @@ class Runner:
         shape = self.kernels.step_shape(tokens, len(chunks), rank, self.model.query_group, len(self._inputs))
         step = self._buffers.prepare(chunks, shape)
         rows, positions = step.rows[:tokens], step.positions[:tokens]
-        self.model.rotary.write(step.rope[:tokens], positions, rows, self._rows.prompt_lengths)
+        self.model.rotary.write(step.ropes[0][:tokens], positions, rows, self._rows.prompt_lengths)
         if self.model.embed:
             self._inputs[:tokens] = self.model.embed(self._rows.tokens[rows, positions], chunks, self.adapters)
             self._replace_inputs(plan)

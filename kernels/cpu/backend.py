@@ -13,7 +13,7 @@ from lorakeet.kernels.cpu import calls
 from lorakeet.kernels.cpu.calls import DTYPES, Matrix, address
 from lorakeet.kernels.cpu.memory import Slabs, Workspace
 from lorakeet.kernels.cpu.recording import OnlyViews
-from lorakeet.kernels.interface import Draws, Heads, Kernels, Norm, Slices, Taps, Weight
+from lorakeet.kernels.interface import Activation, Convolution, Draws, Heads, Kernels, Norm, Slices, Weight
 from lorakeet.kernels.quantized import Code, Quantized, join_nibbles, pick_nibbles
 from lorakeet.kernels.step import PAGE_TOKENS, Segments, Step, StepShape
 
@@ -115,19 +115,25 @@ class NativeKernels(Kernels):
     def norm_heads(self, x: Tensor, norm: Norm, segments: Segments) -> None:
         self._norm(x, None, x, norm, segments)
 
-    def swiglu(self, gate_up: Tensor, segments: Segments) -> Tensor:
+    def gated_activation(self, gate_up: Tensor, activation: Activation, segments: Segments) -> Tensor:
         y = self._workspace.take(len(gate_up), gate_up.shape[1] // 2)
-        self._call("swiglu", calls.ActivationCall(Matrix.of(gate_up), Matrix.of(y), address(segments.token_count)))
+        call = calls.ActivationCall(Matrix.of(gate_up), Matrix.of(y), activation.value, address(segments.token_count))
+        self._call("gated_activation", call)
         return y
 
-    def gelu(self, x: Tensor, tanh: bool, segments: Segments) -> Tensor:
-        call = calls.ActivationCall(Matrix.of(x), Matrix.of(x), address(segments.token_count))
-        self._call("gelu_tanh" if tanh else "gelu", call)
+    def activate(self, x: Tensor, activation: Activation, segments: Segments) -> Tensor:
+        call = calls.ActivationCall(Matrix.of(x), Matrix.of(x), activation.value, address(segments.token_count))
+        self._call("activate", call)
         return x
 
-    def short_conv(self, bcx: Tensor, state: Tensor, taps: Taps, step: Step) -> Tensor:
+    def short_conv(self, bcx: Tensor, state: Tensor, convolution: Convolution, step: Step) -> Tensor:
         y = self._workspace.take(len(bcx), state.shape[2])
-        layer = *map(address, (state, taps.weight, taps.bias)), state.shape[1], len(taps.weight), taps.part
+        layer = (
+            *map(address, (state, convolution.weight, convolution.bias)),
+            state.shape[1],
+            len(convolution.weight),
+            convolution.part,
+        )
         batch = *map(address, (step.rows, step.positions, step.page_table)), step.page_table.shape[1]
         segments = calls.Segments.of(step.segments)
         self._call("short_conv", calls.ConvCall(Matrix.of(bcx), Matrix.of(y), *layer, *batch, segments))
@@ -135,8 +141,9 @@ class NativeKernels(Kernels):
 
     def attention(self, qkv: Tensor, cache: Tensor, heads: Heads, step: Step) -> Tensor:
         y = self._workspace.take(len(qkv), heads.count * heads.dim)
-        layer = cache.data_ptr(), calls.CACHE_DTYPES[cache.dtype], Matrix.of(step.rope), address(heads.kv_scales)
-        sizes = heads.count, cache.shape[1], heads.dim, heads.behind, heads.ahead
+        rope = None if heads.rope is None else step.ropes[heads.rope]
+        layer = cache.data_ptr(), calls.CACHE_DTYPES[cache.dtype], Matrix.of(rope), address(heads.kv_scales)
+        sizes = heads.count, cache.shape[1], heads.dim, heads.behind, heads.ahead, heads.scale, heads.softcap or 0
         batch = step.blocks.data_ptr(), len(step.blocks), step.page_table.data_ptr(), step.page_table.shape[1]
         self._call("attention", calls.AttentionCall(Matrix.of(qkv), Matrix.of(y), *layer, *sizes, *batch))
         return y

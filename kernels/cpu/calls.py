@@ -118,7 +118,7 @@ class NormCall(Structure):
 
 
 class ActivationCall(Structure):
-    _fields_ = (("x", Matrix), ("y", Matrix), ("token_count", c_void_p))
+    _fields_ = (("x", Matrix), ("y", Matrix), ("activation", c_int64), ("token_count", c_void_p))
 
 
 class ConvCall(Structure):
@@ -142,6 +142,8 @@ class AttentionCall(Structure):
         ("rope", Matrix),
         ("kv_scales", c_void_p),
         *((name, c_int64) for name in ("heads", "kv_heads", "head_dim", "behind", "ahead")),
+        ("scale", c_double),
+        ("softcap", c_double),
         ("blocks", c_void_p),
         ("max_blocks", c_int64),
         ("page_table", c_void_p),

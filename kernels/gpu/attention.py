@@ -23,6 +23,14 @@ def load_cached(source: tl.tensor, mask: tl.tensor, dtype: tl.constexpr, FP8: tl
 
 
 @triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    """Near 0 the formula in sigmoid cancels, so Taylor's series serves there."""
+    square = x * x
+    series = 1 + square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
+    return tl.where(square < 0.0625, x * series, 2 * tl.sigmoid(2 * x) - 1)
+
+
+@triton.jit
 def rotate_and_store(
     qkv: tl.tensor,
     cache: tl.tensor,
@@ -87,6 +95,8 @@ def attend(
     DIM_BLOCK: tl.constexpr,
     QUERIES: tl.constexpr,  # covers a block's tokens times the query heads of one KV head
     KEYS: tl.constexpr,
+    SCALE: tl.constexpr,
+    SOFTCAP: tl.constexpr,
     BEHIND: tl.constexpr,
     AHEAD: tl.constexpr,
     FP8: tl.constexpr,
@@ -117,7 +127,10 @@ def attend(
             keys = cache + (((page * KV_HEADS + kv_head) * 2 * PAGE + seen % PAGE) * DIM)[:, None] + dims
             stored = (seen < end)[:, None] & (dims < DIM)
             scores = tl.dot(q, tl.trans(load_cached(keys, stored, q.dtype, FP8)), input_precision="ieee")
-            scores *= key_scale * (1.4426950408889634 / DIM**0.5)
+            if SOFTCAP is None:
+                scores *= key_scale * (1.4426950408889634 * SCALE)
+            else:
+                scores = tanh(scores * (key_scale * (SCALE / SOFTCAP))) * (1.4426950408889634 * SOFTCAP)
             distance = seen[None, :] - (position + offset)[:, None]
             visible = (distance <= AHEAD) & (distance >= -BEHIND) & (seen < end)[None, :]
             scores = tl.where(visible, scores, float("-inf"))

@@ -10,7 +10,18 @@ from torch.nn import functional
 from triton import cdiv, next_power_of_2
 
 from lorakeet.kernels.gpu import attention, convolution, lora, pointwise, quantized, sampling
-from lorakeet.kernels.interface import FP8_CACHE, MAX_SLICES, Draws, Heads, Kernels, Norm, Slices, Taps, Weight
+from lorakeet.kernels.interface import (
+    FP8_CACHE,
+    MAX_SLICES,
+    Activation,
+    Convolution,
+    Draws,
+    Heads,
+    Kernels,
+    Norm,
+    Slices,
+    Weight,
+)
 from lorakeet.kernels.pool import LINE, PagedPool, lines
 from lorakeet.kernels.step import Segments, Step, StepShape
 
@@ -73,23 +84,38 @@ class TritonKernels(Kernels):
     def norm_heads(self, x: Tensor, norm: Norm, segments: Segments) -> None:
         self._norm(x, None, x, norm, segments)
 
-    def swiglu(self, gate_up: Tensor, segments: Segments) -> Tensor:
+    def gated_activation(self, gate_up: Tensor, activation: Activation, segments: Segments) -> Tensor:
         tokens, width = len(gate_up), gate_up.shape[1] // 2
         y = gate_up.new_empty((tokens, width))
-        self.launch(pointwise.swiglu, (tokens, cdiv(width, 1024)), gate_up, y, WIDTH=width, BLOCK=1024)
+        self.launch(
+            pointwise.gated_activation,
+            (tokens, cdiv(width, 1024)),
+            gate_up,
+            y,
+            WIDTH=width,
+            ACTIVATION=activation.value,
+            BLOCK=1024,
+        )
         return y
 
-    def gelu(self, x: Tensor, tanh: bool, segments: Segments) -> Tensor:
-        self.launch(pointwise.gelu, (len(x), cdiv(x.shape[1], 1024)), x, WIDTH=x.shape[1], TANH=tanh, BLOCK=1024)
+    def activate(self, x: Tensor, activation: Activation, segments: Segments) -> Tensor:
+        self.launch(
+            pointwise.activate,
+            (len(x), cdiv(x.shape[1], 1024)),
+            x,
+            WIDTH=x.shape[1],
+            ACTIVATION=activation.value,
+            BLOCK=1024,
+        )
         return x
 
-    def short_conv(self, bcx: Tensor, state: Tensor, taps: Taps, step: Step) -> Tensor:
+    def short_conv(self, bcx: Tensor, state: Tensor, conv: Convolution, step: Step) -> Tensor:
         _, kept, width = state.shape
         y, grid = bcx.new_empty((len(bcx), width)), (len(bcx), cdiv(width, 8 * LINE))
         shared = {"rows": step.rows, "positions": step.positions, "WIDTH": width, "KEPT": kept, "LINES": 8}
         shared |= {"row_table": step.page_table, "row_pages": step.page_table.shape[1]}
-        layer = {"part": taps.part, "TAPS": len(taps.weight), "HAS_BIAS": taps.bias is not None}
-        tensors = bcx, state, y, taps.weight, _or(taps.bias, taps.weight), step.segments.slots
+        layer = {"part": conv.part, "TAPS": len(conv.weight), "HAS_BIAS": conv.bias is not None}
+        tensors = bcx, state, y, conv.weight, _or(conv.bias, conv.weight), step.segments.slots
         self.launch(convolution.convolve, grid, *tensors, **shared, **layer, **_pool_arguments(step.segments.pool))
         self.launch(convolution.keep_inputs, grid, bcx, state, **shared)
         return y
@@ -99,8 +125,9 @@ class TritonKernels(Kernels):
         sizes = {"HEADS": heads.count, "DIM": dim, "DIM_BLOCK": max(16, next_power_of_2(dim))}
         paged = sizes | {"page_table": step.page_table, "row_pages": step.page_table.shape[1], "KV_HEADS": kv_heads}
         paged |= {"kv_scales": _or(heads.kv_scales, qkv), "FP8": cache.dtype == FP8_CACHE}
-        grid, rotated = (tokens, cdiv(heads.count + 2 * kv_heads, 16)), step.rope.shape[1]
-        tensors = qkv, cache, step.rope if rotated else qkv, step.rows, step.positions
+        rope = qkv[:, :0] if heads.rope is None else step.ropes[heads.rope]
+        grid, rotated = (tokens, cdiv(heads.count + 2 * kv_heads, 16)), rope.shape[1]
+        tensors = qkv, cache, rope if rotated else qkv, step.rows, step.positions
         self.launch(attention.rotate_and_store, grid, *tensors, HEAD_BLOCK=16, ROTATED=rotated, **paged)
 
         splits = _splits(len(step.blocks) * kv_heads, most=16) if step.shape.query_block == 1 else 1
@@ -109,7 +136,7 @@ class TritonKernels(Kernels):
         log_totals = qkv.new_empty((tokens, heads.count, splits), dtype=torch.float32)
         queries = max(16, next_power_of_2(step.shape.query_block * heads.count // kv_heads))
         paged |= {"QUERIES": queries, "KEYS": 128 // self.dtype.itemsize, "SPLITS": splits, "num_stages": 2}
-        paged |= {"BEHIND": heads.behind, "AHEAD": heads.ahead}
+        paged |= {"BEHIND": heads.behind, "AHEAD": heads.ahead, "SCALE": heads.scale, "SOFTCAP": heads.softcap}
         grid3 = len(step.blocks), kv_heads, splits
         self.launch(attention.attend, grid3, qkv, cache, parts, log_totals, step.blocks, **paged)
         if splits > 1:

@@ -4,6 +4,10 @@ import triton
 import triton.language as tl
 
 from lorakeet.kernels.gpu.lora import DENSE, FIELDS, LINE, SHIFT, load_vector
+from lorakeet.kernels.interface import Activation
+
+SILU = tl.constexpr(Activation.SILU.value)
+GELU = tl.constexpr(Activation.GELU.value)
 
 
 @triton.jit(do_not_specialize=["part"])
@@ -51,20 +55,32 @@ def add_norm(
 
 
 @triton.jit
-def gelu(values: tl.tensor, WIDTH: tl.constexpr, TANH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+def activation_of(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    if ACTIVATION == SILU:
+        share = tl.sigmoid(x)
+    elif ACTIVATION == GELU:
+        share = 0.5 + 0.5 * tl.erf(x * 0.707106781)
+    else:
+        share = tl.sigmoid(1.59576912 * (x + 0.044715 * x * x * x))
+    return x * share
+
+
+@triton.jit
+def activate(values: tl.tensor, WIDTH: tl.constexpr, ACTIVATION: tl.constexpr, BLOCK: tl.constexpr) -> None:
     """Grid: tokens, blocks of columns. In place."""
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     at = values + tl.program_id(0).to(tl.int64) * WIDTH + columns
     x = tl.load(at, columns < WIDTH, other=0.0).to(tl.float32)
-    share = tl.sigmoid(1.59576912 * (x + 0.044715 * x * x * x)) if TANH else 0.5 + 0.5 * tl.erf(x * 0.707106781)
-    tl.store(at, (x * share).to(values.dtype.element_ty), columns < WIDTH)
+    tl.store(at, activation_of(x, ACTIVATION).to(values.dtype.element_ty), columns < WIDTH)
 
 
 @triton.jit
-def swiglu(gate_up: tl.tensor, y: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+def gated_activation(
+    gate_up: tl.tensor, y: tl.tensor, WIDTH: tl.constexpr, ACTIVATION: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
     """Grid: tokens, blocks of columns."""
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     mask = columns < WIDTH
     gate = tl.load(gate_up + token * 2 * WIDTH + columns, mask, other=0.0).to(tl.float32)
     up = tl.load(gate_up + token * 2 * WIDTH + WIDTH + columns, mask, other=0.0).to(tl.float32)
-    tl.store(y + token * WIDTH + columns, (gate * tl.sigmoid(gate) * up).to(y.dtype.element_ty), mask)
+    tl.store(y + token * WIDTH + columns, (activation_of(gate, ACTIVATION) * up).to(y.dtype.element_ty), mask)

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from dataclasses import replace
 from unittest import mock
 
 import torch
@@ -10,7 +11,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from lorakeet.kernels.gpu import backend
-from lorakeet.kernels.interface import FP8_CACHE, Draws, Heads, Norm, Slices, Taps, Weight
+from lorakeet.kernels.interface import FP8_CACHE, Activation, Convolution, Draws, Heads, Norm, Slices, Weight
 from lorakeet.kernels.pool import LINE, Field, PagedPool
 from lorakeet.kernels.quantized import Code, Scaling
 from lorakeet.kernels.step import StepBuffers
@@ -56,11 +57,14 @@ def launch_everything(dtype, hidden, heads, kv_heads, dim, code, unusual=False):
     )
     for count in (1, 40):
         shape = kernels.step_shape(count, 1, 16, heads // kv_heads, 64)
-        step = StepBuffers(pool, table, 64, 16 if unusual else dim).prepare([Chunk(1, 0, 0, count, 0, 1)], shape)
+        step = StepBuffers(pool, table, 64, [dim, 16]).prepare([Chunk(1, 0, 0, count, 0, 1)], shape)
         x, qkv = (torch.zeros(shape.tokens, width, dtype=dtype) for width in (hidden, sum(widths)))
         cache = torch.zeros(1, *kernels.kv_page_shape(kv_heads, dim), dtype=FP8_CACHE if unusual else dtype)
-        layer = Heads(heads, dim, 9, 9, torch.ones(2, kv_heads)) if unusual else Heads(heads, dim)
+        layer = Heads(count=heads, dim=dim, scale=dim**-0.5, rope=0)
+        if unusual:
+            layer = replace(layer, rope=1, softcap=30.0, behind=9, ahead=9, kv_scales=torch.ones(2, kv_heads))
         kernels.attention(qkv, cache, layer, step)
+    kernels.attention(qkv, cache, replace(layer, rope=None, softcap=50.0), step)
     with mock.patch.object(backend.functional, "linear", return_value=qkv):
         kernels.linear(x, Weight(x, None, sum(widths), hidden), Slices(0, widths), step.segments)
     vector, bytes_ = torch.zeros(hidden), torch.zeros(1, dtype=torch.int8)
@@ -68,9 +72,10 @@ def launch_everything(dtype, hidden, heads, kv_heads, dim, code, unusual=False):
     scaling = Scaling(code, hidden, 128, vector, bias, None)
     kernels.linear(x, Weight(bytes_, None, sum(widths), hidden, scaling), Slices(0, widths), step.segments)
     kernels.add_norm(x, x, Norm(vector, bias, 1e-5, 0), step.segments)
-    kernels.short_conv(x, torch.zeros(1, 2, hidden, dtype=dtype), Taps(torch.zeros(3, hidden), bias, 0), step)
-    kernels.gelu(x, unusual, step.segments)
-    kernels.swiglu(x, step.segments)
+    kernels.short_conv(x, torch.zeros(1, 2, hidden, dtype=dtype), Convolution(torch.zeros(3, hidden), bias, 0), step)
+    for activation in Activation:
+        kernels.activate(x, activation, step.segments)
+        kernels.gated_activation(x, activation, step.segments)
     kernels.sample(torch.zeros(1, 300), Draws(torch.zeros(1, 3), torch.zeros(1, 3, dtype=torch.int32)))
 
 

@@ -8,7 +8,17 @@ import pytest
 import torch
 from torch.nn import functional
 
-from lorakeet.kernels.interface import FP8_CACHE, NO_TOKEN, UNLIMITED, Draws, Heads, Norm, Slices, Taps
+from lorakeet.kernels.interface import (
+    FP8_CACHE,
+    NO_TOKEN,
+    UNLIMITED,
+    Activation,
+    Convolution,
+    Draws,
+    Heads,
+    Norm,
+    Slices,
+)
 from lorakeet.kernels.pool import LINE, Field, PagedPool, lines
 from lorakeet.kernels.quantized import Code, Quantized
 from lorakeet.kernels.reference import ReferenceKernels
@@ -158,80 +168,126 @@ def test_norm(kernels, width, adds, centres):
     assert_close(kernels, heads, torch.cat([total, expected, expected, total], 1))
 
 
-@pytest.mark.parametrize("approximation", ["none", "tanh"])
-def test_gelu(kernels, approximation):
-    x, segments = rounded(kernels, 3, 1100).clamp(-3, 3), make_segments(make_pool(kernels, {}), [0] * 3, rank=0)
+FORMULAS = {
+    Activation.SILU: lambda x: x * x.sigmoid(),
+    Activation.GELU: lambda x: x * (1 + torch.erf(x / math.sqrt(2))) / 2,
+    Activation.GELU_TANH: lambda x: x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
+}
+
+
+@pytest.mark.parametrize("activation", Activation)
+def test_activation(kernels, activation):
+    x = rounded(kernels, 3, 1100).clamp(-3, 3)
     x[0, :2] = torch.tensor([-200, 0])
-    y = kernels.gelu(activations(kernels, x), approximation == "tanh", segments)
-    assert_close(kernels, y, functional.gelu(x, approximate=approximation))
+    segments = make_segments(make_pool(kernels, {}), [0] * 3, rank=0)
+    y = kernels.activate(activations(kernels, x), activation, segments)
+    assert_close(kernels, y, FORMULAS[activation](x))
 
 
-def test_swiglu(kernels):
+@pytest.mark.parametrize("activation", Activation)
+@pytest.mark.parametrize("extreme", [False, True])  # Only mild values leave a tolerance that tells the GELUs apart.
+def test_gated_activation(kernels, activation, extreme):
     gate_up = rounded(kernels, 11, 2 * 1100, scale=4)
-    gate_up[0, :4] = torch.tensor([-200, 200, 0, -88])
+    if extreme:
+        gate_up[0, :4] = torch.tensor([-200, 200, 0, -88])
+    else:
+        gate_up.clamp_(-3, 3)
     gate, up = gate_up.chunk(2, dim=1)
     segments = make_segments(make_pool(kernels, {}), [0] * 11, rank=0)
-    assert_close(kernels, kernels.swiglu(activations(kernels, gate_up), segments), gate * gate.sigmoid() * up)
+    y = kernels.gated_activation(activations(kernels, gate_up), activation, segments)
+    assert_close(kernels, y, FORMULAS[activation](gate) * up)
 
 
 LENGTH, ROW_PAGES = 140, 9
 CHUNKED = [{0: 37, 2: 1}, {0: 100, 1: 16, 2: 1}, {0: 1, 1: 1, 2: 1}, {0: 1, 1: 2, 2: 1}, {1: 1}]
 
 
-def ragged_steps(kernels, counts_by_row, values, pool, group=1, rope=None):
+def ragged_steps(kernels, counts_by_row, values, pool, group=1, ropes=()):
     """Runs three rows of `values` in pieces. Row 2 has the pool's last adapter. Yields each step's input and places."""
-    rope = torch.zeros(LENGTH, 0) if rope is None else rope
     page_table = torch.randperm(3 * ROW_PAGES).view(3, -1).int().to(kernels.device)
     assert ROW_PAGES * PAGE_TOKENS >= LENGTH
-    buffers, done = StepBuffers(pool, page_table, 128, rope.shape[1]), [0, 0, 0]
+    buffers, done = StepBuffers(pool, page_table, 128, [rope.shape[1] for rope in ropes]), [0, 0, 0]
     for counts in counts_by_row:
         slot = len(pool.directory) - 1
         chunks = [Chunk(slot * (row == 2), row, done[row], count, 0, 0) for row, count in counts.items()]
         rows, positions = torch.tensor([(c.row, c.start + at) for c in chunks for at in range(c.count)]).T
         step = buffers.prepare(chunks, kernels.step_shape(len(rows), len(chunks), slot, group, 128))
-        step.rope[: len(rows)] = rope[positions]
+        for table, rope in zip(step.ropes, ropes, strict=True):
+            table[: len(rows)] = rope[positions]
         padded = functional.pad(values[rows, positions].flatten(1), (0, 0, 0, step.shape.tokens - len(rows)))
         yield activations(kernels, padded), step, rows, positions
         done = [count + counts.get(row, 0) for row, count in enumerate(done)]
 
 
+def make_heads(count, dim, **options):
+    return Heads(count=count, dim=dim, **{"scale": dim**-0.5} | options)
+
+
+def rotated(x, angles):
+    """Turns the first values of each head, as complex numbers, by `angles` [positions, pairs]."""
+    width = 2 * angles.shape[1]
+    real, imaginary = x[..., :width].chunk(2, -1)
+    turned = torch.complex(real, imaginary) * torch.polar(torch.ones_like(angles), angles)[:, None]
+    return torch.cat([turned.real, turned.imag, x[..., width:]], -1)
+
+
+def through_fp8(x, scales):
+    stored = (x / scales[:, None]).clamp(-448, 448).float().to(torch.float8_e4m3fn)
+    return stored.double() * scales[:, None]
+
+
+def attended(q, k, v, heads, lengths):
+    """Takes [rows, positions, heads, dim], and returns [rows, heads, positions, dim]."""
+    group = heads.count // k.shape[2]
+    scores = torch.einsum("rqhd,rkhd->rhqk", q, k.repeat_interleave(group, 2)) * heads.scale
+    if heads.softcap is not None:
+        scores = heads.softcap * torch.tanh(scores / heads.softcap)
+    positions = torch.arange(LENGTH)
+    distance = positions - positions[:, None]
+    visible = (distance <= heads.ahead) & (distance >= -heads.behind) & (positions < lengths.view(3, 1, 1, 1))
+    weights = scores.where(visible, -math.inf).softmax(-1)
+    return torch.einsum("rhqk,rkhd->rhqd", weights, v.repeat_interleave(group, 2))
+
+
+# Row 0 decodes at position 137, where Triton's splits each hold some of its keys.
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "rotated", "fp8"),
+    ("heads", "kv_heads", "rope_widths", "fp8"),
     [
-        (Heads(6, 24), 2, 24, False),
-        (Heads(2, 72, behind=20), 2, 72, False),
-        (Heads(5, 64, behind=0), 1, 16, False),
-        (Heads(1, 104), 1, 104, False),
-        (Heads(4, 24), 2, 0, True),
-        (Heads(2, 72, ahead=UNLIMITED), 2, 0, False),
-        (Heads(2, 24, behind=9, ahead=9), 1, 24, False),
+        (make_heads(6, 24, rope=0), 2, [24], False),
+        (make_heads(2, 72, rope=0, behind=20), 2, [72], False),
+        (make_heads(5, 64, rope=0, behind=0), 1, [16], False),
+        (make_heads(1, 104, rope=0), 1, [104], False),
+        (make_heads(4, 24), 2, [], True),
+        (make_heads(2, 72, ahead=UNLIMITED), 2, [], False),
+        (make_heads(2, 24, rope=0, behind=9, ahead=9), 1, [24], False),
+        (make_heads(2, 24, rope=0, scale=0.11), 1, [24, 8], False),
+        (make_heads(2, 24, rope=1, softcap=0.8, behind=70), 1, [24, 8], False),
+        (make_heads(2, 24, softcap=1e4), 1, [24, 8], False),  # So high a cap must cost no precision.
+        (make_heads(4, 24, scale=0.4, softcap=1.5), 2, [], True),
     ],
 )
-def test_attention_over_chunks_and_decoding(kernels, heads, kv_heads, rotated, fp8):
-    angles = torch.rand(LENGTH, rotated // 2).double() * 6
+def test_attention_over_chunks_and_decoding(kernels, heads, kv_heads, rope_widths, fp8):
+    angles = [torch.rand(LENGTH, width // 2).double() * 6 for width in rope_widths]
     qkv = rounded(kernels, 3, LENGTH, heads.count + 2 * kv_heads, heads.dim)
-    q, k, v = qkv.clone().split([heads.count, kv_heads, kv_heads], dim=2)
-    for x in (q, k) if rotated else ():
-        turned = torch.complex(*x[..., :rotated].chunk(2, -1)) * torch.polar(angles**0, angles)[:, None]
-        x[..., :rotated] = torch.cat([turned.real, turned.imag], -1)
+    q, k, v = qkv.split([heads.count, kv_heads, kv_heads], dim=2)
+    if heads.rope is not None:
+        q = rotated(q, angles[heads.rope])
+        k = rotated(k, angles[heads.rope])
     if fp8:  # The scales make some values saturate, and others subnormal.
         scales = torch.tensor([[2**-8, 1], [16, 0.25]])
-        k, v = (
-            (x / by[:, None]).clamp(-448, 448).float().to(torch.float8_e4m3fn).double() * by[:, None]
-            for x, by in zip((k, v), scales, strict=True)
-        )
+        k = through_fp8(k, scales[0])
+        v = through_fp8(v, scales[1])
         heads = replace(heads, kv_scales=floats(kernels, scales))
-    distance = torch.arange(LENGTH) - torch.arange(LENGTH)[:, None]
     lengths = torch.tensor([77, 1, 33] if heads.ahead else [LENGTH] * 3)
-    mask = (distance <= heads.ahead) & (distance >= -heads.behind) & (torch.arange(LENGTH) < lengths.view(3, 1, 1, 1))
-    expected = functional.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v)), mask, enable_gqa=True)
+    expected = attended(q, k, v, heads, lengths)
 
     shape = 3 * ROW_PAGES, *kernels.kv_page_shape(kv_heads, heads.dim)
     cache = kernels.allocate(shape, FP8_CACHE if fp8 else kernels.dtype)
     cache.fill_(127 if fp8 else math.nan)  # As an earlier request may have left it.
     counts = [dict(enumerate(lengths.tolist()))] if heads.ahead else CHUNKED
-    rope, pool = torch.cat([angles.cos(), angles.sin()], 1), make_pool(kernels, {})
-    for x, step, rows, positions in ragged_steps(kernels, counts, qkv, pool, heads.count // kv_heads, rope):
+    ropes = [torch.cat([table.cos(), table.sin()], 1) for table in angles]
+    pool = make_pool(kernels, {})
+    for x, step, rows, positions in ragged_steps(kernels, counts, qkv, pool, heads.count // kv_heads, ropes):
         out = kernels.attention(x, cache, heads, step)
         assert_close(kernels, out[: len(rows)], expected[rows, :, positions].flatten(1), kernels.dtype)
 
@@ -248,7 +304,7 @@ def test_short_convolution_over_chunks_and_decoding(kernels, width, taps, kept, 
 
     pool = make_pool(kernels, {1: {3: {Field.DENSE: change, Field.SHIFT: shift}}})
     state = kernels.allocate((3 * ROW_PAGES, kept, width), kernels.activation_dtype).fill_(math.nan)
-    layer = Taps(floats(kernels, weight), floats(kernels, bias[0]) if biased else None, 3)
+    layer = Convolution(floats(kernels, weight), floats(kernels, bias[0]) if biased else None, 3)
     for x, step, rows, positions in ragged_steps(kernels, CHUNKED, bcx, pool):
         out = kernels.short_conv(x, state, layer, step)
         assert_close(kernels, out[: len(rows)], torch.stack(expected)[rows, positions])

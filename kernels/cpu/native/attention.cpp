@@ -75,6 +75,10 @@ void rotate_and_store(const AttentionCall& call, const Block& block, int64_t kv_
   }
 }
 
+void cap_scores(float* scores, int64_t padded, float cap) {
+  for (int64_t i = 0; i < padded; i += LANES) store(scores + i, cap * tanh(load(scores + i) * (1 / cap)));
+}
+
 // Exponentiates scores [begin, end) of `padded`, zeroes the others, and returns the sum.
 float softmax_weights(float* scores, int64_t begin, int64_t end, int64_t padded) {
   std::fill(scores, scores + begin, -INFINITY);
@@ -112,7 +116,7 @@ void attend(const AttentionCall& call, const Block& block, int64_t kv_head) {
     return matrix.row(block.first + row / group) + (kv_head * group + row % group) * dim;
   };
 
-  const float scale = key_scale(call, kv_head) / std::sqrt((float)dim);
+  const float scale = key_scale(call, kv_head) / (float)(1 / call.scale);
   for (int64_t row = 0; row < rows; row++) {
     const float* query = head_of(call.qkv, row);
     for (int64_t d = 0; d < dim; d++) heads[row * wide + d] = query[d] * scale;
@@ -124,6 +128,7 @@ void attend(const AttentionCall& call, const Block& block, int64_t kv_head) {
   }
   for (int64_t row = 0; row < rows; row++) {
     const int64_t own = position + row / group, begin = std::max<int64_t>(0, own - call.behind);
+    if (call.softcap) cap_scores(scores + row * stride, padded, call.softcap);
     totals[row] = softmax_weights(scores + row * stride, begin, std::min(tokens, own + call.ahead + 1), padded);
   }
   std::fill_n(heads, rows * wide, 0.0f);

@@ -64,8 +64,11 @@ struct NormCall {
   Segments segments;
 };
 
+enum Activation : int64_t { SILU, GELU, GELU_TANH };
+
 struct ActivationCall {
   Matrix x, y;
+  Activation activation;
   const int32_t* token_count;
 };
 
@@ -86,6 +89,7 @@ struct AttentionCall {
   Matrix rope;
   const float* kv_scales;
   int64_t heads, kv_heads, head_dim, behind, ahead;
+  double scale, softcap;  // A softcap of 0 is none.
   const Block* blocks;
   int64_t max_blocks;
   const int32_t* page_table;

@@ -37,17 +37,39 @@ void normalise(const NormCall& call, int64_t token, int64_t column) {
   }
 }
 
-// y = function(x, rest), where `rest` loads from the second half of a token that has two.
-template <class Function>
-void activate(const ActivationCall& call, Function function) {
+INLINE Vec silu(Vec x) { return x / (1 + exp(-x)); }
+
+INLINE Vec gelu_tanh(Vec x) { return x / (1 + exp(-1.59576912f * (x + 0.044715f * x * x * x))); }
+
+// erfc by Abramowitz and Stegun's 7.1.26, whose error is below float32's rounding of 1.
+INLINE Vec gelu(Vec x) {
+  const Vec z = larger(x, -x) * 0.707106781f, t = 1 / (1 + 0.3275911f * z);
+  Vec series = splat(1.061405429f);
+  UNROLL for (float term : {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f}) series = series * t + term;
+  const Vec tail = 0.5f * series * t * exp(-z * z);
+  return x * (x < 0 ? tail : 1 - tail);
+}
+
+template <Vec FUNCTION(Vec), bool GATED>
+void apply(const ActivationCall& call) {
   const int64_t width = call.y.width;
   for_each_token(*call.token_count, [&](int64_t token) {
     const float* x = call.x.row(token);
     for (int64_t c = 0; c < width; c += LANES) {
-      const auto rest = [&] { return load_some(x + width + c, width - c); };
-      store_some(call.y.row(token) + c, function(load_some(x + c, width - c), rest), width - c);
+      Vec out = FUNCTION(load_some(x + c, width - c));
+      if constexpr (GATED) out *= load_some(x + width + c, width - c);
+      store_some(call.y.row(token) + c, out, width - c);
     }
   });
+}
+
+template <bool GATED>
+void apply_chosen(const ActivationCall& call) {
+  switch (call.activation) {
+    case SILU: return apply<silu, GATED>(call);
+    case GELU: return apply<gelu, GATED>(call);
+    case GELU_TANH: return apply<gelu_tanh, GATED>(call);
+  }
 }
 
 }  // namespace
@@ -60,21 +82,6 @@ EXPORT void add_norm(const NormCall* call) {
   });
 }
 
-EXPORT void swiglu(const ActivationCall* call) {
-  activate(*call, [](Vec gate, auto up) { return gate / (1 + exp(-gate)) * up(); });
-}
+EXPORT void gated_activation(const ActivationCall* call) { apply_chosen<true>(*call); }
 
-EXPORT void gelu_tanh(const ActivationCall* call) {
-  activate(*call, [](Vec x, auto) { return x / (1 + exp(-1.59576912f * (x + 0.044715f * x * x * x))); });
-}
-
-// erfc by Abramowitz and Stegun's 7.1.26, whose error is below float32's rounding of 1.
-EXPORT void gelu(const ActivationCall* call) {
-  activate(*call, [](Vec x, auto) {
-    const Vec z = larger(x, -x) * 0.707106781f, t = 1 / (1 + 0.3275911f * z);
-    Vec series = splat(1.061405429f);
-    UNROLL for (float term : {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f}) series = series * t + term;
-    const Vec tail = 0.5f * series * t * exp(-z * z);
-    return x * (x < 0 ? tail : 1 - tail);
-  });
-}
+EXPORT void activate(const ActivationCall* call) { apply_chosen<false>(*call); }

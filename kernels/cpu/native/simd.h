@@ -150,6 +150,14 @@ INLINE Vec exp(Vec x) {
   return x < -87.0f ? Vec{} : series * (Vec)(((BitsVec)shifted + 127) << 23);
 }
 
+// Near 0 the formula in exp cancels, so Taylor's series serves there.
+INLINE Vec tanh(Vec x) {
+  const Vec square = x * x;
+  Vec series = splat(62.0f / 2835);
+  UNROLL for (float term : {-17.0f / 315, 2.0f / 15, -1.0f / 3, 1.0f}) series = series * square + term;
+  return square < 0.0625f ? x * series : 1 - 2 / (exp(2 * x) + 1);
+}
+
 INLINE void prefetch(const void* from, int64_t bytes) {
   for (int64_t at = 0; at < bytes; at += 64) __builtin_prefetch((const char*)from + at, 0, 2);
 }
