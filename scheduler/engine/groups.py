@@ -1,4 +1,4 @@
-"""Gathers executors into replicas. A replica lives and dies whole."""
+"""Gathers executors into groups, each of which runs one replica. The loss of one member ends its whole group."""
 
 import asyncio
 import logging
@@ -18,26 +18,29 @@ from lorakeet.scheduler.engine.stats import Stats
 
 log = logging.getLogger(__name__)
 
-LOADING_PATIENCE = 6  # times --executor-timeout: a library may hold the interpreter while it loads
+# An executor that is loading gets this many times --executor-timeout, since a library may hold its interpreter.
+LOADING_TIMEOUT_FACTOR = 6
 
 
 @dataclass(eq=False)
 class Member:
+    """An executor that has joined."""
+
     join: pb.Join
     outbox: asyncio.Queue[Plan | pb.AttachResponse] = field(default_factory=asyncio.Queue)
     dismissed: asyncio.Event = field(default_factory=asyncio.Event)
-    group: "Group | None" = None
+    group: "Group | None" = None  # None until enough peers have joined
     rank: int = 0
-    report: pb.Capacity | None = None
-    silence: float = 0  # seconds
+    capacity: pb.Capacity | None = None  # None until it has loaded the model
+    silent_seconds: float = 0
 
 
 @dataclass(eq=False)
 class Group:
-    members: list[Member]
-    replica: Replica | None = None
-    answers: defaultdict[int, dict[int, Result]] = field(default_factory=lambda: defaultdict(dict))  # by step and rank
-    stalled: float = 0  # seconds without an answer to a plan
+    members: list[Member]  # by rank
+    replica: Replica | None = None  # None until every member has loaded the model
+    results: defaultdict[int, dict[int, Result]] = field(default_factory=lambda: defaultdict(dict))  # by step and rank
+    stalled_seconds: float = 0  # without an answer to a plan
 
     def send(self, message: Plan | pb.AttachResponse) -> None:
         for member in self.members:
@@ -50,68 +53,65 @@ class Group:
 
 class Groups:
     def __init__(self, config: SchedulerConfig, engine: Engine, stats: Stats) -> None:
-        self.on_hang: Callable[[pb.Join], None] = lambda _: None
-        self._config, self._engine, self._stats = config, engine, stats
-        self._size = config.tensor_parallel * config.pipeline_parallel
+        self.on_hang: Callable[[pb.Join], None] = lambda _: None  # called for each executor that is given up on
+        self._config = config
+        self._engine = engine
+        self._stats = stats
+        self._group_size = config.tensor_parallel * config.pipeline_parallel
         self._members: list[Member] = []
-        self._is_open = self._is_stopping = False
+        self._is_open = False
+        self._is_stopping = False
 
     def join(self, join: pb.Join) -> Member:
-        peers = [peer for peer in self._members if not peer.group and peer.join.group == join.group]
-        if join.rank >= self._size:
-            raise RefusedExecutorError(f"its rank is {join.rank}, and a replica has {self._size} executors")
-        for stale in [peer for peer in peers if join.group and peer.join.rank == join.rank]:  # It has started again.
-            peers.remove(stale)
-            self.leave(stale)
-        self._members.append(member := Member(join))
-        if len(members := [*peers, member]) < self._size:
-            log.info("Executor %d on %r waits for %d more.", join.pid, join.host, self._size - len(members))
-            return member
-        # Ranks of one stage talk the most, so those of one host go together.
-        group = Group(sorted(members, key=lambda peer: (peer.join.rank, peer.join.host)))
-        for rank, peer in enumerate(group.members):
-            peer.group, peer.rank = group, rank
-            neighbours = sum(other.join.host == peer.join.host for other in members)
-            neighbours *= self._config.replicas if peer.join.shares_memory else 1
-            assignment = pb.Assignment(rank=rank, rendezvous=group.members[0].join.rendezvous, neighbours=neighbours)
-            peer.outbox.put_nowait(pb.AttachResponse(assignment=assignment))
+        """Takes in an executor. The one that completes a group makes all its members start loading."""
+        if join.rank >= self._group_size:
+            raise RefusedExecutorError(f"its rank is {join.rank}, and a replica has {self._group_size} executors")
+        if join.group:
+            for peer in self._ungrouped(join.group):
+                if peer.join.rank == join.rank:  # The newcomer is this executor, started again.
+                    self.leave(peer)
+        member = Member(join)
+        self._members.append(member)
+
+        members = self._ungrouped(join.group)
+        missing = self._group_size - len(members)
+        if missing > 0:
+            log.info("Executor %d on %r waits for %d more.", join.pid, join.host, missing)
+        else:
+            self._form_group(members)
         return member
 
     def receive(self, member: Member, message: pb.AttachRequest) -> None:
-        member.silence = 0
-        if (group := member.group) is None or member.dismissed.is_set():
+        member.silent_seconds = 0
+        group = member.group
+        if group is None or member.dismissed.is_set():
             return
         if message.HasField("capacity"):
-            member.report = message.capacity
-            if all(peer.report for peer in group.members):
-                self._start(group)
-        elif message.leave and group.replica:
-            log.info("Executor %d is leaving once its replica's requests have finished.", member.join.pid)
-            self._engine.drain(group.replica)
+            member.capacity = message.capacity
+            if all(peer.capacity for peer in group.members):
+                self._start_replica(group)
         elif message.leave:
-            group.dismiss()
-        elif message.HasField("result") and group.replica:
-            # Every rank answers, since each may still be reading the plan's shared memory.
-            (answers := group.answers[step := message.result.step])[member.rank] = wire.decode_result(message.result)
-            if len(answers) == self._size:
-                group.stalled = 0
-                self._engine.receive(group.replica, group.answers.pop(step)[self._size - self._config.tensor_parallel])
+            self._drain(group, member)
+        elif message.HasField("result"):
+            self._collect_result(group, member, wire.decode_result(message.result))
 
     def leave(self, member: Member) -> None:
+        """Forgets an executor whose link has ended, and dismisses the rest of its group."""
         if member not in self._members:
             return
+        was_expected = self._is_stopping or member.dismissed.is_set()
         group = member.group or Group([member])
         self._members = [peer for peer in self._members if peer not in group.members]
-        expected = self._is_stopping or member.dismissed.is_set()
         group.dismiss()
-        if replica := group.replica:
-            if not expected:
-                log.error(
-                    "Executor %d on %r was lost. Its requests will be replayed.", member.join.pid, member.join.host
-                )
-                self._stats.events["executor_restarts"] += 1
-            group.replica = None
-            self._engine.detach(replica)
+
+        replica = group.replica
+        if replica is None:
+            return
+        if not was_expected:
+            log.error("Executor %d on %r was lost. Its requests will be replayed.", member.join.pid, member.join.host)
+            self._stats.events["executor_restarts"] += 1
+        group.replica = None
+        self._engine.detach(replica)
 
     def open(self) -> None:
         """Tells the executors that requests can now reach them."""
@@ -122,36 +122,103 @@ class Groups:
 
     def stop(self) -> None:
         self._is_stopping = True
-        for member in self._members[:]:
+        for member in self._members.copy():
             self.leave(member)
 
     def tick(self, seconds: float) -> None:
-        """Time is counted in ticks, so that a pause of the scheduler's own is not held against anyone."""
-        for member in self._members[:]:
-            group, member.silence = member.group, member.silence + seconds
+        """Gives up on executors that hang. Time is counted in ticks, so the scheduler's own pauses do not count."""
+        for member in self._members.copy():
+            group = member.group
+            member.silent_seconds += seconds
             if group and group.replica and member.rank == 0:
-                group.stalled = group.stalled + seconds if group.replica.planner.flights else 0
-            if member.silence > self._config.executor_timeout * (1 if member.report else LOADING_PATIENCE):
+                if group.replica.planner.pending_plans:
+                    group.stalled_seconds += seconds
+                else:
+                    group.stalled_seconds = 0
+
+            if member.silent_seconds > self._silence_limit(member):
                 self._give_up_on([member], "has been silent past --executor-timeout")
-            elif group and group.stalled > self._config.step_timeout:
+            elif group and group.stalled_seconds > self._config.step_timeout:
                 self._give_up_on(group.members, "has run one step past --step-timeout")
 
-    def _give_up_on(self, members: list[Member], cause: str) -> None:
-        if members[0] in self._members:
-            log.error("Executor %d %s.", members[0].join.pid, cause)
-            self.leave(members[0])
-            for member in members:
-                self.on_hang(member.join)
+    def _ungrouped(self, group_name: str) -> list[Member]:
+        """Returns the members that wait to form a group of this name."""
+        return [member for member in self._members if member.group is None and member.join.group == group_name]
 
-    def _start(self, group: Group) -> None:
+    def _form_group(self, members: list[Member]) -> None:
+        # Ranks of one stage talk the most, so those of one host go together.
+        group = Group(sorted(members, key=lambda member: (member.join.rank, member.join.host)))
+        rendezvous = group.members[0].join.rendezvous
+        for rank, member in enumerate(group.members):
+            member.group = group
+            member.rank = rank
+            neighbours = self._count_neighbours(member, group)
+            assignment = pb.Assignment(rank=rank, rendezvous=rendezvous, neighbours=neighbours)
+            member.outbox.put_nowait(pb.AttachResponse(assignment=assignment))
+
+    def _count_neighbours(self, member: Member, group: Group) -> int:
+        """Counts the executors that are expected on a member's host, itself included."""
+        on_its_host = [peer for peer in group.members if peer.join.host == member.join.host]
+        if member.join.shares_memory:  # It is on the scheduler's host, and so are the other replicas.
+            return len(on_its_host) * self._config.replicas
+        return len(on_its_host)
+
+    def _start_replica(self, group: Group) -> None:
         infos = []
         for member in group.members:
-            assert member.report
-            where = {"host": member.join.host, "pid": member.join.pid, "rank": member.rank}
-            infos.append(info := ExecutorInfo(**where, device=member.report.device, kernels=member.report.kernels))  # type: ignore[arg-type]
-            route = "" if member.join.shares_memory else " It gets tensors over gRPC, since it shares no memory."
-            log.info("Executor %d is ready on %s, with the %s kernels.%s", info.pid, info.device, info.kernels, route)
-            capacity = wire.decode_capacity(member.report)
-        group.replica = self._engine.attach(infos, capacity, group.send, group.dismiss)
+            info = _describe(member)
+            infos.append(info)
+            note = "" if member.join.shares_memory else " It gets tensors over gRPC, since it shares no memory."
+            log.info("Executor %d is ready on %s, with the %s kernels.%s", info.pid, info.device, info.kernels, note)
+        last_member = group.members[-1]
+        assert last_member.capacity
+        capacity = wire.decode_capacity(last_member.capacity)
+        group.replica = self._engine.attach(infos, capacity, send=group.send, dismiss=group.dismiss)
         if self._is_open:
             group.send(pb.AttachResponse(serving=True))
+
+    def _drain(self, group: Group, member: Member) -> None:
+        """Lets a group go at the wish of one member, once it has no requests."""
+        if group.replica is None:
+            group.dismiss()
+            return
+        log.info("Executor %d is leaving once its replica's requests have finished.", member.join.pid)
+        self._engine.drain(group.replica)
+
+    def _collect_result(self, group: Group, member: Member, result: Result) -> None:
+        """Passes a step's result on once every rank has answered, since each may be reading its shared memory."""
+        if group.replica is None:
+            return
+        by_rank = group.results[result.step]
+        by_rank[member.rank] = result
+        if len(by_rank) < self._group_size:
+            return
+        del group.results[result.step]
+        group.stalled_seconds = 0
+        sampling_rank = self._group_size - self._config.tensor_parallel  # the first of the last stage
+        self._engine.receive(group.replica, by_rank[sampling_rank])
+
+    def _silence_limit(self, member: Member) -> float:
+        if member.capacity is None:
+            return self._config.executor_timeout * LOADING_TIMEOUT_FACTOR
+        return self._config.executor_timeout
+
+    def _give_up_on(self, members: list[Member], cause: str) -> None:
+        first = members[0]
+        if first not in self._members:  # Its group has just been given up on.
+            return
+        log.error("Executor %d %s.", first.join.pid, cause)
+        self.leave(first)
+        for member in members:
+            self.on_hang(member.join)
+
+
+def _describe(member: Member) -> ExecutorInfo:
+    assert member.capacity
+    return ExecutorInfo(
+        host=member.join.host,
+        pid=member.join.pid,
+        rank=member.rank,
+        device=member.capacity.device,
+        kernels=member.capacity.kernels,
+    )

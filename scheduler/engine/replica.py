@@ -1,95 +1,116 @@
-"""One copy of the model, on one executor or a group of them: its planner, and the plans that it has in flight."""
+"""One copy of the model, on one executor or a group of them: its planner, and when to send it another plan."""
 
-import logging
-import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
 
 from lorakeet.link.plan import Plan, Result
 from lorakeet.protos import inference_pb2 as pb
 from lorakeet.scheduler.adapters.residency.staging import Lease, Staging
 from lorakeet.scheduler.engine.streams import Stream
+from lorakeet.scheduler.engine.throughput import ThroughputLog
 from lorakeet.scheduler.inputs.attachments import Attachment
+from lorakeet.scheduler.policy import router
+from lorakeet.scheduler.policy.pending_plan import PendingPlan
 from lorakeet.scheduler.policy.planner import Planner
-from lorakeet.scheduler.policy.request import Progress, Request
+from lorakeet.scheduler.policy.request import Request, StepOutput
 
-log = logging.getLogger(__name__)
-
-REPORT_SECONDS = 30
 # A step this long hides the wait for the next plan anyway, and a plan made early would keep newcomers waiting.
 SLOW_STEP_SECONDS = 0.15
-CHEAP_TOKENS = {"cpu": 16, "cuda": 128}  # A step of up to this many is bound by reading the weights.
+# By kind of device: a step of up to this many tokens is bound by reading the weights, so its tokens cost little.
+CHEAP_TOKENS = {"cpu": 16, "cuda": 128}
 
 
-@dataclass
-class Tally:
-    """A stretch of continuous work, for the log."""
-
-    steps: int = 0
-    tokens: int = 0
-    busy: float = 0
-    idle: float = 0
-    started: float = field(default_factory=time.monotonic)
-
-
-@dataclass(eq=False)
 class Replica:
-    executors: Sequence[pb.ExecutorInfo]
-    planner: Planner
-    depth: int
-    send: Callable[[Plan], None]
-    dismiss: Callable[[], None]
-    draining: bool = False
-    _reading: dict[int, list[Lease | Attachment]] = field(default_factory=dict)  # shared memory, by step
-    _token_seconds: float = 0
-    _tally: Tally | None = None
+    def __init__(
+        self,
+        executors: Sequence[pb.ExecutorInfo],
+        planner: Planner,
+        depth: int,
+        send: Callable[[Plan], None],
+        dismiss: Callable[[], None],
+    ) -> None:
+        """`depth` is the most plans that may be pending, apart from one for each further stage of a pipeline."""
+        self.executors = executors
+        self.planner = planner
+        self.dismiss = dismiss
+        self.draining = False
+        self._depth = depth
+        self._send = send
+        self._held: dict[int, list[Lease | Attachment]] = {}  # by step: the shared memory that its plan reads
+        self._seconds_per_token = 0.0  # in the last step
+        # A GPU works on while its executor waits, so there the time spent waiting says nothing.
+        self._throughput = ThroughputLog(reports_waiting=executors[0].device == "cpu")
 
     @property
-    def draft_room(self) -> int:
-        """For each running request."""
-        cheap = min(CHEAP_TOKENS[self.executors[0].device.partition(":")[0]], self.planner.capacity.max_batch_tokens)
-        return cheap // max(1, len(self.planner.running) + len(self.planner.waiting)) - 1
+    def has_spare_rows(self) -> bool:
+        """Whether it could run more requests than it has been given."""
+        if self.draining or self.planner.waiting:
+            return False
+        return len(self.planner.running) < self.planner.capacity.rows
 
-    def pump(self, staging: Staging, streams: Mapping[Request, Stream]) -> None:
-        while self._wants_a_plan() and (flight := self.planner.plan()):
-            # Shared memory must outlast the plan that reads it, even if its request does not.
-            readers = flight.admitted + ([request for _, request in flight.work] if flight.plan.encodings else [])
-            attachments = filter(None, (streams[request].attachment for request in readers))
-            leases = (staging.hold(adapter.digest) for adapter in flight.installed)
-            self._reading[flight.plan.step] = [*leases, *map(Attachment.hold, attachments)]
-            self.send(flight.plan)
+    @property
+    def is_idle(self) -> bool:
+        return not self.planner.pending_plans and router.load_of(self.planner) == 0
 
-    def apply(self, result: Result) -> list[Progress]:
-        if tokens := self._first_plans_tokens():
-            self._token_seconds = result.busy_seconds / tokens
-        for held in self._reading.pop(result.step):
-            held.release()
+    @property
+    def draft_budget(self) -> int:
+        """How many drafted tokens each request can add to a step at little cost. It may be negative."""
+        device_kind, _, _ = self.executors[0].device.partition(":")
+        cheap_tokens = min(CHEAP_TOKENS[device_kind], self.planner.capacity.max_batch_tokens)
+        tokens_per_request = cheap_tokens // max(1, router.load_of(self.planner))
+        return tokens_per_request - 1  # One is the request's own last token.
+
+    def send_plans(self, staging: Staging, streams: Mapping[Request, Stream]) -> None:
+        while self._wants_a_plan():
+            pending = self.planner.plan()
+            if pending is None:
+                return
+            self._held[pending.plan.step] = _hold_shared_memory(pending, staging, streams)
+            self._send(pending.plan)
+
+    def apply(self, result: Result) -> list[StepOutput]:
+        tokens = self._tokens_in_oldest_plan()
+        if tokens:
+            self._seconds_per_token = result.busy_seconds / tokens
+        self._release_step(result.step)
         return self.planner.apply(result)
 
-    def let_go(self) -> None:
-        while self._reading:
-            for held in self._reading.popitem()[1]:
-                held.release()
+    def log_throughput(self, result: Result) -> None:
+        self._throughput.record(result, has_more_work=bool(self.planner.pending_plans))
 
-    def report(self, result: Result) -> None:
-        tally = self._tally or Tally(started=time.monotonic() - result.busy_seconds, idle=-result.idle_seconds)
-        tally.steps += 1
-        tally.tokens += sum(map(len, result.tokens))
-        tally.busy += result.busy_seconds
-        tally.idle += result.idle_seconds
-        elapsed = time.monotonic() - tally.started
-        self._tally = tally if self.planner.flights and elapsed < REPORT_SECONDS else None
-        if self._tally is None and elapsed >= 1:
-            waited = f" The executor waited for {tally.idle / (tally.idle + tally.busy):.2%} of that time."
-            # A GPU works on while its executor waits, so there the share says nothing.
-            waited *= self.executors[0].device == "cpu"
-            log.info("%d steps gave %d tokens in %.1f s.%s", tally.steps, tally.tokens, elapsed, waited)
+    def release_shared_memory(self) -> None:
+        """Lets go of what the pending plans read, when they will never be answered."""
+        for step in list(self._held):
+            self._release_step(step)
+
+    def _release_step(self, step: int) -> None:
+        for held in self._held.pop(step):
+            held.release()
 
     def _wants_a_plan(self) -> bool:
-        stages, flying = self.planner.capacity.stages, len(self.planner.flights)
-        if flying < stages:
+        stages = self.planner.capacity.stages
+        pending_plans = len(self.planner.pending_plans)
+        if pending_plans < stages:
             return True
-        return flying < stages + self.depth - 1 and self._first_plans_tokens() * self._token_seconds < SLOW_STEP_SECONDS
+        if pending_plans >= stages + self._depth - 1:
+            return False
+        expected_seconds = self._tokens_in_oldest_plan() * self._seconds_per_token
+        return expected_seconds < SLOW_STEP_SECONDS
 
-    def _first_plans_tokens(self) -> int:
-        return sum(chunk.count for chunk in self.planner.flights[0].plan.chunks)
+    def _tokens_in_oldest_plan(self) -> int:
+        oldest = self.planner.pending_plans[0].plan
+        return sum(chunk.count for chunk in oldest.chunks)
+
+
+def _hold_shared_memory(
+    pending: PendingPlan, staging: Staging, streams: Mapping[Request, Stream]
+) -> list[Lease | Attachment]:
+    """Holds the adapters, embeddings and pixels that a plan reads. They must outlast it, even if a request does not."""
+    held: list[Lease | Attachment] = [staging.hold(adapter.digest) for adapter in pending.installed]
+    readers = list(pending.admitted)
+    if pending.plan.encodings:
+        readers += pending.requests
+    for request in readers:
+        attachment = streams[request].attachment
+        if attachment:
+            held.append(attachment.hold())
+    return held

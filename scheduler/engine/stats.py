@@ -5,19 +5,24 @@ from bisect import bisect_left
 from collections import Counter
 
 from lorakeet.scheduler.engine.streams import Stream
-from lorakeet.scheduler.policy.request import Progress
+from lorakeet.scheduler.policy.request import StepOutput
 
-BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
-MAX_TENANTS, MAX_LABEL, OTHERS = 100, 64, "(other)"
+BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)  # upper bounds, in seconds
+# Callers choose their tenants' names, so the metrics' labels need limits.
+MAX_TENANTS = 100
+MAX_LABEL_LENGTH = 64
+OTHER_TENANTS = "(other)"
 
 
 class Histogram:
     def __init__(self) -> None:
-        self.counts = [0] * (len(BUCKETS) + 1)
+        self.counts = [0] * (len(BUCKETS) + 1)  # The last is for anything longer.
         self.total = 0.0
 
     def add(self, seconds: float, count: int = 1) -> None:
-        self.counts[bisect_left(BUCKETS, seconds / count)] += count
+        """Records `count` events that took `seconds` between them."""
+        bucket = bisect_left(BUCKETS, seconds / count)
+        self.counts[bucket] += count
         self.total += seconds
 
 
@@ -26,25 +31,35 @@ class Stats:
         self.events: Counter[str] = Counter()
         self.statuses: Counter[str] = Counter()  # of ended calls
         self.prompt_tokens: Counter[str] = Counter()  # by tenant
-        self.generated_tokens: Counter[str] = Counter()
-        self.first_token, self.between_tokens, self.whole_request = Histogram(), Histogram(), Histogram()
+        self.generated_tokens: Counter[str] = Counter()  # by tenant
+        self.first_token = Histogram()
+        self.between_tokens = Histogram()
+        self.whole_request = Histogram()
 
-    def count_tokens(self, progress: Progress, stream: Stream) -> None:
-        request, now, count = progress.request, time.monotonic(), len(progress.tokens)
-        if not count and not progress.end:
+    def count_tokens(self, output: StepOutput, stream: Stream) -> None:
+        count = len(output.tokens)
+        if not count and not output.end:
             return
-        tenant = request.tenant[:MAX_LABEL]
-        if tenant not in self.prompt_tokens and len(self.prompt_tokens) >= MAX_TENANTS:
-            tenant = OTHERS
-        if stream.last_token is None:
-            self.first_token.add(now - stream.opened)
+        request = output.request
+        tenant = self._label(request.tenant)
+        now = time.monotonic()
+
+        if stream.last_token_at is None:
+            self.first_token.add(now - stream.opened_at)
             self.prompt_tokens[tenant] += request.prompt_length
-            self.events["cached_prompt_tokens"] += request.cached_tokens or 0
+            self.events["cached_prompt_tokens"] += request.progress.cached_tokens or 0
         else:
-            self.between_tokens.add(now - stream.last_token, count)
-        stream.last_token = now
+            self.between_tokens.add(now - stream.last_token_at, count)
+        stream.last_token_at = now
         self.generated_tokens[tenant] += count
-        if progress.drafted:
-            self.events.update(drafted_tokens=progress.drafted, accepted_draft_tokens=count - 1)
-        if progress.end:
-            self.whole_request.add(now - stream.opened)
+        if output.drafted:
+            self.events["drafted_tokens"] += output.drafted
+            self.events["accepted_draft_tokens"] += output.accepted
+        if output.end:
+            self.whole_request.add(now - stream.opened_at)
+
+    def _label(self, tenant: str) -> str:
+        label = tenant[:MAX_LABEL_LENGTH]
+        if label in self.prompt_tokens or len(self.prompt_tokens) < MAX_TENANTS:
+            return label
+        return OTHER_TENANTS

@@ -8,54 +8,75 @@ from typing import TYPE_CHECKING, Protocol
 from lorakeet.common.errors import LorakeetError
 from lorakeet.scheduler.adapters.residency.staging import Lease
 from lorakeet.scheduler.inputs.attachments import Attachment
-from lorakeet.scheduler.policy.request import Progress, Request
+from lorakeet.scheduler.policy.request import Request, StepOutput
 
 if TYPE_CHECKING:
     from lorakeet.scheduler.engine.replica import Replica
 
-MAX_BACKLOG = 1 << 14  # tokens and alternatives. Past it, the request sits out until its client has caught up.
+MAX_BACKLOG = 1 << 14  # tokens and alternatives. Past it, the request is paused until its client has caught up.
 
 
 class DecodingGuide(Protocol):
-    """Sets a request's draft or mask before each of its steps."""
+    """Sets a request's guidance, such as a draft or a mask, before each of its steps."""
 
-    def advise(self, request: Request, progress: Progress | None, room: int) -> None:
-        """A step has `room` for this many more of its tokens at little cost. It may end `progress`, or raise."""
+    def start(self, request: Request) -> None:
+        """Sets the guidance for the first step."""
+
+    def update(self, request: Request, output: StepOutput, draft_budget: int) -> None:
+        """Sets the guidance for the step after `output`. It may also set the output's `end`, or raise."""
 
 
 class Stream:
-    """Output piles up while the client is slow, and is then sent together."""
+    """The engine puts outputs in, and the call takes them out. They pile up while the client is slow."""
 
-    def __init__(
-        self, lease: Lease | None, attachment: Attachment | None, advisor: DecodingGuide | None = None
-    ) -> None:
-        self.lease, self.attachment, self.advisor = lease, attachment, advisor
+    def __init__(self, lease: Lease | None, attachment: Attachment | None, guide: DecodingGuide | None = None) -> None:
+        self.lease = lease
+        self.attachment = attachment
+        self.guide = guide
         self.replica: Replica | None = None
-        self.resume: Callable[[], None] | None = None  # while it is paused
-        self.opened = time.monotonic()
-        self.last_token: float | None = None
-        self.backlog = 0
-        self._progress: list[Progress] = []
+        self.opened_at = time.monotonic()
+        self.last_token_at: float | None = None
+        self.backlog = 0  # tokens and alternatives that have not been taken
+        self._outputs: list[StepOutput] = []
         self._error: LorakeetError | None = None
         self._arrived = asyncio.Event()
+        self._on_resume: Callable[[], None] | None = None
 
-    def put(self, progress: Progress) -> None:
-        entries = len(progress.tokens) + len(progress.prompt_scores)
-        self.backlog += entries * (1 + (progress.request.sampling.logprobs or 0))
-        self._progress.append(progress)
+    @property
+    def is_paused(self) -> bool:
+        return self._on_resume is not None
+
+    def put(self, output: StepOutput) -> None:
+        tokens = len(output.tokens) + len(output.prompt_scores)
+        alternatives = output.request.sampling.logprobs or 0
+        self.backlog += tokens * (1 + alternatives)
+        self._outputs.append(output)
         self._arrived.set()
 
     def fail(self, error: LorakeetError) -> None:
+        """Makes `take` raise, once the outputs so far have been taken."""
         self._error = error
         self._arrived.set()
 
-    async def take(self) -> list[Progress]:
-        while not self._progress:
+    async def take(self) -> list[StepOutput]:
+        """Waits for an output, and returns all that have piled up."""
+        while not self._outputs:
             if self._error:
                 raise self._error
             self._arrived.clear()
             await self._arrived.wait()
-        taken, self._progress, self.backlog = self._progress, [], 0
-        if self.resume:
-            self.resume()
-        return taken
+        outputs = self._outputs
+        self._outputs = []
+        self.backlog = 0
+        self.resume()
+        return outputs
+
+    def pause(self, on_resume: Callable[[], None]) -> None:
+        """Marks the stream as paused until its backlog is taken."""
+        self._on_resume = on_resume
+
+    def resume(self) -> None:
+        on_resume = self._on_resume
+        if on_resume:
+            self._on_resume = None
+            on_resume()

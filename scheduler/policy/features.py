@@ -1,82 +1,111 @@
-"""Which image tiles' features an executor holds, and which it encodes in the next plan."""
+"""Which image tiles' features an executor holds, and which tiles it encodes in the next plan."""
 
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Sequence
+from itertools import chain
 
 from lorakeet.link.plan import Capacity, Encoding, Placement, Plan
 from lorakeet.scheduler.policy.pages import Pages
-from lorakeet.scheduler.policy.request import ImageTile, Request
+from lorakeet.scheduler.policy.request import BASE_SLOT, ImageTile, Request, Seat
 
 
 class FeatureCache:
-    """Plans run in order, so a tile is held only until the plan that reads the last of it has been made."""
+    """Keeps the features of image tiles in pages, named by their content.
+
+    Plans run in order, so a tile's pages are held only until the plan that reads the last of them has been made.
+    """
 
     def __init__(self, capacity: Capacity, events: Counter[str]) -> None:
-        self._events = events
         self.pages = Pages(capacity.feature_pages)
-        self._page_tokens, self._step_tokens = capacity.kv_page_tokens, capacity.image_tokens
-        self._unfinished: dict[Request, Sequence[int]] = {}  # the pages of the tile that its last chunk ended in
-        self._finished: list[Sequence[int]] = []
-        self._budget, self._blocked = 0, False
+        self._capacity = capacity
+        self._events = events
+        self._partly_read: dict[Request, Sequence[int]] = {}  # the pages of the tile that its last chunk ended in
+        self._to_release: list[Sequence[int]] = []  # at the end of the plan, by tile
+        self._budget = 0  # image tokens that the plan can still encode
+        self._out_of_pages = False  # in this plan
 
     def begin_plan(self) -> None:
-        self.end_plan()
-        self._budget, self._blocked = self._step_tokens, False
-
-    def cover(self, request: Request, tokens: int, slot: int, plan: Plan) -> int:
-        """Arranges the features of the request's next tokens, and returns how many of them can run."""
-        assert request.row is not None
-        start, end = request.computed, request.computed + tokens
-        for tile in request.tiles[bisect_right(request.tiles, start, key=lambda tile: tile.end) :]:
-            if tile.start >= end:
-                break
-            first = max(start, tile.start)
-            if not (pages := self._unfinished.pop(request, None) or self._obtain(request, tile, slot, plan)):
-                return first - start
-            plan.placements.append(Placement(request.row, first, min(end, tile.end) - first, pages, first - tile.start))
-            if tile.end > end:
-                self._unfinished[request] = pages
-            else:
-                self._finished.append(pages)
-        return tokens
+        self._release_finished_tiles()
+        self._budget = self._capacity.image_tokens
+        self._out_of_pages = False
 
     def end_plan(self) -> None:
-        while self._finished:
-            self.pages.release(self._finished.pop())
+        self._release_finished_tiles()
+
+    def place(self, request: Request, seat: Seat, count: int, slot: int, plan: Plan) -> int:
+        """Puts the features for a request's next `count` tokens in a plan. Returns how many of the tokens can run."""
+        start = seat.computed
+        end = start + count
+        tiles_done = bisect_right(request.tiles, start, key=lambda tile: tile.end)
+        for tile in request.tiles[tiles_done:]:
+            if tile.start >= end:
+                break
+            position = max(start, tile.start)
+            pages = self._partly_read.pop(request, None)
+            if not pages:
+                pages = self._find_or_encode(request, tile, slot, plan)
+            if not pages:
+                return position - start
+            placement = Placement(
+                row=seat.row,
+                position=position,
+                count=min(end, tile.end) - position,
+                pages=pages,
+                offset=position - tile.start,
+            )
+            plan.placements.append(placement)
+            if tile.end > end:
+                self._partly_read[request] = pages
+            else:
+                self._to_release.append(pages)
+        return count
 
     def release(self, request: Request) -> None:
-        """From the end of the plan being made, which may read its tile, or else of the next."""
-        if pages := self._unfinished.pop(request, None):
-            self._finished.append(pages)
+        """Lets go of a request's partly read tile, though not before the end of a plan that is being made."""
+        pages = self._partly_read.pop(request, None)
+        if pages:
+            self._to_release.append(pages)
 
     def check(self) -> None:
         self.pages.check()
-        held = {page for pages in (*self._unfinished.values(), *self._finished) for page in pages}
-        assert len(held) == self.pages.total - self.pages.available, "feature pages do not add up"
+        held_tiles = [*self._partly_read.values(), *self._to_release]
+        held_pages = set(chain.from_iterable(held_tiles))
+        assert len(held_pages) == self.pages.in_use, "feature pages do not add up"
 
-    def _obtain(self, request: Request, tile: ImageTile, slot: int, plan: Plan) -> list[int] | None:
-        if self._blocked:  # An older request waits for pages, and later ones must not keep taking them.
+    def _find_or_encode(self, request: Request, tile: ImageTile, slot: int, plan: Plan) -> list[int] | None:
+        """Returns the pages that will hold a tile's features, or None if the tile must wait for a later plan."""
+        if self._out_of_pages:  # An older request waits for pages, and later ones must not keep taking them.
             return None
-        visual = request.adapter.visual_digest if request.adapter else ""
-        hashes = [
-            tile.digest + request.owner + f"{visual} {at}".encode() for at in range(0, tile.count, self._page_tokens)
-        ]
-        if len(pages := self.pages.find(hashes)) == len(hashes):
-            self.pages.share(pages)
+        visual_digest = request.adapter.visual_digest if request.adapter else ""
+        hashes = self._page_hashes(tile, request.owner, visual_digest)
+        cached_pages = self.pages.find(hashes)
+        if len(cached_pages) == len(hashes):
+            self.pages.share(cached_pages)
             self._events["cached_image_tiles"] += 1
-            return pages
+            return cached_pages
+
         if plan.encodings and tile.count > self._budget:
-            self._budget = 0
+            self._budget = 0  # Smaller tiles must not keep passing it.
             return None
         if len(hashes) > self.pages.available:
-            self._blocked = True
+            self._out_of_pages = True
             return None
+
         pages = [self.pages.allocate() for _ in hashes]
         for page, page_hash in zip(pages, hashes, strict=True):
             self.pages.publish(page, page_hash)
-        plan.encodings.append(Encoding(slot if visual else 0, tile.pixels, tile.count, pages))
+        encoder_slot = slot if visual_digest else BASE_SLOT
+        plan.encodings.append(Encoding(slot=encoder_slot, pixels=tile.pixels, count=tile.count, pages=pages))
         self._budget -= tile.count
-        request.encoded_tiles += 1
+        request.progress.encoded_tiles += 1
         self._events["encoded_image_tiles"] += 1
         return pages
+
+    def _page_hashes(self, tile: ImageTile, owner: bytes, visual_digest: str) -> list[bytes]:
+        offsets = range(0, tile.count, self._capacity.kv_page_tokens)
+        return [tile.digest + owner + f"{visual_digest} {offset}".encode() for offset in offsets]
+
+    def _release_finished_tiles(self) -> None:
+        while self._to_release:
+            self.pages.release(self._to_release.pop())

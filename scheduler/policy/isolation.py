@@ -1,28 +1,34 @@
-"""Finds the request that kills executors, by giving each suspect steps of its own."""
+"""Finds a request that crashes executors.
 
-from collections.abc import Sequence
+A request that was part of several crashes is quarantined: it runs only in steps of its own. If those crash too, it
+fails. If they go well for long enough, its crashes are forgotten.
+"""
 
-from lorakeet.scheduler.policy.request import Request
+from collections.abc import Collection
 
-SUSPECT_AFTER = 2  # crashes that it was part of
-GUILTY_AFTER = 2  # crashes that it had to itself
-CLEARED_AFTER = 8  # steps that went well, since its last crash
+from lorakeet.scheduler.policy.request import Crashes, Request
 
-
-def blame(present: Sequence[Request]) -> list[Request]:
-    """Takes the requests in the unanswered plans of an executor that was lost, and returns those that must fail."""
-    for request in present:
-        request.lone_crashes += is_suspect(request) and len(present) == 1
-        request.crashes, request.probation = request.crashes + 1, CLEARED_AFTER
-    return [request for request in present if request.lone_crashes >= GUILTY_AFTER]
+QUARANTINE_AFTER = 2  # crashes that it was part of
+FAIL_AFTER = 2  # crashes in steps that it had to itself
+CLEAR_AFTER = 8  # steps that went well, since its last crash
 
 
-def is_suspect(request: Request) -> bool:
-    return request.crashes >= SUSPECT_AFTER
+def is_quarantined(request: Request) -> bool:
+    return request.crashes.total >= QUARANTINE_AFTER
 
 
-def credit(request: Request) -> None:
-    """For a new token. Running again what it had already run proves nothing."""
-    request.probation -= 1
-    if not request.probation:
-        request.crashes = request.lone_crashes = 0
+def record_crash(requests: Collection[Request]) -> list[Request]:
+    """Takes the requests in the pending plans of an executor that was lost, and returns those that must fail."""
+    for request in requests:
+        if len(requests) == 1 and is_quarantined(request):
+            request.crashes.solo += 1
+        request.crashes.total += 1
+        request.crashes.steps_until_cleared = CLEAR_AFTER
+    return [request for request in requests if request.crashes.solo >= FAIL_AFTER]
+
+
+def record_clean_step(request: Request) -> None:
+    """Counts a step that gave the request a new token. Running again what it had already run proves nothing."""
+    request.crashes.steps_until_cleared -= 1
+    if request.crashes.steps_until_cleared == 0:
+        request.crashes = Crashes()

@@ -1,104 +1,141 @@
-"""Which adapters are in an executor's pool, where, and which row uses which."""
+"""Which adapters are in an executor's pool, where they lie, and which row uses which."""
 
 import heapq
 from collections import Counter
 from collections.abc import Callable, Collection
+from enum import Enum, auto
+from math import ceil
+from typing import NamedTuple
 
 from lorakeet.link.plan import Capacity, Install
 from lorakeet.scheduler.policy.request import Adapter
 from lorakeet.scheduler.policy.tier import Tier
 
 
+class LoadStatus(Enum):
+    """The answer to a request for an adapter, in the plan that is being made."""
+
+    RESIDENT = auto()  # It is in the pool, or this plan puts it there.
+    NEEDS_ROOM = auto()  # It is the first that does not fit, and the adapters in its way are now draining.
+    DEFERRED = auto()  # Using it would delay the adapter that needs room.
+
+
+class Load(NamedTuple):
+    """An adapter that a plan copies into the pool, and its place there."""
+
+    adapter: Adapter
+    install: Install
+
+
 class LoraState:
-    """An adapter keeps its slot and pages for as long as it is resident: nothing is ever moved."""
+    """Hands out the pool's slots and pages. An adapter keeps them while it is resident: nothing is ever moved."""
 
     def __init__(self, capacity: Capacity, events: Counter[str]) -> None:
         self._events = events
         self._page_bytes = capacity.adapter_page_bytes
-        self.tier = Tier(capacity.adapter_pages * self._page_bytes, capacity.adapter_slots)
-        # Heaps: the lowest pages first keeps an adapter in one piece where it can.
+        self.tier = Tier(capacity.adapter_pages * self._page_bytes, max_entries=capacity.adapter_slots)
+        # Both are heaps. Taking the lowest pages first keeps an adapter in one piece where it can.
         self._free_pages = list(range(capacity.adapter_pages))
         self._free_slots = list(range(1, capacity.adapter_slots + 1))
-        self._residents: dict[str, Install] = {}
-        self._bindings: dict[int, str] = {}  # by row
-        self._installs: dict[str, Adapter] = {}  # that the next plan must carry
-        self._awaited_pins: dict[str, Adapter] = {}
-        self._first_blocked: str | None = None
-        self.is_blocked = False
+        self._residents: dict[str, Install] = {}  # by digest
+        self._digest_of_row: dict[int, str] = {}
+        self._loads: dict[str, Load] = {}  # by digest: those that the next plan must carry
+        self._pins_to_load: dict[str, Adapter] = {}  # by digest
+        self._draining_for: str | None = None  # the digest of the last adapter that needed room
+        self._is_blocked = False  # An adapter has needed room in this plan.
 
     def footprint(self, size: int) -> int:
-        return -(-size // self._page_bytes) * self._page_bytes
+        """Rounds a size in bytes up to whole pages."""
+        return ceil(size / self._page_bytes) * self._page_bytes
 
     def can_ever_hold(self, adapter: Adapter) -> bool:
         return self.footprint(adapter.size) <= self.tier.room_beside_pins(adapter.digest)
 
     def pin(self, adapter: Adapter) -> None:
-        """Keeps it resident from the first plan that has room for it."""
+        """Keeps an adapter resident, from the first plan that has room for it."""
         self.tier.pins[adapter.digest] = self.footprint(adapter.size)
-        self._awaited_pins[adapter.digest] = adapter
+        self._pins_to_load[adapter.digest] = adapter
 
     def unpin(self, digest: str) -> None:
         self.tier.pins.pop(digest, None)
-        self._awaited_pins.pop(digest, None)
+        self._pins_to_load.pop(digest, None)
 
     def begin_plan(self) -> None:
-        self.is_blocked = False
-        for adapter in list(self._awaited_pins.values()):
-            if self.make_resident(adapter):
-                del self._awaited_pins[adapter.digest]
+        self._is_blocked = False
+        for adapter in list(self._pins_to_load.values()):
+            if self.load(adapter) is LoadStatus.RESIDENT:
+                del self._pins_to_load[adapter.digest]
 
-    def make_resident(self, adapter: Adapter, dispensable: Callable[[], Collection[str]] = tuple) -> bool:
-        """Call it in order of priority. Once one is blocked, later ones pass only if they do not delay it.
+    def load(self, adapter: Adapter, drain_first: Callable[[], Collection[str]] = tuple) -> LoadStatus:
+        """Makes an adapter resident if it can. Within a plan, call this in order of priority.
 
-        If adapters in use must leave, those that are `dispensable` go first.
+        If adapters in use must drain to make room, those whose digests `drain_first` returns are preferred.
         """
         digest = adapter.digest
         if digest in self._residents:
-            return not (self.is_blocked and digest in self.tier.draining)
-        if self.is_blocked:
-            return False
-        size = self.footprint(adapter.size)
-        if (evicted := self.tier.make_room(size)) is None:
-            if digest != self._first_blocked:
-                self.tier.draining.clear()
-            self.is_blocked, self._first_blocked = True, digest
-            self.tier.drain_for(size, dispensable())
-            return False
-        for victim in evicted:
-            self._forget(victim)
-        pages = [heapq.heappop(self._free_pages) for _ in range(size // self._page_bytes)]
-        self._residents[digest] = Install(heapq.heappop(self._free_slots), pages, adapter.images)
-        self._installs[digest] = adapter
-        self.tier.add(digest, size)
-        self._events.update(adapter_loads=1, adapter_evictions=len(evicted))
-        return True
+            if self._is_blocked and digest in self.tier.draining:
+                return LoadStatus.DEFERRED
+            return LoadStatus.RESIDENT
+        if self._is_blocked:
+            return LoadStatus.DEFERRED
 
-    def take_installs(self) -> list[tuple[Adapter, Install]]:
-        installs, self._installs = self._installs, {}
-        return [(adapter, self._residents[digest]) for digest, adapter in installs.items()]
+        size = self.footprint(adapter.size)
+        evicted = self.tier.make_room(size)
+        if evicted is None:
+            self._drain_for(digest, size, drain_first())
+            return LoadStatus.NEEDS_ROOM
+        for victim in evicted:
+            self._free(victim)
+        self._allocate(adapter, size)
+        self._events["adapter_loads"] += 1
+        self._events["adapter_evictions"] += len(evicted)
+        return LoadStatus.RESIDENT
+
+    def take_loads(self) -> list[Load]:
+        loads = list(self._loads.values())
+        self._loads.clear()
+        return loads
 
     def bind(self, row: int, adapter: Adapter) -> int:
-        """Returns the slot of the row's tokens and logits. A row that is not bound has slot 0."""
+        """Records that a row uses a resident adapter, and returns the adapter's slot."""
         self.tier.use(adapter.digest)
-        self._bindings[row] = adapter.digest
+        self._digest_of_row[row] = adapter.digest
         return self._residents[adapter.digest].slot
 
     def unbind(self, row: int) -> None:
-        if digest := self._bindings.pop(row, None):
+        digest = self._digest_of_row.pop(row, None)
+        if digest:
             self.tier.release(digest)
 
     def in_use(self) -> set[str]:
-        return set(self._bindings.values())
+        return set(self._digest_of_row.values())
 
     def check(self) -> None:
-        held = sum(len(install.pages) for install in self._residents.values())
-        assert held * self._page_bytes == self.tier.used, "adapter pages do not add up"
-        assert (held + len(self._free_pages)) * self._page_bytes == self.tier.capacity, "adapter pages do not add up"
-        assert sum(map(self.tier.users, self._residents)) == len(self._bindings), "adapter users do not add up"
+        held_pages = sum(len(install.pages) for install in self._residents.values())
+        all_pages = held_pages + len(self._free_pages)
+        users = sum(self.tier.users(digest) for digest in self._residents)
+        assert held_pages * self._page_bytes == self.tier.used, "adapter pages do not add up"
+        assert all_pages * self._page_bytes == self.tier.capacity, "adapter pages do not add up"
+        assert users == len(self._digest_of_row), "adapter users do not add up"
 
-    def _forget(self, digest: str) -> None:
+    def _drain_for(self, digest: str, size: int, drain_first: Collection[str]) -> None:
+        if digest != self._draining_for:
+            self.tier.draining.clear()  # Those were chosen for another adapter.
+        self._draining_for = digest
+        self._is_blocked = True
+        self.tier.drain_for(size, drain_first)
+
+    def _allocate(self, adapter: Adapter, size: int) -> None:
+        slot = heapq.heappop(self._free_slots)
+        pages = [heapq.heappop(self._free_pages) for _ in range(size // self._page_bytes)]
+        install = Install(slot, pages, adapter.handles)
+        self._residents[adapter.digest] = install
+        self._loads[adapter.digest] = Load(adapter, install)
+        self.tier.add(adapter.digest, size)
+
+    def _free(self, digest: str) -> None:
         install = self._residents.pop(digest)
-        self._installs.pop(digest, None)
+        self._loads.pop(digest, None)
         heapq.heappush(self._free_slots, install.slot)
         for page in install.pages:
             heapq.heappush(self._free_pages, page)

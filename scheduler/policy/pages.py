@@ -1,66 +1,86 @@
-"""KV pages, with reference counts. A page that nobody uses keeps its contents until another is needed."""
+"""A pool of pages with reference counts, for KV pages and for image features."""
 
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
 
 class Pages:
+    """A page can be published under a hash of its contents. It then stays cached, even unused, until it is needed."""
+
     def __init__(self, total: int) -> None:
         self.total = total
-        self._users: dict[int, int] = {}
-        self._fresh = 0  # pages from here on were never used
-        self._blank: list[int] = []
-        self._cached: OrderedDict[int, None] = OrderedDict()  # unused, oldest first
+        self._users: dict[int, int] = {}  # by page, for the pages in use
+        self._next_untouched = 0  # Pages from here on were never used.
+        self._blank: list[int] = []  # unused and unpublished
+        self._cached: OrderedDict[int, None] = OrderedDict()  # unused and published, oldest first
         self._page_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
+
+    @property
+    def in_use(self) -> int:
+        return len(self._users)
 
     @property
     def available(self) -> int:
         return self.total - len(self._users)
 
-    def users(self, page: int) -> int:
-        return self._users.get(page, 0)
+    def count_unused(self, pages: Iterable[int]) -> int:
+        return sum(1 for page in pages if page not in self._users)
 
     def allocate(self) -> int:
+        """Returns a page with one user. A page must be available."""
         if self._blank:
             page = self._blank.pop()
-        elif self._fresh < self.total:
-            page, self._fresh = self._fresh, self._fresh + 1
+        elif self._next_untouched < self.total:
+            page = self._next_untouched
+            self._next_untouched += 1
         else:
-            page, _ = self._cached.popitem(last=False)
-            del self._page_of[self._hash_of.pop(page)]
+            page = self._evict_oldest()
         self._users[page] = 1
         return page
+
+    def share(self, pages: Iterable[int]) -> None:
+        """Adds a user to each of the pages that `find` returned."""
+        for page in pages:
+            self._cached.pop(page, None)
+            self._users[page] = self._users.get(page, 0) + 1
 
     def release(self, pages: Sequence[int]) -> None:
         # Backwards, so that a prefix outlives the pages that are useless without it.
         for page in reversed(pages):
             self._users[page] -= 1
-            if self._users[page] == 0:
-                del self._users[page]
-                if page in self._hash_of:
-                    self._cached[page] = None
-                else:
-                    self._blank.append(page)
+            if self._users[page] > 0:
+                continue
+            del self._users[page]
+            if page in self._hash_of:
+                self._cached[page] = None
+            else:
+                self._blank.append(page)
 
     def publish(self, page: int, page_hash: bytes) -> None:
-        if page not in self._hash_of and self._page_of.setdefault(page_hash, page) == page:
-            self._hash_of[page] = page_hash
+        """Lets `find` return a page, unless the page or the hash is already published."""
+        if page in self._hash_of or page_hash in self._page_of:
+            return
+        self._page_of[page_hash] = page
+        self._hash_of[page] = page_hash
 
     def find(self, hashes: Iterable[bytes]) -> list[int]:
-        """The pages of the longest prefix that is cached."""
+        """Returns the pages that are published under `hashes`, up to the first that is missing."""
         pages = []
         for page_hash in hashes:
-            if (page := self._page_of.get(page_hash)) is None:
+            page = self._page_of.get(page_hash)
+            if page is None:
                 break
             pages.append(page)
         return pages
 
-    def share(self, pages: Iterable[int]) -> None:
-        for page in pages:
-            self._cached.pop(page, None)
-            self._users[page] = self.users(page) + 1
-
     def check(self) -> None:
-        idle = len(self._blank) + len(self._cached) + self.total - self._fresh
-        assert idle == self.available, "KV pages do not add up"
+        untouched = self.total - self._next_untouched
+        unused = untouched + len(self._blank) + len(self._cached)
+        assert unused == self.available, "KV pages do not add up"
+
+    def _evict_oldest(self) -> int:
+        page, _ = self._cached.popitem(last=False)
+        page_hash = self._hash_of.pop(page)
+        del self._page_of[page_hash]
+        return page

@@ -3,78 +3,114 @@
 import heapq
 from bisect import bisect_left, insort
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from itertools import chain
 from operator import attrgetter
+from typing import NamedTuple
 
 from lorakeet.scheduler.policy.request import Request
 
 by_arrival = attrgetter("arrival")
 
 
-class RequestQueue:
-    """Start-time fair queueing. Each tenant has a clock that its tokens advance, more slowly the greater its weight.
+class _Turn(NamedTuple):
+    """A tenant's next request. Turns sort by virtual time, then by arrival, which no two tenants' requests share."""
 
-    The tenant with the earliest clock goes next. No clock lags that of the last to go, so idleness earns nothing.
+    virtual_time: float
+    arrival: int
+    request: Request
+    later_requests: Iterator[Request]
+
+
+class RequestQueue:
+    """Start-time fair queueing.
+
+    Each tenant has a virtual time that its tokens advance, more slowly the greater its weight. The tenant with the
+    earliest goes next. No tenant's time lags the system's, which is that of the last to go, so idleness earns nothing.
     """
 
     def __init__(self) -> None:
-        self.lanes: dict[str, list[Request]] = {}  # by tenant, and never empty
-        self.adapters: Counter[str] = Counter()  # that its requests want
+        self.by_tenant: dict[str, list[Request]] = {}  # None of the lists is empty.
+        self.wanted_adapters: Counter[str] = Counter()  # the number of requests, by digest
         self._length = 0
-        self._clocks: dict[str, float] = {}
-        self._now = 0.0
+        self._tenant_times: dict[str, float] = {}
+        self._system_time = 0.0
 
     def __len__(self) -> int:
         return self._length
 
     def __iter__(self) -> Iterator[Request]:
-        return chain.from_iterable(self.lanes.values())
+        return chain.from_iterable(self.by_tenant.values())
 
     def add(self, request: Request) -> None:
-        """A preempted request goes back to its old place."""
-        insort(self.lanes.setdefault(request.tenant, []), request, key=by_arrival)
-        self._count(request, 1)
+        """Inserts a request by its arrival, so a preempted one goes back to its old place."""
+        queue = self.by_tenant.setdefault(request.tenant, [])
+        insort(queue, request, key=by_arrival)
+        self._count(request, change=1)
 
     def discard(self, request: Request) -> None:
-        lane = self.lanes.get(request.tenant, [])
-        index = bisect_left(lane, request.arrival, key=by_arrival)
-        if lane[index : index + 1] == [request]:
-            del lane[index]
-            self._count(request, -1)
-            if not lane:
-                del self.lanes[request.tenant]
+        queue = self.by_tenant.get(request.tenant, [])
+        index = bisect_left(queue, request.arrival, key=by_arrival)
+        if index == len(queue) or queue[index] is not request:
+            return
+        del queue[index]
+        if not queue:
+            del self.by_tenant[request.tenant]
+        self._count(request, change=-1)
 
     def charge(self, request: Request, tokens: int) -> None:
-        self._clocks[request.tenant] = self._clock(request.tenant) + tokens / request.weight
+        """Advances the virtual time of a request's tenant, for tokens that the request was given."""
+        self._tenant_times[request.tenant] = self._virtual_time(request.tenant) + tokens / request.weight
 
-    def forget_debts(self) -> None:
-        """What a tenant takes while nobody else wants anything costs the others nothing."""
-        self._clocks.clear()
+    def reset_virtual_times(self) -> None:
+        """Forgets all charges: what a tenant takes while nobody else wants anything costs the others nothing."""
+        self._tenant_times.clear()
 
-    def in_turn(self, first: Mapping[str, Iterable[Request]], closed: set[str]) -> Iterator[Request]:
-        """Each tenant's `first` requests, then its waiting ones unless it is `closed`. Charges count as they come."""
-        self._clocks = {tenant: clock for tenant, clock in self._clocks.items() if clock > self._now}
-        lanes = {tenant: chain(first.get(tenant, ()), self.lanes.get(tenant, ())) for tenant in {*first, *self.lanes}}
-        heads = [(self._clock(tenant), (head := next(lane)).arrival, head) for tenant, lane in lanes.items()]
-        heapq.heapify(heads)
-        while heads:
-            clock, _, request = heapq.heappop(heads)
-            if request.row is None and request.tenant in closed:
+    def in_fair_order(
+        self, prefilling: Mapping[str, Iterable[Request]], closed_tenants: Container[str]
+    ) -> Iterator[Request]:
+        """Yields the next request of the tenant with the earliest virtual time, again and again.
+
+        A tenant's `prefilling` requests come before its waiting ones, which a closed tenant does not get to.
+        Between two requests, the caller may charge tenants and close them, but must not add or discard.
+        """
+        self._drop_lagging_times()
+        turns: list[_Turn] = []
+        for tenant in {*prefilling, *self.by_tenant}:
+            requests = chain(prefilling.get(tenant, ()), self.by_tenant.get(tenant, ()))
+            self._push_turn(turns, requests)
+
+        while turns:
+            turn = heapq.heappop(turns)
+            request = turn.request
+            if request.seat is None and request.tenant in closed_tenants:
                 continue
-            computed, before, self._now = request.computed, self._now, max(self._now, clock)
+            computed_before = request.computed
+            time_before = self._system_time
+            self._system_time = max(time_before, turn.virtual_time)
             yield request
-            if request.computed == computed:  # It could not go after all.
-                self._now = before
-            if following := next(lanes[request.tenant], None):
-                heapq.heappush(heads, (self._clock(request.tenant), following.arrival, following))
+            if request.computed == computed_before:  # It could not go after all.
+                self._system_time = time_before
+            self._push_turn(turns, turn.later_requests)
+
+    def _push_turn(self, turns: list[_Turn], requests: Iterator[Request]) -> None:
+        """Puts the next of one tenant's requests on the heap of turns, if it has another."""
+        request = next(requests, None)
+        if request:
+            turn = _Turn(self._virtual_time(request.tenant), request.arrival, request, requests)
+            heapq.heappush(turns, turn)
+
+    def _virtual_time(self, tenant: str) -> float:
+        return max(self._system_time, self._tenant_times.get(tenant, 0))
+
+    def _drop_lagging_times(self) -> None:
+        """A time that the system's has passed means nothing, and keeping all would take ever more memory."""
+        self._tenant_times = {tenant: time for tenant, time in self._tenant_times.items() if time > self._system_time}
 
     def _count(self, request: Request, change: int) -> None:
         self._length += change
         if request.adapter:
-            self.adapters[request.adapter.digest] += change
-            if not self.adapters[request.adapter.digest]:
-                del self.adapters[request.adapter.digest]
-
-    def _clock(self, tenant: str) -> float:
-        return max(self._now, self._clocks.get(tenant, 0))
+            digest = request.adapter.digest
+            self.wanted_adapters[digest] += change
+            if not self.wanted_adapters[digest]:
+                del self.wanted_adapters[digest]

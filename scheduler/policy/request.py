@@ -1,4 +1,4 @@
-"""A request, as the planner sees it."""
+"""A request as the planner sees it: what was asked, its progress, its guidance and its seat."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -7,12 +7,16 @@ from itertools import count
 
 from lorakeet.link.plan import AdapterHandles, Chunk, Handle, Pooling, Sampling, Score
 
+BASE_SLOT = 0  # The adapter slot of tokens that run on the base model alone.
+
 
 @dataclass(frozen=True, eq=False)
 class Adapter:
+    """A packed adapter in shared memory, ready to be copied into an executor's pool."""
+
     digest: str
     size: int  # bytes in the pool
-    images: Sequence[AdapterHandles]  # by rank
+    handles: Sequence[AdapterHandles]  # by rank
     visual_digest: str = ""  # of its changes to the image encoder, if it has any
 
 
@@ -31,115 +35,174 @@ class ImageTile:
 
 
 class End(Enum):
+    """Why a request ended."""
+
     STOP = auto()
     LENGTH = auto()
     CANCELLED = auto()
     NOT_A_NUMBER = auto()
-    NO_ROOM = auto()  # pins have left too little of the pool for its adapter
-
-
-@dataclass(eq=False, slots=True)
-class Request:
-    tokens: list[int]  # the prompt, then the output
-    max_tokens: int
-    sampling: Sampling
-    adapter: Adapter | None = None
-    adapter_from: int = 0  # earlier positions run on the base model (aLoRA)
-    score_prompt: bool = False
-    tiles: Sequence[ImageTile] = ()
-    embeddings: Handle | None = None
-    pooling: Pooling = Pooling.NONE
-    salt: bytes = b""  # Only requests with the same one share KV pages.
-    owner: bytes = b""  # Likewise, and image features too.
-    tenant: str = ""
-    weight: float = 1
-
-    # An advisor sets these between steps.
-    lockstep: bool = False  # sits plans out until its last token is known
-    draft: Sequence[int] = ()  # guesses at what follows that token
-    mask: bytes = b""  # a bit for each token that may follow it
-    proposal_length: int = 0  # the guesses that its next step should get from a draft model
-
-    prompt_length: int = field(init=False)
-    end: End | None = None
-    arrival: int = field(default_factory=count().__next__)
-    page_hashes: list[bytes] = field(default_factory=list)
-    scored: int = 0  # prompt positions whose following token's score has come back
-    cached_tokens: int | None = None
-    encoded_tiles: int = 0
-    crashes: int = 0  # See isolation.py.
-    lone_crashes: int = 0
-    probation: int = 0
-
-    # These hold while it has a row.
-    row: int | None = None
-    slot: int = 0
-    pages: list[int] = field(default_factory=list)
-    published: int = 0  # pages offered to the prefix cache
-    computed: int = 0  # positions whose keys and values exist, or will once the plans in flight have run
-    unsampled: int = 0  # the most tokens that plans in flight will add
-    settles: bool = False  # It must wait for those.
-    plans: int = 0  # in flight, that include it
-
-    def __post_init__(self) -> None:
-        self.prompt_length = len(self.tokens)
-
-    @property
-    def generated(self) -> int:
-        return len(self.tokens) - self.prompt_length
-
-    @property
-    def unscored(self) -> int:
-        return self.prompt_length - 1 - self.scored if self.score_prompt else 0
-
-    def runnable(self) -> int:
-        """The tokens that the next plan could run: its computed length only ever catches up with its length."""
-        length = len(self.tokens) + self.unsampled
-        if self.unsampled and (self.lockstep or self.settles or length - self.prompt_length >= self.max_tokens):
-            return 0
-        # A chunk has one adapter, so it stops where the adapter starts.
-        return (self.adapter_from if self.computed < self.adapter_from else length) - self.computed
-
-    def unplace(self) -> None:
-        self.row, self.pages, self.computed, self.unsampled, self.settles, self.plans = None, [], 0, 0, False, 0
-
-    def advance(self, chunk: Chunk, sampled: Sequence[int], scores: Sequence[Score]) -> "Progress":
-        """Takes in a chunk's result. Each sampled token stands only if the draft had guessed those before it."""
-        # After a preemption, the start of the prompt may be scored for a second time.
-        progress = Progress(
-            self, prompt_scores=scores[self.scored - chunk.start : chunk.scored] if chunk.scored else ()
-        )
-        self.scored += len(progress.prompt_scores)
-        if not self.max_tokens and chunk.start + chunk.count == self.prompt_length:
-            progress.end = End.LENGTH
-        length = len(self.tokens)
-        for index, token in enumerate(sampled):
-            if token < 0:
-                progress.end = End.NOT_A_NUMBER
-                break
-            self.tokens.append(token)
-            stops = token in self.sampling.stop_token_ids
-            if stops or self.generated == self.max_tokens:
-                progress.end = End.STOP if stops else End.LENGTH
-            if progress.end or (index + 1 < len(sampled) and token != self.draft[index]):
-                break
-        progress.tokens = self.tokens[length:]
-        progress.scores = scores[chunk.scored : chunk.scored + len(progress.tokens)]
-        if sampled and self.settles:
-            progress.drafted = len(sampled) - 1
-            self.computed, self.draft, self.settles = len(self.tokens) - 1, (), False
-        return progress
+    NO_ROOM = auto()  # Pins have left too little of the pool for its adapter.
 
 
 @dataclass(slots=True)
 class Progress:
-    """What a step added to a request. Exactly one of a request's Progress has an `end`, unless it is cancelled."""
+    """What a request has achieved so far. All of it survives a preemption, and the loss of an executor."""
+
+    tokens: list[int]  # the prompt, then the output
+    end: End | None = None
+    scored: int = 0  # prompt positions for which the next token's score has come back
+    page_hashes: list[bytes] = field(default_factory=list)  # of its full KV pages, as far as they have been needed
+    cached_tokens: int | None = None  # that the prefix cache supplied at its first admission
+    encoded_tiles: int = 0
+
+
+@dataclass(slots=True)
+class Guidance:
+    """What a decoding guide wants of a request's next step. The guide sets it between steps."""
+
+    synchronous: bool = False  # The request joins no plan until its last sampled token has come back.
+    draft: Sequence[int] = ()  # guesses at the tokens that follow the last one
+    mask: bytes = b""  # a bit for each token that may follow the last one
+    proposal_length: int = 0  # how many guesses the step should get from the draft model
+
+
+@dataclass(slots=True)
+class Seat:
+    """What a running request holds in an executor, and how far the plans made so far will take it."""
+
+    row: int
+    slot: int  # of its adapter
+    pages: list[int] = field(default_factory=list)
+    published_pages: int = 0  # how many of them have been offered to the prefix cache
+    computed: int = 0  # positions whose keys and values exist, or will once the pending plans have run
+    placeholders: int = 0  # the most tokens that the pending plans will sample
+    awaits_result: bool = False  # The request joins no plan until those tokens have come back.
+    pending_plans: int = 0  # that include the request
+
+
+@dataclass(slots=True)
+class Crashes:
+    """The executor crashes that a request was part of. The rules are in isolation.py."""
+
+    total: int = 0
+    solo: int = 0  # in steps that it had to itself
+    steps_until_cleared: int = 0
+
+
+@dataclass(eq=False, slots=True)
+class Request:
+    """One sequence to generate, score or embed. The fields that the constructor takes say what was asked."""
+
+    prompt: Sequence[int]
+    max_tokens: int
+    sampling: Sampling
+    adapter: Adapter | None = None
+    adapter_from: int = 0  # Earlier positions run on the base model (aLoRA).
+    score_prompt: bool = False
+    tiles: Sequence[ImageTile] = ()
+    embeddings: Handle | None = None
+    pooling: Pooling = Pooling.NONE
+    salt: bytes = b""  # Only requests with the same salt share KV pages.
+    owner: bytes = b""  # Only requests with the same owner share KV pages and image features.
+    tenant: str = ""
+    weight: float = 1  # of its tenant, in fair sharing
+
+    arrival: int = field(init=False, default_factory=count().__next__)
+    prompt_length: int = field(init=False)
+    progress: Progress = field(init=False)
+    guidance: Guidance = field(init=False, default_factory=Guidance)
+    crashes: Crashes = field(init=False, default_factory=Crashes)
+    seat: Seat | None = field(init=False, default=None)  # None while it waits
+
+    def __post_init__(self) -> None:
+        self.prompt_length = len(self.prompt)
+        self.progress = Progress(tokens=list(self.prompt))
+
+    @property
+    def generated(self) -> int:
+        return len(self.progress.tokens) - self.prompt_length
+
+    @property
+    def computed(self) -> int:
+        return self.seat.computed if self.seat else 0
+
+    @property
+    def has_prompt_to_score(self) -> bool:
+        # The last position has no next token to score.
+        return self.score_prompt and self.progress.scored < self.prompt_length - 1
+
+    def runnable_tokens(self) -> int:
+        """Counts the tokens that the next plan could run: those by which its computed length lags its length."""
+        seat = self.seat
+        if seat is None:
+            return self.adapter_from or len(self.progress.tokens)
+        length = len(self.progress.tokens) + seat.placeholders
+        if seat.placeholders:
+            if self.guidance.synchronous or seat.awaits_result:
+                return 0
+            if length - self.prompt_length >= self.max_tokens:
+                return 0
+        if seat.computed < self.adapter_from:
+            # A chunk has one adapter, so it stops where the adapter starts.
+            return self.adapter_from - seat.computed
+        return length - seat.computed
+
+    def advance(self, chunk: Chunk, sampled: Sequence[int], scores: Sequence[Score]) -> "StepOutput":
+        """Takes in the tokens and scores that one of its chunks gave, and returns what is new."""
+        output = StepOutput(self)
+        if chunk.scored:
+            # After a preemption, the start of the prompt may be scored for a second time.
+            already_scored = self.progress.scored - chunk.start
+            output.prompt_scores = scores[already_scored : chunk.scored]
+            self.progress.scored += len(output.prompt_scores)
+        if not self.max_tokens and chunk.start + chunk.count == self.prompt_length:
+            output.end = End.LENGTH
+        self._accept(sampled, output)
+        if scores:
+            output.scores = scores[chunk.scored : chunk.scored + len(output.tokens)]
+
+        seat = self.seat
+        if sampled and seat and seat.awaits_result:
+            output.drafted = len(sampled) - 1
+            seat.computed = len(self.progress.tokens) - 1  # The positions of rejected guesses must run again.
+            seat.awaits_result = False
+            self.guidance.draft = ()
+        return output
+
+    def _accept(self, sampled: Sequence[int], output: "StepOutput") -> None:
+        """Appends sampled tokens until the request ends, or until one differs from the draft's guess at it."""
+        tokens = self.progress.tokens
+        old_length = len(tokens)
+        for index, token in enumerate(sampled):
+            if token < 0:
+                output.end = End.NOT_A_NUMBER
+                break
+            tokens.append(token)
+            if token in self.sampling.stop_token_ids:
+                output.end = End.STOP
+                break
+            if len(tokens) == self.prompt_length + self.max_tokens:
+                output.end = End.LENGTH
+                break
+            if index + 1 < len(sampled) and token != self.guidance.draft[index]:
+                break  # The later tokens were sampled after a wrong guess.
+        output.tokens = tokens[old_length:]
+
+
+@dataclass(slots=True)
+class StepOutput:
+    """What one step added to a request. A request's last output has an `end`, unless the request is cancelled."""
 
     request: Request
     tokens: Sequence[int] = ()
     scores: Sequence[Score] = ()
     prompt_scores: Sequence[Score] = ()
-    vector: bytes = b""
-    drafted: int = 0  # guesses that were checked
-    proposal: Sequence[int] = ()  # a draft model's guesses at what follows
+    vector: bytes = b""  # the pooled hidden state, for an embedding
+    drafted: int = 0  # guesses that the step checked
+    proposal: Sequence[int] = ()  # the draft model's guesses at what follows
     end: End | None = None
+
+    @property
+    def accepted(self) -> int:
+        """How many of the drafted guesses were right. A step gives one token more than that."""
+        return len(self.tokens) - 1

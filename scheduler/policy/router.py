@@ -1,13 +1,20 @@
-"""Chooses a replica for a request, by load, by adapter residency and by cached prefix."""
+"""Chooses a replica for a request, by load, by adapter residency and by cached prefix.
 
+Every cost is counted in requests: a replica with one request more costs one more.
+"""
+
+import math
 from collections.abc import Sequence
+from itertools import islice
 
 from lorakeet.scheduler.policy.planner import Planner
 from lorakeet.scheduler.policy.request import Request
 
-# Costs are counted in requests. An adapter spreads once its replicas are busier than others by the cost of a load.
-LOAD_COST, LOAD_COST_SHARE = 2, 1.0
-TOKENS_FOR_A_REQUEST = 64  # of a cached prefix
+# An adapter spreads to another replica once its own are busier than that one by the cost of a miss.
+MISS_COST = 2
+MISS_COST_PER_REQUEST = 1.0  # on the least busy replica
+CACHED_TOKENS_PER_REQUEST = 64  # A cached prefix of this length is worth one request.
+SHORT_QUEUE_SHARE = 1 / 8  # of a replica's rows. Only a replica with nothing to do steals from so short a queue.
 
 
 def load_of(planner: Planner) -> int:
@@ -15,24 +22,50 @@ def load_of(planner: Planner) -> int:
 
 
 def can_serve(planner: Planner, request: Request) -> bool:
-    fits = request.prompt_length + request.max_tokens <= planner.capacity.max_context
-    return fits and (request.adapter is None or planner.lora.can_ever_hold(request.adapter))
+    if request.prompt_length + request.max_tokens > planner.capacity.max_context:
+        return False
+    return request.adapter is None or planner.memory.lora.can_ever_hold(request.adapter)
 
 
 def choose(planners: Sequence[Planner], request: Request) -> int | None:
-    """The index of the cheapest that can serve it."""
+    """Returns the index of the cheapest planner that can serve a request, or None if none can."""
+    if len(planners) == 1:  # With nothing to compare, the prompt need not be hashed yet.
+        return 0 if can_serve(planners[0], request) else None
+
     loads = [load_of(planner) for planner in planners]
-    miss = LOAD_COST + LOAD_COST_SHARE * min(loads, default=0)
-    digest, best, choice = request.adapter.digest if request.adapter else "", float("inf"), None
-    for index in sorted(range(len(planners)), key=loads.__getitem__):
-        planner, cost = planners[index], float(loads[index])
-        if cost - miss > best:
+    miss_cost = MISS_COST + MISS_COST_PER_REQUEST * min(loads, default=0)
+    least_busy_first = sorted(range(len(planners)), key=loads.__getitem__)
+    best_index = None
+    best_cost = math.inf
+    for index in least_busy_first:
+        lowest_possible_cost = loads[index] - miss_cost
+        if lowest_possible_cost > best_cost:
             break
-        if digest and digest not in planner.lora.tier:
-            cost += miss * (digest not in planner.waiting.adapters)
-        elif len(planners) > 1:
-            cached = len(planner.prefixes.find(request)) * planner.capacity.kv_page_tokens
-            cost -= min(miss, cached / TOKENS_FOR_A_REQUEST)
-        if cost < best and can_serve(planner, request):
-            best, choice = cost, index
-    return choice
+        planner = planners[index]
+        cost = loads[index] + _cache_cost(planner, request, miss_cost)
+        if cost < best_cost and can_serve(planner, request):
+            best_index = index
+            best_cost = cost
+    return best_index
+
+
+def requests_to_steal(thief: Planner, busiest: Planner) -> list[Request]:
+    """Picks waiting requests from the back of the busiest planner's queue, enough to even out the two loads."""
+    queue_is_short = len(busiest.waiting) <= SHORT_QUEUE_SHARE * busiest.capacity.rows
+    if thief.running and queue_is_short:
+        return []
+    excess = max(0, load_of(busiest) - load_of(thief)) // 2
+    last_first = reversed(list(busiest.waiting))
+    movable = (request for request in last_first if request.seat is None and can_serve(thief, request))
+    return list(islice(movable, excess))
+
+
+def _cache_cost(planner: Planner, request: Request, miss_cost: float) -> float:
+    """Charges for an adapter that must be loaded, or gives a discount of at most as much for a cached prefix."""
+    adapter = request.adapter
+    if adapter and adapter.digest not in planner.memory.lora.tier:
+        if adapter.digest in planner.waiting.wanted_adapters:  # It will be loaded anyway.
+            return 0
+        return miss_cost
+    cached_tokens = len(planner.memory.prefixes.find(request)) * planner.capacity.kv_page_tokens
+    return -min(miss_cost, cached_tokens / CACHED_TOKENS_PER_REQUEST)

@@ -1,4 +1,4 @@
-"""A budget of memory that holds adapters: the rules that the device pool and host memory share."""
+"""A budget of memory that holds adapters: the rules of eviction that the device pool and host memory share."""
 
 from collections import OrderedDict
 from collections.abc import Collection, Iterable
@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 
 @dataclass
-class Holding:
+class _Entry:
     size: int
     users: int = 0
 
 
 class Tier:
-    """Keys are digests. An adapter without users stays until its room is needed, least recently used first."""
+    """Holds adapters by digest. One without users stays until its room is needed, least recently used first."""
 
     def __init__(self, capacity: int, max_entries: int | None = None) -> None:
         self.capacity = capacity
@@ -20,60 +20,76 @@ class Tier:
         self.pins: dict[str, int] = {}  # sizes. A pinned adapter is never evicted, and may not have arrived yet.
         self.draining: set[str] = set()  # adapters that take no new users, so that a cold one gets its turn
         self._max_entries = max_entries
-        self._held: OrderedDict[str, Holding] = OrderedDict()
+        self._entries: OrderedDict[str, _Entry] = OrderedDict()  # least recently used first
 
     def __contains__(self, key: str) -> bool:
-        return key in self._held
+        return key in self._entries
 
     def __len__(self) -> int:
-        return len(self._held)
+        return len(self._entries)
 
     def users(self, key: str) -> int:
-        return self._held[key].users if key in self._held else 0
+        entry = self._entries.get(key)
+        return entry.users if entry else 0
 
     def room_beside_pins(self, key: str) -> int:
-        """The most that `key` could ever have."""
-        others = [size for pinned, size in self.pins.items() if pinned != key]
-        return 0 if len(others) == self._max_entries else self.capacity - sum(others)
+        """Returns the most memory that an adapter could ever have, given the other adapters that are pinned."""
+        pinned_sizes = [size for pinned, size in self.pins.items() if pinned != key]
+        if len(pinned_sizes) == self._max_entries:
+            return 0
+        return self.capacity - sum(pinned_sizes)
 
     def make_room(self, size: int) -> list[str] | None:
-        """Evicts idle adapters until one of `size` fits, and returns them. If that is not enough, returns None."""
-        victims = self._cover(size, (key for key, held in self._held.items() if not held.users))
-        for key in victims or ():
+        """Evicts idle adapters until one of `size` fits, and returns them. If it cannot fit, returns None."""
+        idle = (key for key, entry in self._entries.items() if not entry.users)
+        victims = self._choose_victims(size, idle)
+        if victims is None:
+            return None
+        for key in victims:
             self.remove(key)
         return victims
 
-    def drain_for(self, size: int, dispensable: Collection[str] = ()) -> None:
-        """Chooses who must go for an adapter of `size`. The choice stands until `draining` is cleared."""
+    def drain_for(self, size: int, drain_first: Collection[str] = ()) -> None:
+        """Marks as draining the adapters that must go for one of `size`.
+
+        Those already draining are chosen again, then idle ones and those in `drain_first`, then the least used.
+        """
 
         def reluctance(key: str) -> tuple[bool, bool, int]:
-            return key not in self.draining, self.users(key) > 0 and key not in dispensable, self.users(key)
+            users = self.users(key)
+            is_new_choice = key not in self.draining
+            is_wanted = users > 0 and key not in drain_first
+            return is_new_choice, is_wanted, users
 
-        order = sorted(self._held, key=reluctance)
-        self.draining = set(self._cover(size, order) or ())
+        victims = self._choose_victims(size, sorted(self._entries, key=reluctance))
+        self.draining = set(victims or ())
 
     def add(self, key: str, size: int) -> None:
-        self._held[key] = Holding(size)
+        self._entries[key] = _Entry(size)
         self.used += size
 
     def remove(self, key: str) -> None:
-        self.used -= self._held.pop(key).size
+        entry = self._entries.pop(key)
+        self.used -= entry.size
 
     def use(self, key: str) -> None:
-        self._held[key].users += 1
+        self._entries[key].users += 1
 
     def release(self, key: str) -> None:
-        self._held[key].users -= 1
-        self._held.move_to_end(key)
+        self._entries[key].users -= 1
+        self._entries.move_to_end(key)
 
-    def _cover(self, size: int, candidates: Iterable[str]) -> list[str] | None:
-        """The first candidates without which an adapter of `size` fits."""
-        victims: list[str] = []
+    def _choose_victims(self, size: int, candidates: Iterable[str]) -> list[str] | None:
+        """Returns the first unpinned candidates without which an adapter of `size` fits, or None if all are too few."""
         unpinned = (key for key in candidates if key not in self.pins)
-        short = self.used + size - self.capacity
-        while short > 0 or len(self._held) - len(victims) == self._max_entries:
-            if (key := next(unpinned, None)) is None:
+        victims = []
+        shortfall = self.used + size - self.capacity
+        entries_left = len(self._entries)
+        while shortfall > 0 or entries_left == self._max_entries:
+            key = next(unpinned, None)
+            if key is None:
                 return None
             victims.append(key)
-            short -= self._held[key].size
+            shortfall -= self._entries[key].size
+            entries_left -= 1
         return victims

@@ -16,11 +16,11 @@ from lorakeet.link.shared_memory import SharedMemory, byte_size
 from lorakeet.loading.identity import differences
 from lorakeet.protos import executor_pb2 as pb
 from lorakeet.scheduler.engine.groups import Groups, Member
-from lorakeet.scheduler.services.status import Context, rpc
+from lorakeet.scheduler.services.status import Context, DisconnectedError, rpc
 
 log = logging.getLogger(__name__)
 
-PIECE_BYTES = 2 << 20
+PIECE_BYTES = 2 << 20  # of a tensor, in one message
 
 
 class ExecutorService:
@@ -33,9 +33,12 @@ class ExecutorService:
         on_failure: Callable[[str], None],
         secret: bytes | None,
     ) -> None:
-        self._settings, self._identity, self._groups, self._memory = settings, identity, groups, memory
+        self._settings = settings
+        self._identity = identity
+        self._groups = groups
+        self._memory = memory
         self._on_failure = on_failure
-        self._secret = hashlib.sha256(secret.hex().encode()).digest() if secret else None
+        self._secret_hash = _hash(secret.hex()) if secret else None
 
     @rpc
     async def GetSettings(self, _: pb.GetSettingsRequest, context: Context) -> pb.Settings:
@@ -45,56 +48,94 @@ class ExecutorService:
     @rpc
     async def Attach(self, _: AsyncIterator[pb.AttachRequest], context: Context) -> None:
         self._check_caller(context)
-        if (first := await context.read()) is grpc.aio.EOF:
+        first = await context.read()
+        if first is grpc.aio.EOF:
             return
         if first.failure:
             self._on_failure(first.failure)
             return
-        if first.join.run != self._settings.run:
-            raise UnavailableError("the scheduler has restarted since this executor read its settings")
-        if unlike := differences(first.join.identity, self._identity):
-            log.error("An executor on %r was refused: its %s.", first.join.host, quoted(unlike[0]))
-            raise RefusedExecutorError(f"its model differs: {'; '.join(unlike)}")
-
+        self._check_join(first.join)
         member = self._groups.join(first.join)
-        work = self._read(member, context), self._write(member, context), member.dismissed.wait()
-        tasks = list(map(asyncio.ensure_future, work))
         try:
-            done, _pending = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            for task in done:
-                if not task.cancelled() and (error := task.exception()) and not isinstance(error, grpc.aio.BaseError):
-                    log.error("An executor's link failed.", exc_info=error)
+            await self._run_link(member, context)
         finally:
-            for task in tasks:
-                task.cancel()
             self._groups.leave(member)
 
     def _check_caller(self, context: Context) -> None:
         metadata = {name: str(value) for name, value in context.invocation_metadata() or ()}
-        given = hashlib.sha256(metadata.get(wire.SECRET_KEY, "").encode()).digest()
-        if self._secret and not hmac.compare_digest(given, self._secret):
+        given_hash = _hash(metadata.get(wire.SECRET_KEY, ""))
+        if self._secret_hash and not hmac.compare_digest(given_hash, self._secret_hash):
             raise UnauthenticatedError(
                 "its shared secret is missing or wrong; give both the same --executor-secret-file"
             )
-        if (version := metadata.get(wire.PROTOCOL_KEY)) != str(PROTOCOL_VERSION):
+        version = metadata.get(wire.PROTOCOL_KEY)
+        if version != str(PROTOCOL_VERSION):
             raise RefusedExecutorError(
                 f"it speaks protocol {quoted(version)} and the scheduler {PROTOCOL_VERSION}; run one release of both"
             )
 
+    def _check_join(self, join: pb.Join) -> None:
+        if join.run != self._settings.run:
+            raise UnavailableError("the scheduler has restarted since this executor read its settings")
+        mismatches = differences(join.identity, self._identity)
+        if mismatches:
+            log.error("An executor on %r was refused: its %s.", join.host, quoted(mismatches[0]))
+            raise RefusedExecutorError(f"its model differs: {'; '.join(mismatches)}")
+
+    async def _run_link(self, member: Member, context: Context) -> None:
+        """Reads and writes until either direction ends, or until the executor is dismissed."""
+        tasks: list[asyncio.Task[object]] = [
+            asyncio.create_task(self._read(member, context)),
+            asyncio.create_task(self._write(member, context)),
+            asyncio.create_task(member.dismissed.wait()),
+        ]
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for task in tasks:
+                task.cancel()
+        for task in done:
+            _log_failure(task)
+
     async def _read(self, member: Member, context: Context) -> None:
-        while (message := await context.read()) is not grpc.aio.EOF:
+        while True:
+            message = await context.read()
+            if message is grpc.aio.EOF:
+                return
             self._groups.receive(member, message)
 
     async def _write(self, member: Member, context: Context) -> None:
         while True:
-            if isinstance(message := await member.outbox.get(), Plan):
-                if not member.join.shares_memory:
-                    await self._write_tensors(message, member.rank, context)
-                message = pb.AttachResponse(plan=wire.encode_plan(message, member.rank))
-            await context.write(message)
+            message = await member.outbox.get()
+            if isinstance(message, Plan):
+                await self._write_plan(message, member, context)
+            else:
+                await context.write(message)
+
+    async def _write_plan(self, plan: Plan, member: Member, context: Context) -> None:
+        if not member.join.shares_memory:
+            await self._write_tensors(plan, member.rank, context)
+        await context.write(pb.AttachResponse(plan=wire.encode_plan(plan, member.rank)))
 
     async def _write_tensors(self, plan: Plan, rank: int, context: Context) -> None:
-        for handle in wire.handles_read(plan, rank, first_stage=rank < self._settings.tensor_parallel):
-            for at in range(0, size := byte_size(handle), PIECE_BYTES):
-                data = self._memory.read(handle.offset + at, min(PIECE_BYTES, size - at))
-                await context.write(pb.AttachResponse(piece=pb.Piece(offset=handle.offset, data=data)))
+        """Sends the tensors that a plan reads to an executor that cannot open the shared memory."""
+        first_stage = rank < self._settings.tensor_parallel
+        for handle in wire.handles_read(plan, rank, first_stage=first_stage):
+            size = byte_size(handle)
+            for start in range(0, size, PIECE_BYTES):
+                data = self._memory.read(handle.offset + start, min(PIECE_BYTES, size - start))
+                piece = pb.Piece(offset=handle.offset, data=data)
+                await context.write(pb.AttachResponse(piece=piece))
+
+
+def _hash(secret: str) -> bytes:
+    """Hashes a secret, so that the time of a comparison does not depend on its length."""
+    return hashlib.sha256(secret.encode()).digest()
+
+
+def _log_failure(task: asyncio.Task[object]) -> None:
+    if task.cancelled():
+        return
+    error = task.exception()
+    if error and not isinstance(error, DisconnectedError):
+        log.error("An executor's link failed.", exc_info=error)

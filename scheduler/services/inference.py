@@ -1,8 +1,8 @@
-"""InferenceService."""
+"""InferenceService: the RPCs that generate, embed and tokenize."""
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import NamedTuple
 
 from lorakeet.common.config import Limits
@@ -15,19 +15,14 @@ from lorakeet.scheduler.adapters.residency.staging import Lease
 from lorakeet.scheduler.decoding.guides import DecodingGuides
 from lorakeet.scheduler.engine.streams import Stream
 from lorakeet.scheduler.inputs.inputs import Inputs
-from lorakeet.scheduler.policy.request import Progress
+from lorakeet.scheduler.policy.request import Request, StepOutput
 from lorakeet.scheduler.services.access import Access, Caller
 from lorakeet.scheduler.services.call import Call
 from lorakeet.scheduler.services.overview import Overview
-from lorakeet.scheduler.services.requests import (
-    build_embedding,
-    build_request,
-    check_embed_fields,
-    check_fields,
-    sampling_defaults,
-)
+from lorakeet.scheduler.services.requests import build_embed_request, build_generate_request
 from lorakeet.scheduler.services.responses import Responder, embed_response
 from lorakeet.scheduler.services.status import Context, rpc
+from lorakeet.scheduler.services.validation import check_embed_fields, check_generate_fields, sampling_defaults
 from lorakeet.scheduler.text.prompts import check_ids
 from lorakeet.scheduler.text.tokenizer import Tokenizer
 
@@ -35,12 +30,12 @@ CANNOT_GENERATE = "this model is bidirectional or has no head, so it cannot gene
 
 
 class ServedModel(NamedTuple):
-    """The base model, or one version of an adapter."""
+    """What answers a call: the base model, or the base model with one version of an adapter or of a blend."""
 
     lease: Lease | None
     tokenizer: Tokenizer
     vocab_size: int
-    digests: Sequence[str]
+    digests: Sequence[str]  # of its adapters
 
 
 class InferenceService:
@@ -53,103 +48,147 @@ class InferenceService:
         registry: Registry,
         overview: Overview,
         access: Access,
-        advisors: DecodingGuides,
+        guides: DecodingGuides,
     ) -> None:
-        self._spec, self._limits, self._inputs, self._registry = spec, limits, inputs, registry
-        self._overview, self._engine, self._access, self._advisors = overview, overview.engine, access, advisors
-        self._base = ServedModel(None, tokenizer, spec.vocab_size, ())
-        self._defaults = sampling_defaults(spec.generation_config)
+        self._spec = spec
+        self._limits = limits
+        self._inputs = inputs
+        self._registry = registry
+        self._overview = overview
+        self._engine = overview.engine
+        self._access = access
+        self._guides = guides
+        self._base_model = ServedModel(lease=None, tokenizer=tokenizer, vocab_size=spec.vocab_size, digests=())
+        self._sampling_defaults = sampling_defaults(spec.generation_config)
 
     @rpc
     async def Generate(self, message: pb.GenerateRequest, context: Context) -> None:
         with Call(message, context, self._access, self._overview) as call:
             if not self._spec.generates:
                 raise InvalidArgumentError(CANNOT_GENERATE)
-            check_fields(message, self._limits)
+            check_generate_fields(message, self._limits)
             max_context = self._engine.max_context
             async with (
-                self._voice(call.caller, call.tenant, message.adapter, message.blend) as voice,
-                self._inputs.open(message.prompt, voice.tokenizer, voice.vocab_size, max_context) as prompt,
+                self._open_model(call.caller, call.tenant, message.adapter, message.blend) as model,
+                self._inputs.open(message.prompt, model.tokenizer, model.vocab_size, max_context) as prompt,
             ):
-                sizes = {"vocab_size": voice.vocab_size, "max_context": max_context}
-                eos_ids = voice.tokenizer.eos_ids
-                request = build_request(message, prompt, voice.lease, eos_ids=eos_ids, defaults=self._defaults, **sizes)
-                advisor = await self._advisors.for_request(message, request, voice.tokenizer, voice.vocab_size)
-                responder = Responder(message, request, voice.tokenizer.vocabulary, voice.digests)
-                with call.running(request, stream := Stream(voice.lease, prompt.attachment, advisor)):
-                    while not responder.finished:
-                        for response in responder.messages(await stream.take()):
-                            if responder.finished:  # A stop string ends it here, before the planner knows.
-                                self._engine.cancel(request)
-                            await context.write(response)
+                request = build_generate_request(
+                    message,
+                    prompt,
+                    model.lease,
+                    vocab_size=model.vocab_size,
+                    eos_ids=model.tokenizer.eos_ids,
+                    max_context=max_context,
+                    defaults=self._sampling_defaults,
+                )
+                guide = await self._guides.for_request(message, request, model.tokenizer, model.vocab_size)
+                responder = Responder(message, request, model.tokenizer.vocabulary, model.digests)
+                stream = Stream(model.lease, prompt.attachment, guide)
+                with call.running(request, stream):
+                    await self._write_responses(request, stream, responder, context)
 
     @rpc
     async def Embed(self, message: pb.EmbedRequest, context: Context) -> pb.EmbedResponse:
         with Call(message, context, self._access, self._overview) as call:
             check_embed_fields(message)
-            async with self._voice(call.caller, call.tenant, message.adapter, message.blend) as voice:
-                try:
-                    async with asyncio.TaskGroup() as group:
-                        tasks = [
-                            group.create_task(self._embed(call, message, at, voice))
-                            for at in range(len(message.inputs))
-                        ]
-                except* LorakeetError as failures:
-                    raise failures.exceptions[0] from None
-            return embed_response([task.result() for task in tasks], message.normalize)
+            async with self._open_model(call.caller, call.tenant, message.adapter, message.blend) as model:
+                outputs = await self._embed_all(call, message, model)
+            return embed_response(outputs, message.normalize)
 
     @rpc
     async def Tokenize(self, message: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
         caller = self._access.identify(context)
-        async with self._voice(caller, caller.tenant or message.adapter, message.adapter) as voice:
-            ids = await self._inputs.token_ids(message.prompt, voice.tokenizer, voice.vocab_size)
-            return pb.TokenizeResponse(token_ids=ids)
+        async with self._open_model_for_text(caller, message.adapter) as model:
+            token_ids = await self._inputs.token_ids(message.prompt, model.tokenizer, model.vocab_size)
+            return pb.TokenizeResponse(token_ids=token_ids)
 
     @rpc
     async def Detokenize(self, message: pb.DetokenizeRequest, context: Context) -> pb.DetokenizeResponse:
-        caller, prompts = self._access.identify(context), self._inputs.prompts
-        prompts.check_size(len(message.token_ids))
-        async with self._voice(caller, caller.tenant or message.adapter, message.adapter) as voice:
-            vocabulary = voice.tokenizer.vocabulary
-
-            def decode() -> pb.DetokenizeResponse:
-                ids = list(message.token_ids)
-                check_ids("token_ids", ids, voice.vocab_size)
-                return pb.DetokenizeResponse(text=vocabulary.decode(ids), tokens=map(vocabulary.token_bytes, ids))
-
-            return await prompts.off_loop(len(message.token_ids), decode)
+        caller = self._access.identify(context)
+        prompts = self._inputs.prompts
+        size = len(message.token_ids)
+        prompts.check_size(size)
+        async with self._open_model_for_text(caller, message.adapter) as model:
+            return await prompts.off_loop(size, lambda: _detokenize(message, model))
 
     @rpc
     async def GetServerInfo(self, message: pb.GetServerInfoRequest, context: Context) -> pb.GetServerInfoResponse:
         self._access.identify(context)
         return self._overview.describe()
 
-    async def _embed(self, call: Call, message: pb.EmbedRequest, index: int, voice: ServedModel) -> Progress:
-        pooling = Pooling(message.pooling or (Pooling.LAST if self._spec.causal else Pooling.MEAN))
+    async def _write_responses(self, request: Request, stream: Stream, responder: Responder, context: Context) -> None:
+        while not responder.finished:
+            outputs = await stream.take()
+            for response in responder.messages(outputs):
+                if responder.finished:  # A stop string ends the request here, before the planner knows.
+                    self._engine.cancel(request)
+                await context.write(response)
+
+    async def _embed_all(self, call: Call, message: pb.EmbedRequest, model: ServedModel) -> list[StepOutput]:
+        """Runs each input as a request of its own. The first to fail cancels the others."""
+        tasks = []
+        try:
+            async with asyncio.TaskGroup() as group:
+                for index in range(len(message.inputs)):
+                    tasks.append(group.create_task(self._embed(call, message, index, model)))
+        except* LorakeetError as failures:
+            raise failures.exceptions[0] from None
+        return [task.result() for task in tasks]
+
+    async def _embed(self, call: Call, message: pb.EmbedRequest, index: int, model: ServedModel) -> StepOutput:
+        """Runs one input, and returns its last output, which has its vector."""
+        given = message.inputs[index]
         max_context = self._engine.max_context
         try:
-            async with self._inputs.open(
-                message.inputs[index], voice.tokenizer, voice.vocab_size, max_context
-            ) as prompt:
-                request = build_embedding(prompt, voice.lease, pooling, max_context)
-                with call.running(request, stream := Stream(None, prompt.attachment)):
-                    while not (last := (await stream.take())[-1]).end:
-                        pass
-                    return last
+            async with self._inputs.open(given, model.tokenizer, model.vocab_size, max_context) as prompt:
+                request = build_embed_request(prompt, model.lease, self._pooling(message), max_context)
+                stream = Stream(lease=None, attachment=prompt.attachment)  # The call's other inputs share the lease.
+                with call.running(request, stream):
+                    return await _last_output(stream)
         except InvalidArgumentError as error:
             raise InvalidArgumentError(f"inputs[{index}]: {error}") from error
 
+    def _pooling(self, message: pb.EmbedRequest) -> Pooling:
+        if message.pooling:
+            return Pooling(message.pooling)
+        if self._spec.causal:
+            return Pooling.LAST
+        return Pooling.MEAN
+
+    def _open_model_for_text(self, caller: Caller, adapter: str) -> AbstractAsyncContextManager[ServedModel]:
+        """Opens a model for Tokenize or Detokenize, whose messages have no tenant and no blend."""
+        return self._open_model(caller, tenant=caller.tenant or adapter, adapter=adapter, blend=())
+
     @asynccontextmanager
-    async def _voice(
-        self, caller: Caller, tenant: str, adapter: str, blend: Sequence[pb.WeightedAdapter] = ()
+    async def _open_model(
+        self, caller: Caller, tenant: str, adapter: str, blend: Sequence[pb.WeightedAdapter]
     ) -> AsyncIterator[ServedModel]:
+        """Checks that the caller may use an adapter or a blend, and leases it for as long as the context lasts."""
         if not adapter and not blend:
-            yield self._base
+            yield self._base_model
             return
-        for name in (names := [part.name for part in blend] or [adapter]):
+        names = [part.name for part in blend] if blend else [adapter]
+        weights = [part.weight for part in blend]
+        for name in names:
             caller.check_use(name)
-        lease = await self._registry.acquire(names, [part.weight for part in blend], tenant)
+        lease = await self._registry.acquire(names, weights, tenant)
         try:
-            yield ServedModel(lease, lease.profile.tokenizer, lease.profile.vocab_size, lease.profile.digests)
+            profile = lease.profile
+            yield ServedModel(lease, profile.tokenizer, profile.vocab_size, profile.digests)
         finally:
             lease.release()
+
+
+async def _last_output(stream: Stream) -> StepOutput:
+    while True:
+        outputs = await stream.take()
+        if outputs[-1].end:
+            return outputs[-1]
+
+
+def _detokenize(message: pb.DetokenizeRequest, model: ServedModel) -> pb.DetokenizeResponse:
+    token_ids = list(message.token_ids)
+    check_ids("token_ids", token_ids, model.vocab_size)
+    vocabulary = model.tokenizer.vocabulary
+    tokens = [vocabulary.token_bytes(token) for token in token_ids]
+    return pb.DetokenizeResponse(text=vocabulary.decode(token_ids), tokens=tokens)

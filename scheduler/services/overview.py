@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from lorakeet import __version__
 from lorakeet.protos import inference_pb2 as pb
 from lorakeet.scheduler.engine.engine import Engine
+from lorakeet.scheduler.engine.replica import Replica
 from lorakeet.scheduler.engine.stats import Stats
 from lorakeet.scheduler.services.gate import Gate
 
@@ -17,27 +18,34 @@ class Overview:
     stats: Stats
 
     def describe(self) -> pb.GetServerInfoResponse:
-        info = pb.GetServerInfoResponse(version=__version__, model=self.model)
-        for index, replica in enumerate(self.engine.replicas):
-            planner = replica.planner
-            for executor in replica.executors:
-                info.executors.append(executor)
-                info.executors[-1].replica = index
-            info.replicas.add(
-                running_requests=len(planner.running),
-                waiting_requests=len(planner.waiting),
-                kv_pages=planner.pages.total,
-                kv_pages_in_use=planner.pages.total - planner.pages.available,
-                resident_adapters=len(planner.lora.tier),
-                adapters_in_use=len(planner.lora.in_use()),
-                draining=replica.draining,
-            )
-            info.max_context_tokens = max(info.max_context_tokens, planner.capacity.max_context)
-            info.running_requests += len(planner.running)
-        info.waiting_requests = max(0, self.gate.open - info.running_requests)
-        info.prompt_tokens, info.generated_tokens = (
-            self.stats.prompt_tokens.total(),
-            self.stats.generated_tokens.total(),
+        info = pb.GetServerInfoResponse(
+            version=__version__,
+            model=self.model,
+            prompt_tokens=self.stats.prompt_tokens.total(),
+            generated_tokens=self.stats.generated_tokens.total(),
+            executor_restarts=self.stats.events["executor_restarts"],
         )
-        info.executor_restarts = self.stats.events["executor_restarts"]
+        for index, replica in enumerate(self.engine.replicas):
+            for executor in replica.executors:
+                info.executors.append(executor)  # It appends a copy.
+                info.executors[-1].replica = index
+            info.replicas.append(_describe_replica(replica))
+            info.max_context_tokens = max(info.max_context_tokens, replica.planner.capacity.max_context)
+            info.running_requests += len(replica.planner.running)
+        # A request also waits outside the planners, for its adapter or its prompt.
+        info.waiting_requests = max(0, self.gate.open - info.running_requests)
         return info
+
+
+def _describe_replica(replica: Replica) -> pb.ReplicaInfo:
+    planner = replica.planner
+    memory = planner.memory
+    return pb.ReplicaInfo(
+        running_requests=len(planner.running),
+        waiting_requests=len(planner.waiting),
+        kv_pages=memory.pages.total,
+        kv_pages_in_use=memory.pages.in_use,
+        resident_adapters=len(memory.lora.tier),
+        adapters_in_use=len(memory.lora.in_use()),
+        draining=replica.draining,
+    )

@@ -1,4 +1,4 @@
-"""Turns a request's progress into the messages of its stream."""
+"""Turns requests' outputs into the responses of Generate and Embed."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -8,82 +8,105 @@ import numpy as np
 from lorakeet.common.errors import NotANumberError
 from lorakeet.link.plan import Score
 from lorakeet.protos import inference_pb2 as pb
-from lorakeet.scheduler.policy.request import End, Progress, Request
+from lorakeet.scheduler.policy.request import End, Request, StepOutput
 from lorakeet.scheduler.text.stream import TextStream
 from lorakeet.scheduler.text.vocabulary import Vocabulary
 
-# Of tokens and alternatives in a message, which keeps it far below a client's usual limit of 4 MB.
+# The most tokens and alternatives in a message. It keeps a message far below a client's usual limit of 4 MB.
 MAX_ENTRIES = 8192
-REASONS = {End.STOP: pb.FINISH_REASON_STOP, End.LENGTH: pb.FINISH_REASON_LENGTH}
+FINISH_REASONS = {End.STOP: pb.FINISH_REASON_STOP, End.LENGTH: pb.FINISH_REASON_LENGTH}
+MIN_NORM = 1e-12  # keeps a vector of zeros from being divided by zero
 
 
 class Responder:
+    """Writes the messages of one Generate stream. It decodes the text, and so it is what finds stop strings."""
+
     def __init__(
         self, message: pb.GenerateRequest, request: Request, vocabulary: Vocabulary, digests: Sequence[str]
     ) -> None:
         self.finished = False
-        self._request, self._vocabulary, self._digests = request, vocabulary, digests
-        stopping = message.stopping
-        self._text = TextStream(
-            vocabulary, stopping.stop, stopping.keep_special_tokens, message.prompt.HasField("chat")
-        )
+        self._request = request
+        self._vocabulary = vocabulary
+        self._digests = digests
+        is_chat = message.prompt.HasField("chat")
+        self._text = TextStream(vocabulary, message.stopping.stop, message.stopping.keep_special_tokens, is_chat)
         self._alternatives = message.logprobs
-        self._generated = self._scored = 0
+        self._tokens_per_message = MAX_ENTRIES // (1 + self._alternatives)
+        self._generated = 0  # tokens written
+        self._scored = 0  # prompt scores written
 
-    def messages(self, updates: Sequence[Progress]) -> Iterator[pb.GenerateResponse]:
-        """One message, unless a great deal has piled up."""
-        response, most = pb.GenerateResponse(), MAX_ENTRIES // (1 + self._alternatives)
-        for progress in updates:
-            for score in progress.prompt_scores:
-                if len(response.prompt_logprobs) >= most:
+    def messages(self, outputs: Sequence[StepOutput]) -> Iterator[pb.GenerateResponse]:
+        """Yields one message for the outputs, or several if a great deal has piled up."""
+        response = pb.GenerateResponse()
+        for output in outputs:
+            for score in output.prompt_scores:
+                if len(response.prompt_logprobs) >= self._tokens_per_message:
                     yield response
                     response = pb.GenerateResponse()
-                self._scored += 1
-                self._write_score(response.prompt_logprobs.add(), self._request.tokens[self._scored], score)
-            if len(response.token_ids) >= most:
+                self._write_prompt_score(response, score)
+
+            if len(response.token_ids) >= self._tokens_per_message:
                 yield response
                 response = pb.GenerateResponse()
-            self._write_tokens(response, progress)
-            if end := End.STOP if self._text.stopped else progress.end:
-                self._finish(response, end)
+            self._write_tokens(response, output)
+
+            if self._text.stopped:
+                self._finish(response, End.STOP)
+                break
+            if output.end:
+                self._finish(response, output.end)
                 break
         yield response
 
-    def _write_tokens(self, response: pb.GenerateResponse, progress: Progress) -> None:
-        for index, token in enumerate(progress.tokens):
+    def _write_prompt_score(self, response: pb.GenerateResponse, score: Score) -> None:
+        self._scored += 1  # First, since the prompt's first token has no score.
+        token = self._request.prompt[self._scored]
+        self._write_score(response.prompt_logprobs.add(), token, score)
+
+    def _write_tokens(self, response: pb.GenerateResponse, output: StepOutput) -> None:
+        for index, token in enumerate(output.tokens):
             self._generated += 1
+            may_stop = self._generated >= self._request.sampling.min_tokens
             response.token_ids.append(token)
-            response.text += self._text.push(token, may_stop=self._generated >= self._request.sampling.min_tokens)
-            if progress.scores:
-                self._write_score(response.logprobs.add(), token, progress.scores[index])
+            response.text += self._text.push(token, may_stop=may_stop)
+            if output.scores:
+                self._write_score(response.logprobs.add(), token, output.scores[index])
             if self._text.stopped:
                 return
 
     def _write_score(self, entry: pb.TokenLogprob, token: int, score: Score) -> None:
-        spell = self._vocabulary.token_bytes
-        entry.token_id, entry.logprob, entry.token = token, score.logprob, spell(token)
+        entry.token_id = token
+        entry.logprob = score.logprob
+        entry.token = self._vocabulary.token_bytes(token)
         # A step ranks as many alternatives, over as wide a vocabulary, as any of its requests needs.
-        for other, logprob in zip(score.top_ids[: self._alternatives], score.top_logprobs, strict=False):
+        top_ids = score.top_ids[: self._alternatives]
+        for other, logprob in zip(top_ids, score.top_logprobs, strict=False):
             if logprob > -math.inf:
-                entry.top.add(token_id=other, logprob=logprob, token=spell(other))
+                entry.top.add(token_id=other, logprob=logprob, token=self._vocabulary.token_bytes(other))
 
     def _finish(self, response: pb.GenerateResponse, end: End) -> None:
         self.finished = True
         response.text += self._text.finish()
-        response.finish_reason = REASONS[end]
+        response.finish_reason = FINISH_REASONS[end]
         response.usage.prompt_tokens = self._request.prompt_length
-        response.usage.cached_prompt_tokens = self._request.cached_tokens or 0
+        response.usage.cached_prompt_tokens = self._request.progress.cached_tokens or 0
         response.usage.generated_tokens = self._generated
         response.adapter_digests.extend(self._digests)
 
 
-def embed_response(ends: Sequence[Progress], normalize: bool) -> pb.EmbedResponse:
-    values = np.frombuffer(b"".join(end.vector for end in ends), np.float32).reshape(len(ends), -1)
-    if not np.isfinite(values).all():
+def embed_response(outputs: Sequence[StepOutput], normalize: bool) -> pb.EmbedResponse:
+    """Builds the response from the last output of each input's request."""
+    data = b"".join(output.vector for output in outputs)
+    vectors = np.frombuffer(data, np.float32).reshape(len(outputs), -1)
+    if not np.isfinite(vectors).all():
         raise NotANumberError
     if normalize:
-        values = values / np.linalg.norm(values, axis=1, keepdims=True).clip(min=1e-12)
-    response = pb.EmbedResponse(embeddings=pb.Tensor(shape=values.shape, data=values.astype("<f4").tobytes()))
-    response.usage.prompt_tokens = sum(end.request.prompt_length for end in ends)
-    response.usage.cached_prompt_tokens = sum(end.request.cached_tokens or 0 for end in ends)
+        norms = np.linalg.norm(vectors, axis=1, keepdims=True)
+        vectors = vectors / norms.clip(min=MIN_NORM)
+
+    embeddings = pb.Tensor(shape=vectors.shape, data=vectors.astype("<f4").tobytes())
+    response = pb.EmbedResponse(embeddings=embeddings)
+    requests = [output.request for output in outputs]
+    response.usage.prompt_tokens = sum(request.prompt_length for request in requests)
+    response.usage.cached_prompt_tokens = sum(request.progress.cached_tokens or 0 for request in requests)
     return response

@@ -18,4 +18,4 @@ def test_routing_loads_at_most_half_as_many_adapters_as_round_robin():
     routed = asyncio.run(simulation.simulate(32, 12_000, 16, 1.0))
     with simulation.round_robin():
         blind = asyncio.run(simulation.simulate(32, 12_000, 16, 1.0))
-    assert routed["loads"] <= blind["loads"] / 2
+    assert routed.loads <= blind.loads / 2

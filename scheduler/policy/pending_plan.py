@@ -1,0 +1,127 @@
+"""Writes one plan, and remembers whose chunks it holds until the executor has answered it."""
+
+from dataclasses import dataclass
+from operator import attrgetter
+
+from lorakeet.link.plan import Admission, Chunk, Plan
+from lorakeet.scheduler.policy import isolation
+from lorakeet.scheduler.policy.memory import ReplicaMemory
+from lorakeet.scheduler.policy.request import BASE_SLOT, Adapter, Request, Seat
+
+
+@dataclass(slots=True)
+class ScheduledChunk:
+    chunk: Chunk
+    request: Request
+
+
+class PendingPlan:
+    """A plan from its first entry until its result. The planner decides, and this class records each decision."""
+
+    def __init__(self, plan: Plan, memory: ReplicaMemory, solo: Request | None) -> None:
+        self.plan = plan
+        self.solo = solo  # a quarantined request that has this step to itself
+        self.budget = memory.capacity.max_batch_tokens  # tokens that the plan can still take
+        self.scheduled: list[ScheduledChunk] = []
+        self.admitted: list[Request] = []
+        self.installed: list[Adapter] = []
+        self._memory = memory
+        self._capacity = memory.capacity
+
+    @property
+    def requests(self) -> list[Request]:
+        """The requests that have a chunk in the plan."""
+        return [scheduled.request for scheduled in self.scheduled]
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.scheduled or self.admitted or self.installed)
+
+    def may_include(self, request: Request) -> bool:
+        if self.solo:
+            return request is self.solo
+        return not isolation.is_quarantined(request)
+
+    def add_admission(self, request: Request, seat: Seat) -> None:
+        admission = Admission(
+            row=seat.row,
+            tokens=list(request.progress.tokens),
+            prompt_length=request.prompt_length,
+            sampling=request.sampling,
+            embeddings=request.embeddings,
+            pooling=request.pooling,
+        )
+        self.plan.admissions.append(admission)
+        self.admitted.append(request)
+
+    def add_pages(self, seat: Seat, pages: list[int]) -> None:
+        """Appends pages to a row's page table."""
+        for page in pages:
+            self.plan.page_writes.append((seat.row, len(seat.pages), page))
+            seat.pages.append(page)
+
+    def add_chunk(self, request: Request, seat: Seat, count: int) -> None:
+        """Schedules a request's next `count` tokens, or fewer if the features of an image are not ready."""
+        start = seat.computed
+        slot = seat.slot if start >= request.adapter_from else BASE_SLOT
+        scored = 0
+        if start < request.prompt_length:
+            if request.tiles:
+                count = self._memory.features.place(request, seat, count=count, slot=slot, plan=self.plan)
+                if not count:
+                    return
+            scored = _count_scored(request, start=start, end=start + count)
+
+        # The last position of the sequence samples a token, and so does each drafted position after it.
+        known_length = len(request.progress.tokens)
+        last_position = known_length + seat.placeholders - 1
+        samples = 0
+        if request.max_tokens and start + count > last_position:
+            samples = start + count - last_position
+            if request.guidance.synchronous or self._capacity.stages > 1:
+                self._sample_synchronously(request, seat, samples)
+
+        chunk = Chunk(slot, seat.row, start, count, scored, samples)
+        self.scheduled.append(ScheduledChunk(chunk, request))
+        self.budget -= count
+        seat.computed += count
+        seat.placeholders += samples
+        seat.pending_plans += 1
+        if start < known_length and not self._capacity.recurrent:
+            self._memory.prefixes.publish(request, seat)
+
+    def finish(self) -> None:
+        """Completes the plan, once all of its chunks are known."""
+        self._memory.features.end_plan()
+        if self._capacity.recurrent:
+            # A recurrent state cannot be read in the step that writes it, so only later plans may share these pages.
+            for request in self.requests:
+                assert request.seat is not None
+                self._memory.prefixes.publish(request, request.seat)
+        for load in self._memory.lora.take_loads():
+            self.installed.append(load.adapter)
+            self.plan.installs.append(load.install)
+        self.scheduled.sort(key=attrgetter("chunk"))  # by slot, then by row
+        self.plan.chunks = [scheduled.chunk for scheduled in self.scheduled]
+
+    def _sample_synchronously(self, request: Request, seat: Seat, samples: int) -> None:
+        """Sends a row its last token and its guidance, and keeps the request out of later plans until the result."""
+        tokens = request.progress.tokens
+        guidance = request.guidance
+        # A pipeline's first stage has not seen the last token, and no executor has seen the draft.
+        unseen = [tokens[-1], *guidance.draft[: samples - 1]]
+        for position, token in enumerate(unseen, start=len(tokens) - 1):
+            self.plan.token_writes.append((seat.row, position, token))
+        if guidance.mask:
+            self.plan.masks[seat.row] = guidance.mask
+        if guidance.proposal_length:
+            self.plan.proposals[seat.row] = guidance.proposal_length
+        seat.awaits_result = True
+
+
+def _count_scored(request: Request, start: int, end: int) -> int:
+    """Counts the positions of a chunk that must score the prompt token after them."""
+    if not request.has_prompt_to_score:
+        return 0
+    last_position = request.prompt_length - 1
+    return min(end, last_position) - start

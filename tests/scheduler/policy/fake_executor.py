@@ -1,0 +1,146 @@
+"""An executor without tensors that keeps real page contents, so that any misuse of memory changes a token."""
+
+from lorakeet.link.plan import Result, Score
+from lorakeet.scheduler.policy.request import Adapter
+
+PAGE = 4  # tokens
+VOCAB = 12
+ADAPTER_PAGE_BYTES = 10
+BASE = 0  # the number that stands for no adapter
+
+
+def next_token(history):
+    """The fake model. `history` holds a token, or an image feature, and an adapter's number for each position."""
+    return hash(tuple(history)) % VOCAB
+
+
+def changes_tower(number):
+    return number % 2 == 1
+
+
+def adapter(number, pages):
+    """An adapter that has its number in place of its handles, and does not quite fill its last page."""
+    visual_digest = "tower" if changes_tower(number) else ""
+    return Adapter(f"digest{number}", ADAPTER_PAGE_BYTES * pages - 3, handles=number, visual_digest=visual_digest)
+
+
+def output_alone(request):
+    """What a request would give with the executor to itself."""
+    number = request.adapter.handles if request.adapter else BASE
+    inputs = list(request.prompt)
+    for tile in request.tiles:
+        inputs[tile.start : tile.end] = [(tile.pixels, index, changes_tower(number)) for index in range(tile.count)]
+
+    output = []
+    while len(output) < request.max_tokens:
+        history = []
+        for position, value in enumerate(inputs + output):
+            history.append((value, number if position >= request.adapter_from else BASE))
+        output.append(next_token(history))
+        if output[-1] in request.sampling.stop_token_ids:
+            break
+    return output
+
+
+def positions_of(chunk):
+    return range(chunk.start, chunk.start + chunk.count)
+
+
+class FakeExecutor:
+    def __init__(self, capacity):
+        self.capacity = capacity
+        self.tokens = {}  # by row, then by position
+        self.page_table = {}  # by row and index
+        self.kv = {}  # by page and offset
+        self.features = {}  # by page and offset
+        self.adapter_pages = {}  # by slot
+        self.pool = {}  # by page: an adapter's number
+
+    def run(self, plan):
+        self._check_limits(plan)
+        self._update_tables(plan)
+        if self.capacity.recurrent:
+            self._check_states_are_not_being_written(plan)
+        self._encode_images(plan)
+        self._write_kv(plan)
+        return self._sample(plan)
+
+    def _check_limits(self, plan):
+        for install in plan.installs:
+            assert 1 <= install.slot <= self.capacity.adapter_slots
+            assert max(install.pages) < self.capacity.adapter_pages
+        for admission in plan.admissions:
+            assert admission.row < self.capacity.rows
+        for _, _, page in plan.page_writes:
+            assert page < self.capacity.kv_pages
+        for encoding in plan.encodings:
+            assert max(encoding.pages) < self.capacity.feature_pages
+        if len(plan.encodings) > 1:
+            assert sum(encoding.count for encoding in plan.encodings) <= self.capacity.image_tokens
+        assert all(chunk.count > 0 for chunk in plan.chunks)
+        assert sum(chunk.count for chunk in plan.chunks) <= self.capacity.max_batch_tokens
+        slots = [chunk.slot for chunk in plan.chunks]
+        assert slots == sorted(slots)
+
+    def _update_tables(self, plan):
+        for install in plan.installs:
+            self.adapter_pages[install.slot] = install.pages
+            for page in install.pages:
+                self.pool[page] = install.images
+        for admission in plan.admissions:
+            self.tokens[admission.row] = dict(enumerate(admission.tokens))
+        for row, position, token in plan.token_writes:
+            self.tokens[row][position] = token
+        for row, index, page in plan.page_writes:
+            self.page_table[row, index] = page
+
+    def _check_states_are_not_being_written(self, plan):
+        """A chunk reads the recurrent state before it, which this very step must not be writing."""
+        written = set()
+        for chunk in plan.chunks:
+            written.update(self._kv_address(chunk.row, position) for position in positions_of(chunk))
+        read = {self._kv_address(chunk.row, chunk.start - 1) for chunk in plan.chunks if chunk.start}
+        assert not written & read
+
+    def _encode_images(self, plan):
+        for encoding in plan.encodings:
+            is_adapted = changes_tower(self._adapter_in(encoding.slot))
+            for index in range(encoding.count):
+                self.features[encoding.pages[index // PAGE], index % PAGE] = (encoding.pixels, index, is_adapted)
+
+    def _write_kv(self, plan):
+        placed = {}  # features, by row and position
+        for placement in plan.placements:
+            for step in range(placement.count):
+                index = placement.offset + step
+                feature = self.features[placement.pages[index // PAGE], index % PAGE]
+                placed[placement.row, placement.position + step] = feature
+        for chunk in plan.chunks:
+            number = self._adapter_in(chunk.slot)
+            for position in positions_of(chunk):
+                value = placed.get((chunk.row, position), self.tokens[chunk.row][position])
+                self.kv[self._kv_address(chunk.row, position)] = (value, number)
+
+    def _sample(self, plan):
+        result = Result(plan.epoch, plan.step, tokens=[], scores={})
+        for index, chunk in enumerate(plan.chunks):
+            end = chunk.start + chunk.count
+            history = [self.kv[self._kv_address(chunk.row, position)] for position in range(end)]
+            new_positions = range(end - chunk.samples + 1, end + 1)
+            sampled = [next_token(history[:position]) for position in new_positions]
+            result.tokens.append(sampled)
+            # A score is its own position, so that a test can tell which ones came back.
+            result.scores[index] = [Score(position, (), ()) for position in positions_of(chunk)[: chunk.scored]]
+            if self.capacity.stages == 1:  # A pipeline's first stage does not see what is sampled.
+                self.tokens[chunk.row].update(zip(new_positions, sampled, strict=True))
+        return result
+
+    def _adapter_in(self, slot):
+        if not slot:
+            return BASE
+        numbers = {self.pool[page] for page in self.adapter_pages[slot]}
+        assert len(numbers) == 1, "a part of the adapter was overwritten"
+        return numbers.pop()
+
+    def _kv_address(self, row, position):
+        return self.page_table[row, position // PAGE], position % PAGE

@@ -1,0 +1,110 @@
+"""Drives a planner against the fake executor, as the engine would, and records what each request gets."""
+
+from collections import Counter, deque
+from dataclasses import replace
+
+from lorakeet.link.plan import Capacity
+from lorakeet.scheduler.policy import isolation
+from lorakeet.scheduler.policy.planner import Planner
+from lorakeet.scheduler.policy.request import End
+from tests.scheduler.policy.fake_executor import ADAPTER_PAGE_BYTES, PAGE, FakeExecutor, output_alone
+
+
+def capacity(**changes):
+    usual = Capacity(
+        rows=8,
+        max_context=64,
+        max_batch_tokens=64,
+        kv_pages=100,
+        kv_page_tokens=PAGE,
+        adapter_slots=8,
+        adapter_pages=2,
+        adapter_page_bytes=ADAPTER_PAGE_BYTES,
+    )
+    return replace(usual, **changes)
+
+
+class Simulation:
+    def __init__(self, capacity, depth=2, rng=None):
+        """With an `rng`, every other request has drafts."""
+        self.capacity = capacity
+        self.depth = depth
+        self.rng = rng
+        self.ends = Counter()  # by request: how often it has ended
+        self.output = {}  # by request
+        self.scored = {}  # by request: the prompt positions whose scores came back
+        self._start_executor()
+
+    def add(self, request):
+        self.planner.add(request)
+        self.output[request] = []
+        self.scored[request] = []
+        return request
+
+    def unfinished(self):
+        return [request for request in self.output if request.progress.end is None]
+
+    def cancel(self, request):
+        self.planner.end(request, End.CANCELLED)
+        self.ends[request] += 1
+
+    def step(self):
+        """Makes as many plans as may be pending, and applies the oldest one's result."""
+        while len(self.results) < self.depth + self.capacity.stages - 1:
+            pending = self.planner.plan()
+            if pending is None:
+                break
+            self.run(pending)
+        self.ends.update(self.planner.rejected)
+        self.planner.rejected.clear()
+        if self.results:
+            self.apply()
+        self.planner.check()
+
+    def run(self, pending):
+        if any(isolation.is_quarantined(request) for request in pending.requests):
+            assert len(pending.requests) == 1
+        self.results.append(self.executor.run(pending.plan))
+
+    def apply(self):
+        for output in self.planner.apply(self.results.popleft()):
+            request = output.request
+            assert not self.ends[request]
+            self.output[request] += output.tokens
+            self.scored[request] += [score.logprob for score in output.prompt_scores]
+            if output.end:
+                self.ends[request] += 1
+            elif self.rng and request.generated and request.arrival % 2:
+                self._draft(request)
+        self.planner.check()
+
+    def crash(self):
+        """Loses the executor with its pending plans, and replays the requests on a new one."""
+        for request in isolation.record_crash(self.planner.pending_requests()):
+            if request.progress.end is None:
+                self.cancel(request)
+        self._start_executor()
+        for request in self.unfinished():
+            request.seat = None
+            self.planner.add(request)
+
+    def finish(self):
+        for _ in range(20_000):
+            if not (self.results or self.planner.running or self.planner.waiting):
+                return
+            self.step()
+        raise AssertionError("the planner is stuck")
+
+    def _start_executor(self):
+        self.planner = Planner(self.capacity)
+        self.executor = FakeExecutor(self.capacity)
+        self.results = deque()
+
+    def _draft(self, request):
+        """Gives a request a draft that is right for a while."""
+        future = output_alone(request)[request.generated : request.max_tokens - 1]
+        length = self.rng.randrange(PAGE)
+        draft = [token if self.rng.random() < 0.7 else 1 for token in future[:length]]
+        request.guidance.synchronous = bool(draft)
+        is_sampling = request.seat and request.seat.placeholders
+        request.guidance.draft = () if is_sampling else draft
