@@ -1,12 +1,12 @@
-"""The scheduler's life: put its parts together, serve until told to stop, drain, and take them down."""
+"""The scheduler process: it puts its parts together, serves until told to stop, drains, and takes them down."""
 
 import asyncio
 import gc
 import logging
 import signal
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
-from typing import Any
+from dataclasses import dataclass
 
 from lorakeet.common.config import SchedulerConfig
 from lorakeet.common.credentials import read_secret
@@ -21,9 +21,11 @@ from lorakeet.protos import executor_pb2, executor_pb2_grpc, inference_pb2_grpc
 from lorakeet.scheduler.adapters.adapter_dirs import AdapterDirs
 from lorakeet.scheduler.adapters.reader import AdapterReader
 from lorakeet.scheduler.adapters.registry import Registry
-from lorakeet.scheduler.adapters.residency.pins import Pins
+from lorakeet.scheduler.adapters.residency.interface import Residency
+from lorakeet.scheduler.adapters.residency.server import ServerResidency
 from lorakeet.scheduler.adapters.residency.staging import Staging
-from lorakeet.scheduler.adapters.store import Store
+from lorakeet.scheduler.adapters.state_folder import StateFolder, open_state_folder
+from lorakeet.scheduler.chat.rendering import ChatRenderer
 from lorakeet.scheduler.decoding.guides import DecodingGuides
 from lorakeet.scheduler.engine.engine import Engine
 from lorakeet.scheduler.engine.groups import Groups
@@ -43,182 +45,290 @@ from lorakeet.scheduler.text.tokenizer import Tokenizers
 
 log = logging.getLogger(__name__)
 
-HOST_SHARE = 0.15  # of free memory, by default, for staged adapters
+HOST_MEMORY_SHARE = 0.15  # of free memory, the default budget for staged adapters
+SERVER_STOP_SECONDS = 0.5  # that open calls get, when a gRPC server stops
+TICKS_PER_EXECUTOR_TIMEOUT = 4
+OWN_GROUP_PREFIX = "serve/"  # The supervisor's executors join groups with such names.
+FIT_TO_MACHINE = 0  # as a size in the executors' settings
+
+# Work to do while the server is up, such as the demo. It is given the server's address.
 WhileServing = Callable[[str], Awaitable[None]]
 
 
+@dataclass(frozen=True)
+class Core:
+    """The parts that run requests. The services and the registry are built around them."""
+
+    dtype: str
+    memory: SharedMemory
+    host_budget: int  # bytes, for staged adapters
+    residency: Residency
+    engine: Engine
+    groups: Groups
+    overview: Overview
+
+
 class Scheduler:
+    """One run of the scheduler. With a `supervisor` it has executors of its own, and otherwise it waits for some."""
+
     def __init__(self, config: SchedulerConfig, supervisor: Supervisor | None) -> None:
-        self._config, self._supervisor = config, supervisor
+        self._config = config
+        self._supervisor = supervisor
         check_addresses(config)
         self._access = Access(config.api_keys)
-        # Before the event loop, so that Ctrl-C ends a download.
+        # The model is found before the event loop starts, so that Ctrl-C ends a download.
         self._spec = ModelSpec.from_pretrained(config.model, config.load_format)
         self._shards = plan_shards(self._spec, config.tensor_parallel, config.pipeline_parallel, config.pipeline_layers)
-        self._stats, self._gate = Stats(), Gate(config)
-        self._advisors = DecodingGuides(config, self._spec)
-        self._changed = asyncio.Event()  # the replicas
+        self._stats = Stats()
+        self._gate = Gate(config)
+        self._guides = DecodingGuides(config, self._spec)
+
+        self._teardown = AsyncExitStack()  # Each step of start-up adds its own undoing.
+        self._stop_signals: asyncio.Queue[int] = asyncio.Queue()
+        self._health_changed = asyncio.Event()  # A replica came or went, or draining began.
         self._is_up = False
-        self._failure = ""
+        self._first_executor_failure = ""
 
     async def run(self, while_serving: WhileServing | None = None) -> None:
-        """Serves until a signal, or until `while_serving`, which is given the address, returns."""
-        signals, loop = asyncio.Queue[int](), asyncio.get_running_loop()
+        """Serves until a signal comes, or until `while_serving` returns."""
+        self._handle_signals()
+        async with self._teardown:
+            await _race(self._start_and_serve(while_serving), self._wait_for_stop(drains=while_serving is None))
+
+    async def _start_and_serve(self, while_serving: WhileServing | None) -> None:
+        config = self._config
+        public = PublicServer(config)
+        adapter_dirs = AdapterDirs(config.adapter_dirs, config.allow_hub_adapters)
+        state = self._teardown.enter_context(open_state_folder(config.state_dir, config.adapter_disk))
+        core = self._build_core()
+
+        # The executors load the model while this process loads the tokenizer and the adapters.
+        await self._start_executor_service(core)
+        tokenizers = await asyncio.to_thread(Tokenizers, self._spec)
+        registry = await self._open_registry(core, state, adapter_dirs, tokenizers)
+        await self._start_public_services(core, public, registry, tokenizers)
+        self._start_metrics(core)
+        self._announce_listening(core)
+
+        await _race(self._serve_once_ready(core, public, registry, while_serving), self._keep_time(core.groups))
+
+    async def _serve_once_ready(
+        self, core: Core, public: PublicServer, registry: Registry, while_serving: WhileServing | None
+    ) -> None:
+        await self._wait_for_executors(core.engine)
+        registry.check_command_line_fit()
+        await registry.restore_pins()
+        gc.freeze()  # Otherwise each full collection walks all of torch and transformers, and stalls every stream.
+        await self._announce_serving(core, public)
+        await self._serve(core.engine, public, while_serving)
+
+    # The steps of start-up, in order
+
+    def _handle_signals(self) -> None:
+        loop = asyncio.get_running_loop()
         for number in (signal.SIGINT, signal.SIGTERM):
-            loop.add_signal_handler(number, signals.put_nowait, number)
+            loop.add_signal_handler(number, self._stop_signals.put_nowait, number)
         if self._config.api_keys:
             loop.add_signal_handler(signal.SIGHUP, self._reload_keys)
-        async with AsyncExitStack() as stack:
-            await _race(self._serve(stack, while_serving), self._await_stop(signals, drains=while_serving is None))
 
-    async def _serve(self, stack: AsyncExitStack, while_serving: WhileServing | None) -> None:
-        config, spec, supervisor = self._config, self._spec, self._supervisor
-        self._public = PublicServer(config)
-        roots = AdapterDirs(config.adapter_dirs, config.allow_hub_adapters)
-        store = Store(config.state_dir, config.adapter_disk)
-        stack.callback(store.close)
-        dtype, memory = spec.serving_dtype(config.dtype), SharedMemory()
-        host_memory = config.adapter_host_memory or int(HOST_SHARE * available_host_memory())
-        staging = Staging(memory, host_memory)
-        self._engine = engine = Engine(staging, config, self._stats)
-        engine.on_change = self._changed.set
-        # The executors load the model while this process loads the tokenizer and the adapters.
-        groups = await self._start_executor_service(stack, dtype, memory)
-        tokenizers = await asyncio.to_thread(Tokenizers, spec)
-        registry = Registry(
-            AdapterReader(self._shards, dtype, tokenizers), store, roots, staging, Pins(staging, engine)
-        )
-        await registry.open(config.adapters)
-        await self._start_public_services(stack, tokenizers, registry, staging, memory)
-        log.info("Host memory for adapters: %s. State folder: %s.", format_size(host_memory), config.state_dir)
-        if not supervisor:
-            notify("READY=1")  # Executors' units may be ordered after this one.
-
-        async def serve() -> None:
-            await _race(self._await_replicas(config.replicas if supervisor else 1), self._await_failed_start())
-            await registry.settle()
-            gc.freeze()  # Otherwise each full collection walks all of torch and transformers, and stalls every stream.
-            self._is_up = True
-            await self._public.set_serving(engine.is_serving)
-            groups.open()
-            log.info("Serving %s on %s.", spec.name, self._public.address)
-            notify("READY=1")
-            chores = [self._track_health(), *([supervisor.keep_running()] if supervisor else [])]
-            await _race(*chores, *([_awaiting(while_serving(self._public.address))] if while_serving else []))
-
-        await _race(serve(), self._keep_time(groups))
-
-    async def _start_executor_service(self, stack: AsyncExitStack, dtype: str, memory: SharedMemory) -> Groups:
-        config, spec = self._config, self._spec
-        sizes = ("max_context", "max_batch_tokens", "kv_memory", "adapter_memory", "image_memory", "tensor_parallel")
-        settings = executor_pb2.Settings(
-            run=memory.run,
-            shared_memory=memory.path,
-            model=spec.name,
-            model_path=str(spec.source.path),
-            load_format=spec.source.format,
+    def _build_core(self) -> Core:
+        config = self._config
+        dtype = self._spec.serving_dtype(config.dtype)
+        memory = SharedMemory()
+        host_budget = config.adapter_host_memory or int(HOST_MEMORY_SHARE * available_host_memory())
+        staging = Staging(memory, host_budget)
+        engine = Engine(staging, config, self._stats)
+        engine.on_change = self._health_changed.set
+        groups = Groups(config, engine, self._stats)
+        groups.on_hang = self._kill_if_supervised
+        return Core(
             dtype=dtype,
-            quantize=config.quantize is not None,
-            fp8_cache=config.kv_dtype == "fp8",
-            stage_layers=[len(shard.layers) for shard in self._shards[:: config.tensor_parallel]],
-            draft_tokens=self._advisors.draft_tokens,
-            draft_model=self._advisors.draft_model,
-            **{name: getattr(config, name) for name in sizes},
+            memory=memory,
+            host_budget=host_budget,
+            residency=ServerResidency(staging, engine),
+            engine=engine,
+            groups=groups,
+            overview=Overview(self._spec.name, engine, self._gate, self._stats),
         )
-        groups = Groups(config, self._engine, self._stats)
-        if supervisor := self._supervisor:
-            groups.on_hang = lambda join: supervisor.kill(join.pid) if join.group.startswith("serve/") else None
-        identity = await asyncio.to_thread(identify, spec, dtype)
-        secret = read_secret(config.executor_secret_file) if config.executor_secret_file else None
-        server = executor_server(config)
-        service = ExecutorService(settings, identity, groups, memory, self._on_failure, secret)
+
+    async def _start_executor_service(self, core: Core) -> None:
+        settings = self._executor_settings(core)
+        identity = await asyncio.to_thread(identify, self._spec, core.dtype)
+        secret_file = self._config.executor_secret_file
+        secret = read_secret(secret_file) if secret_file else None
+        server = executor_server(self._config)
+        service = ExecutorService(settings, identity, core.groups, core.memory, self._note_executor_failure, secret)
         executor_pb2_grpc.add_ExecutorServiceServicer_to_server(service, server)  # type: ignore[arg-type]
         await server.start()
-        stack.push_async_callback(server.stop, 0.5)
-        stack.callback(groups.stop)
-        return groups
+        self._teardown.push_async_callback(server.stop, SERVER_STOP_SECONDS)
+        self._teardown.callback(core.groups.stop)
+
+    def _executor_settings(self, core: Core) -> executor_pb2.Settings:
+        """Returns what each executor is told when it joins."""
+        config = self._config
+        first_shard_of_each_stage = self._shards[:: config.tensor_parallel]
+        return executor_pb2.Settings(
+            run=core.memory.run,
+            shared_memory=core.memory.path,
+            model=self._spec.name,
+            model_path=str(self._spec.source.path),
+            load_format=self._spec.source.format,
+            dtype=core.dtype,
+            quantize=config.quantize is not None,
+            fp8_cache=config.kv_dtype == "fp8",
+            max_context=config.max_context or FIT_TO_MACHINE,
+            max_batch_tokens=config.max_batch_tokens or FIT_TO_MACHINE,
+            kv_memory=config.kv_memory or FIT_TO_MACHINE,
+            adapter_memory=config.adapter_memory or FIT_TO_MACHINE,
+            image_memory=config.image_memory or FIT_TO_MACHINE,
+            tensor_parallel=config.tensor_parallel,
+            stage_layers=[len(shard.layers) for shard in first_shard_of_each_stage],
+            draft_tokens=self._guides.draft_tokens,
+            draft_model=self._guides.draft_model,
+        )
+
+    async def _open_registry(
+        self, core: Core, state: StateFolder, adapter_dirs: AdapterDirs, tokenizers: Tokenizers
+    ) -> Registry:
+        reader = AdapterReader(self._shards, core.dtype, tokenizers)
+        registry = Registry(reader, adapter_dirs, state.catalog, state.blobs, core.residency)
+        await registry.open(self._config.adapters)
+        return registry
 
     async def _start_public_services(
-        self, stack: AsyncExitStack, tokenizers: Tokenizers, registry: Registry, staging: Staging, memory: SharedMemory
+        self, core: Core, public: PublicServer, registry: Registry, tokenizers: Tokenizers
     ) -> None:
-        config, spec, engine, access = self._config, self._spec, self._engine, self._access
-        prompts, overview = Prompts(config.max_prompt), Overview(spec.name, engine, self._gate, self._stats)
-        inputs = Inputs(spec, prompts, Attachments(memory), config.max_images)
-        for part in (prompts, inputs, self._advisors):
-            stack.callback(part.close)
+        inference = self._build_inference_service(core, registry, tokenizers)
+        adapters = AdapterService(registry, core.residency, self._access, self._config.max_upload)
+        inference_pb2_grpc.add_InferenceServiceServicer_to_server(inference, public.server)  # type: ignore[arg-type]
+        inference_pb2_grpc.add_AdapterServiceServicer_to_server(adapters, public.server)  # type: ignore[arg-type]
+        await public.start()
+        self._teardown.push_async_callback(_stop_public_services, public, core.engine)
+
+    def _build_inference_service(self, core: Core, registry: Registry, tokenizers: Tokenizers) -> InferenceService:
+        config = self._config
+        prompts = Prompts(config.max_prompt)
+        chats = ChatRenderer(prompts)
+        inputs = Inputs(self._spec, prompts, chats, Attachments(core.memory), config.max_images)
+        for part in (chats, prompts, inputs, self._guides):
+            self._teardown.callback(part.close)
         try:
-            inference = InferenceService(
-                spec, config, tokenizers.base, inputs, registry, overview, access, self._advisors
+            return InferenceService(
+                self._spec, config, tokenizers.base, inputs, registry, core.overview, self._access, self._guides
             )
-        except InvalidArgumentError as error:
-            raise StartupError(f"cannot load the model {spec.name}: {error}") from error
-        adapters = AdapterService(registry, staging, engine, access, config.max_upload)
-        inference_pb2_grpc.add_InferenceServiceServicer_to_server(inference, self._public.server)  # type: ignore[arg-type]
-        inference_pb2_grpc.add_AdapterServiceServicer_to_server(adapters, self._public.server)  # type: ignore[arg-type]
-        await self._public.start()
-        stack.push_async_callback(self._stop_serving)
-        if config.metrics_listen:
-            from lorakeet.scheduler.services.metrics import Metrics
+        except InvalidArgumentError as error:  # The model's generation_config.json has a bad default.
+            raise StartupError(f"cannot load the model {self._spec.name}: {error}") from error
 
-            stack.callback((metrics := Metrics(config.metrics_listen, overview)).close)
-            log.info("Metrics are at http://%s/metrics.", metrics.address)
+    def _start_metrics(self, core: Core) -> None:
+        if not self._config.metrics_listen:
+            return
+        from lorakeet.scheduler.services.metrics import Metrics
 
-    async def _await_replicas(self, count: int) -> None:
-        while len(self._engine.replicas) < count:
-            await self._changed.wait()
-            self._changed.clear()
+        metrics = Metrics(self._config.metrics_listen, core.overview)
+        self._teardown.callback(metrics.close)
+        log.info("Metrics are at http://%s/metrics.", metrics.address)
 
-    async def _await_failed_start(self) -> None:
-        """Until the server is up, the end of an executor of its own is the server's end."""
+    def _announce_listening(self, core: Core) -> None:
+        host_budget = format_size(core.host_budget)
+        log.info("Host memory for adapters: %s. State folder: %s.", host_budget, self._config.state_dir)
         if self._supervisor is None:
-            return await asyncio.Future()
-        status = await self._supervisor.first_exit()
-        raise StartupError(self._failure or f"an executor exited with status {status}")
+            notify("READY=1")  # Executors' units may be ordered after this one.
 
-    def _on_failure(self, cause: str) -> None:
-        self._failure = self._failure or cause
-        if self._is_up or not self._supervisor:
-            log.error("An executor could not start: %r.", cause)
+    async def _wait_for_executors(self, engine: Engine) -> None:
+        """Waits for all of the supervisor's replicas, or without a supervisor for the first that joins."""
+        if self._supervisor is None:
+            await self._wait_for_replicas(engine, count=1)
+        else:
+            all_replicas = self._wait_for_replicas(engine, count=self._config.replicas)
+            await _race(all_replicas, self._fail_when_an_executor_exits(self._supervisor))
 
-    async def _track_health(self) -> None:
-        while await self._changed.wait():
-            self._changed.clear()
-            await self._public.set_serving(self._engine.is_serving and not self._gate.is_closed)
+    async def _wait_for_replicas(self, engine: Engine, count: int) -> None:
+        while len(engine.replicas) < count:
+            await self._health_changed.wait()
+            self._health_changed.clear()
+
+    async def _fail_when_an_executor_exits(self, supervisor: Supervisor) -> None:
+        status = await supervisor.first_exit()
+        raise StartupError(self._first_executor_failure or f"an executor exited with status {status}")
+
+    async def _announce_serving(self, core: Core, public: PublicServer) -> None:
+        self._is_up = True
+        await public.set_serving(core.engine.is_serving)
+        core.groups.open()
+        log.info("Serving %s on %s.", self._spec.name, public.address)
+        notify("READY=1")
+
+    # While serving
+
+    async def _serve(self, engine: Engine, public: PublicServer, while_serving: WhileServing | None) -> None:
+        """Runs the background work. It returns only when `while_serving` does."""
+        work: list[Awaitable[None]] = [self._report_health(engine, public)]
+        if self._supervisor is not None:
+            work.append(self._supervisor.keep_running())
+        if while_serving is not None:
+            work.append(while_serving(public.address))
+        await _race(*work)
+
+    async def _report_health(self, engine: Engine, public: PublicServer) -> None:
+        while True:
+            await self._health_changed.wait()
+            self._health_changed.clear()
+            await public.set_serving(engine.is_serving and not self._gate.is_closed)
 
     async def _keep_time(self, groups: Groups) -> None:
-        """It runs on the event loop, so systemd's watchdog sees the loop stall."""
-        seconds = min(tick_seconds(), self._config.executor_timeout / 4)
+        """Drives the executors' timeouts, and feeds systemd's watchdog, which thus sees the event loop stall."""
+        seconds = min(tick_seconds(), self._config.executor_timeout / TICKS_PER_EXECUTOR_TIMEOUT)
         while True:
             notify("WATCHDOG=1")
             await asyncio.sleep(seconds)
             groups.tick(seconds)
 
-    async def _await_stop(self, signals: asyncio.Queue[int], drains: bool) -> None:
-        await signals.get()
-        notify("STOPPING=1")
-        if drains and self._is_up and self._gate.open:
-            grace = self._config.grace_period
-            log.info("Finishing %d requests, for up to %g s. Another signal stops at once.", self._gate.open, grace)
-            self._changed.set()
-            await _race(self._gate.drain(), asyncio.sleep(grace), signals.get())
-        log.info("Stopping.")
+    def _kill_if_supervised(self, hung: executor_pb2.Join) -> None:
+        """Kills a hung executor of this process's own, so that the supervisor replaces it."""
+        if self._supervisor is not None and hung.group.startswith(OWN_GROUP_PREFIX):
+            self._supervisor.kill(hung.pid)
 
-    async def _stop_serving(self) -> None:
-        await self._public.set_serving(False)
-        self._engine.fail_all("the server is stopping; retry the request")
-        await self._public.server.stop(0.5)
+    def _note_executor_failure(self, cause: str) -> None:
+        if not self._first_executor_failure:
+            self._first_executor_failure = cause
+        ends_start_up = self._supervisor is not None and not self._is_up
+        if not ends_start_up:  # Otherwise the StartupError tells the cause.
+            log.error("An executor could not start: %r.", cause)
 
     def _reload_keys(self) -> None:
         try:
             self._access.reload()
-            log.info("The API keys were read again.")
         except StartupError as error:
             log.error("The old API keys stay: %s", error)
+        else:
+            log.info("The API keys were read again.")
+
+    # Stopping
+
+    async def _wait_for_stop(self, drains: bool) -> None:
+        await self._stop_signals.get()
+        notify("STOPPING=1")
+        if drains and self._is_up and self._gate.open:
+            await self._drain()
+        log.info("Stopping.")
+
+    async def _drain(self) -> None:
+        """Refuses new requests, and waits for the open ones until the grace period ends or another signal comes."""
+        grace_period = self._config.grace_period
+        log.info("Finishing %d requests, for up to %g s. Another signal stops at once.", self._gate.open, grace_period)
+        self._health_changed.set()
+        await _race(self._gate.drain(), asyncio.sleep(grace_period), self._stop_signals.get())
 
 
-async def _race(*work: Coroutine[Any, Any, object]) -> None:
-    """Runs them until the first ends, and passes on its failure."""
-    tasks = [asyncio.create_task(coroutine) for coroutine in work]
+async def _stop_public_services(public: PublicServer, engine: Engine) -> None:
+    await public.set_serving(False)
+    engine.fail_all("the server is stopping; retry the request")
+    await public.server.stop(SERVER_STOP_SECONDS)
+
+
+async def _race(*work: Awaitable[object]) -> None:
+    """Runs all the work until one piece ends, cancels the rest, and passes on that piece's failure."""
+    tasks = [asyncio.ensure_future(piece) for piece in work]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     finally:
@@ -226,7 +336,3 @@ async def _race(*work: Coroutine[Any, Any, object]) -> None:
             task.cancel()
         await asyncio.wait(tasks)
     done.pop().result()
-
-
-async def _awaiting(work: Awaitable[None]) -> None:
-    await work

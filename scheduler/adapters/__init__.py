@@ -1,1 +1,8 @@
-"""Adapters by name, from their folders to shared memory."""
+"""Adapters by name, from their folders to shared memory.
+
+The registry orders the work of three parts, and knows each only by its interface:
+
+    catalog/     which names exist, and which files each one stands for
+    blobs/       the files themselves
+    residency/   what this server holds in memory
+"""

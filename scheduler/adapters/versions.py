@@ -1,83 +1,140 @@
-"""What a name stands for. Replacing a name makes a new version, and requests keep the one they found."""
+"""What a name stands for. Replacing a name makes a new version, and requests keep the one that they found."""
 
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from lorakeet.common.errors import AdapterError, LorakeetError, quoted
 from lorakeet.lora.files import Files
+from lorakeet.scheduler.adapters.blobs.interface import files_key
+from lorakeet.scheduler.adapters.catalog.interface import Record
 from lorakeet.scheduler.adapters.reader import AdapterReader, Loaded, Parsed, Summary, blend_digest
-from lorakeet.scheduler.adapters.residency.staging import Lease
-from lorakeet.scheduler.adapters.store import files_key
+from lorakeet.scheduler.adapters.residency.interface import Lease
 
 T = TypeVar("T")
 
 
-@dataclass(eq=False)
-class Version:
+class FileStamp(NamedTuple):
+    """Enough of a file's metadata to tell whether the file has changed."""
+
     name: str
-    reader: AdapterReader
-    find_files: Callable[[], Files]
-    key: str | None = None  # in the store
-    summary: Summary | None = None
-    pin: Lease | None = None
-    refusal: LorakeetError | None = None
-    _refused_files: object = None
+    size: int
+    changed_ns: int
+
+
+class Version:
+    """One adapter's files, and what this server has learned of them. `load` and `parse` block."""
+
+    def __init__(
+        self, name: str, reader: AdapterReader, find_files: Callable[[], Files], record: Record | None = None
+    ) -> None:
+        self.name = name
+        self.reader = reader
+        self.find_files = find_files
+        self.record = record  # as the catalog has it. None if the files are read where they lie.
+        self.summary: Summary | None = record.summary if record else None  # None until the files are read
+        self.pin: Lease | None = None
+        self.refusal: LorakeetError | None = None  # why the last read failed
+        self._refused_stamps: list[FileStamp] | None = None
 
     @property
     def digest(self) -> str | None:
         return self.summary.digest if self.summary else None
 
     def load(self) -> Loaded:
-        return self._read(self._pack)
+        """Reads the adapter and packs it, to be served alone."""
+        return self._read(finish=self._pack)
 
     def parse(self) -> Parsed:
-        def summarized(parsed: Parsed) -> Parsed:
-            if parsed.digest != self.digest:
-                self._pack(parsed)
-            return parsed
-
-        return self._read(summarized)
+        """Reads the adapter, to be a part of a blend."""
+        return self._read(finish=self._summarize)
 
     def _pack(self, parsed: Parsed) -> Loaded:
-        loaded = self.reader.pack(parsed)
-        self.summary = loaded[0].summary
-        return loaded
+        profile, packed = self.reader.pack(parsed)
+        self.summary = profile.summary
+        return profile, packed
+
+    def _summarize(self, parsed: Parsed) -> Parsed:
+        if parsed.digest != self.digest:
+            self._pack(parsed)  # Only packing gives the summary, and finishes the checks.
+        return parsed
 
     def _read(self, finish: Callable[[Parsed], T]) -> T:
-        """Refused files are not read again until they change."""
-        signature = None
+        """Parses the files and passes them to `finish`. Refused files are not read again until they change."""
+        refusal = self.refusal
+        stamps = None
         try:
             files = self.find_files()
-            signature = [(name, (stat := path.stat()).st_size, stat.st_ctime_ns) for name, path in files.items()]
-            if (refusal := self.refusal) is None or signature != self._refused_files:
+            stamps = _stamp(files)
+            if refusal is None or stamps != self._refused_stamps:
                 parsed = self.reader.parse(files)
-                if self.key and parsed.digest != self.digest and files_key(files) != self.key:
-                    raise AdapterError("its files in the state folder are damaged; load or upload it again")
-                finished, self.refusal = finish(parsed), None
-                return finished
+                self._check_undamaged(files, parsed)
+                result = finish(parsed)
+                self.refusal = None
+                return result
         except (LorakeetError, OSError) as error:
-            refusal = self.refusal = refusal_of(self.name, error)
-            self._refused_files = signature
+            refusal = refusal_of(self.name, error)
+            self.refusal = refusal
+            self._refused_stamps = stamps
         raise copy.copy(refusal)  # The stored one would gather every traceback, and the tensors in them.
+
+    def _check_undamaged(self, files: Files, parsed: Parsed) -> None:
+        if self.record is None:
+            return
+        if parsed.digest == self.digest:  # The usual case, which spares hashing the files again.
+            return
+        if files_key(files) != self.record.key:
+            raise AdapterError("its files in the state folder are damaged; load or upload it again")
 
 
 @dataclass(frozen=True)
 class Blend:
+    """A weighted sum of adapters, which is loaded as an adapter of its own."""
+
     versions: tuple[Version, ...]
     weights: tuple[float, ...]
 
     @property
     def digest(self) -> str | None:
         digests = [version.digest for version in self.versions if version.digest]
-        return blend_digest(digests, self.weights) if len(digests) == len(self.versions) else None
+        if len(digests) < len(self.versions):  # A part has yet to be read.
+            return None
+        return blend_digest(digests, self.weights)
 
     def load(self) -> Loaded:
-        parts = zip(self.versions, self.weights, strict=True)
-        return self.versions[0].reader.blend([(version.name, version.parse(), weight) for version, weight in parts])
+        parts = []
+        for version, weight in zip(self.versions, self.weights, strict=True):
+            parts.append((version.name, version.parse(), weight))
+        return self.versions[0].reader.blend(parts)
+
+
+@dataclass(eq=False)
+class AlreadyLoaded:
+    """A source for an adapter that has just been checked, so that pinning it does not read it again."""
+
+    loaded: Loaded
+
+    @property
+    def digest(self) -> str:
+        profile, _ = self.loaded
+        return profile.summary.digest
+
+    def load(self) -> Loaded:
+        return self.loaded
 
 
 def refusal_of(name: str, error: LorakeetError | OSError) -> LorakeetError:
-    kind = type(error) if isinstance(error, LorakeetError) else AdapterError
-    return kind(f"adapter {quoted(name)} is refused: {error}")
+    """Returns an error with the same status whose message names the adapter."""
+    message = f"adapter {quoted(name)} is refused: {error}"
+    if isinstance(error, LorakeetError):
+        return type(error)(message)
+    return AdapterError(message)
+
+
+def _stamp(files: Files) -> list[FileStamp]:
+    stamps = []
+    for name, path in files.items():
+        status = path.stat()
+        stamps.append(FileStamp(name, size=status.st_size, changed_ns=status.st_ctime_ns))
+    return stamps

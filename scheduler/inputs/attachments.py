@@ -3,22 +3,24 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
+from functools import partial
 
 from torch import Tensor
 
 from lorakeet.link.plan import Handle
 from lorakeet.link.shared_memory import Region, SharedMemory
 
-BUDGET = 1 << 30
+BUDGET = 1 << 30  # bytes
 PREPARERS = 2  # Each may pass the budget by one request's tensors.
 
 
 class Attachment:
-    """It is freed when its request and every plan that reads it have let go."""
+    """One request's tensors. They are freed when the request, and every plan that reads them, has let go."""
 
     def __init__(self, handles: list[Handle], free: Callable[[], None]) -> None:
         self.handles = handles
-        self._free, self._holders = free, 1
+        self._free = free
+        self._holders = 1  # the request
 
     def hold(self) -> "Attachment":
         self._holders += 1
@@ -26,37 +28,44 @@ class Attachment:
 
     def release(self) -> None:
         self._holders -= 1
-        if not self._holders:
+        if self._holders == 0:
             self._free()
 
 
 class Attachments:
+    """Writes attachments to shared memory, within a budget."""
+
     def __init__(self, memory: SharedMemory) -> None:
-        self.used = 0
+        self.used = 0  # bytes
         self._memory = memory
-        self._turns = asyncio.Semaphore(PREPARERS)
-        self._freed = asyncio.Event()
+        self._free_preparers = asyncio.Semaphore(PREPARERS)
+        self._room_freed = asyncio.Event()
 
     @asynccontextmanager
     async def turn(self) -> AsyncIterator[None]:
-        """For making tensors and writing them. Until there is room, requests wait in their smaller, encoded form."""
-        async with self._turns:
+        """Waits for a turn to make tensors and write them. Until then, a request stays in its smaller, encoded form."""
+        async with self._free_preparers:
             while self.used > BUDGET:
-                self._freed.clear()
-                await self._freed.wait()
+                self._room_freed.clear()
+                await self._room_freed.wait()
             yield
 
     async def write(self, tensors: Sequence[Tensor]) -> Attachment:
-        writing = asyncio.ensure_future(asyncio.to_thread(self._memory.write, tensors))
+        writing = asyncio.create_task(asyncio.to_thread(self._memory.write, tensors))
         try:
             region, handles = await asyncio.shield(writing)
-        except asyncio.CancelledError:
-            writing.add_done_callback(lambda done: None if done.exception() else self._memory.free(done.result()[0]))
+        except asyncio.CancelledError:  # The thread cannot be stopped, so its work is undone when it ends.
+            writing.add_done_callback(self._free_unclaimed)
             raise
         self.used += region.size
-        return Attachment(handles, lambda: self._release(region))
+        return Attachment(handles, free=partial(self._free, region))
 
-    def _release(self, region: Region) -> None:
+    def _free(self, region: Region) -> None:
         self._memory.free(region)
         self.used -= region.size
-        self._freed.set()
+        self._room_freed.set()
+
+    def _free_unclaimed(self, writing: asyncio.Task[tuple[Region, list[Handle]]]) -> None:
+        if writing.exception() is None:
+            region, _ = writing.result()
+            self._memory.free(region)

@@ -1,56 +1,61 @@
-"""AdapterService."""
+"""AdapterService: the RPCs that load, upload, pin, unload and list adapters."""
 
-import asyncio
 from collections.abc import AsyncIterator
 from itertools import islice
-from pathlib import Path
 
-from lorakeet.common.adapter_files import ALL_FILES
-from lorakeet.common.errors import InvalidArgumentError, ResourceExhaustedError, quoted
-from lorakeet.common.sizes import exact_size
+from lorakeet.common.errors import InvalidArgumentError, quoted
 from lorakeet.protos import inference_pb2 as pb
-from lorakeet.scheduler.adapters.registry import Registry, check_name, uninterrupted
-from lorakeet.scheduler.adapters.residency.staging import Staging
+from lorakeet.scheduler.adapters.names import check_name
+from lorakeet.scheduler.adapters.registry import Registry
+from lorakeet.scheduler.adapters.residency.interface import Location, Residency
 from lorakeet.scheduler.adapters.versions import Version
-from lorakeet.scheduler.engine.engine import Engine
 from lorakeet.scheduler.services.access import Access
 from lorakeet.scheduler.services.status import Context, rpc
+from lorakeet.scheduler.services.uploads import Upload
 
-PAGE_SIZE = 1000
-MAX_UPLOAD_FILES = 256
-# An upload reserves its room on the disk, so one that stalls must not keep it.
-CHUNK_WAIT_SECONDS = 120
+MAX_PAGE_SIZE = 1000  # adapters
+MAX_LISTED_ERROR = 1000  # characters
+STATES = {
+    Location.DISK: pb.ADAPTER_STATE_ON_DISK,
+    Location.HOST_MEMORY: pb.ADAPTER_STATE_IN_HOST_MEMORY,
+    Location.DEVICE: pb.ADAPTER_STATE_ON_DEVICE,
+}
 
 
 class AdapterService:
-    def __init__(self, registry: Registry, staging: Staging, engine: Engine, access: Access, max_upload: int) -> None:
+    def __init__(self, registry: Registry, residency: Residency, access: Access, max_upload: int) -> None:
+        self._registry = registry
+        self._residency = residency
         self._access = access
-        self._registry, self._staging, self._engine, self._max_upload = registry, staging, engine, max_upload
+        self._max_upload = max_upload
 
     @rpc
     async def LoadAdapter(self, message: pb.LoadAdapterRequest, context: Context) -> pb.LoadAdapterResponse:
-        (caller := self._access.identify(context)).check_management(message.name)
-        version = await self._registry.load(message.name, message.source, message.pinned, caller.may_use)
+        caller = self._access.identify(context)
+        caller.check_management(message.name)
+        version = await self._registry.load(
+            name=message.name, source=message.source, pinned=message.pinned, may_read=caller.may_use
+        )
         return pb.LoadAdapterResponse(adapter=self._describe(message.name, version))
 
     @rpc
     async def UploadAdapter(
         self, messages: AsyncIterator[pb.UploadAdapterRequest], context: Context
     ) -> pb.UploadAdapterResponse:
-        caller, messages = self._access.identify(context), aiter(messages)
-        if (first := await _next_chunk(messages)) is None:
-            raise InvalidArgumentError("the upload has no messages")
-        caller.check_management(first.name)
-        check_name(first.name)
-        self._check_sizes(sizes := dict(first.file_sizes))
-        with self._registry.store.incoming(sum(size for file, size in sizes.items() if file in ALL_FILES)) as folder:
-            await _receive(first, messages, sizes, folder)
-            version = await self._registry.register_upload(first.name, folder, first.pinned)
-        return pb.UploadAdapterResponse(adapter=self._describe(first.name, version))
+        caller = self._access.identify(context)
+        upload = await Upload.begin(messages)
+        caller.check_management(upload.name)
+        check_name(upload.name)
+        upload.check_declared_files(self._max_upload)
+        with self._registry.upload_folder(upload.kept_size) as folder:
+            await upload.receive_into(folder)
+            version = await self._registry.register_upload(upload.name, folder, upload.pinned)
+        return pb.UploadAdapterResponse(adapter=self._describe(upload.name, version))
 
     @rpc
     async def UpdateAdapter(self, message: pb.UpdateAdapterRequest, context: Context) -> pb.UpdateAdapterResponse:
-        self._access.identify(context).check_management(message.name)
+        caller = self._access.identify(context)
+        caller.check_management(message.name)
         version = self._registry.find(message.name)
         if message.HasField("pinned"):
             version = await self._registry.set_pinned(message.name, message.pinned)
@@ -58,29 +63,34 @@ class AdapterService:
 
     @rpc
     async def UnloadAdapter(self, message: pb.UnloadAdapterRequest, context: Context) -> pb.UnloadAdapterResponse:
-        self._access.identify(context).check_management(message.name)
+        caller = self._access.identify(context)
+        caller.check_management(message.name)
         await self._registry.unload(message.name)
         return pb.UnloadAdapterResponse()
 
     @rpc
     async def ListAdapters(self, message: pb.ListAdaptersRequest, context: Context) -> pb.ListAdaptersResponse:
         caller = self._access.identify(context)
-        # The token is the last name sent, so pages stay right while names come and go.
-        try:
-            after = bytes.fromhex(message.page_token).decode()
-        except ValueError:
-            raise InvalidArgumentError(f"page_token {quoted(message.page_token)} is not from this service") from None
-        later = (item for item in await self._registry.listing() if item[0] > after and caller.may_use(item[0]))
-        page = [self._describe(*item) for item in islice(later, min(message.page_size or PAGE_SIZE, PAGE_SIZE))]
-        token = page[-1].name.encode().hex() if next(later, None) else ""
-        return pb.ListAdaptersResponse(adapters=page, next_page_token=token)
+        last_sent = _name_in_page_token(message.page_token)
+        page_size = min(message.page_size or MAX_PAGE_SIZE, MAX_PAGE_SIZE)
+
+        listing = await self._registry.listing()
+        unsent = (listed for listed in listing if listed.name > last_sent and caller.may_use(listed.name))
+        page = [self._describe(listed.name, listed.version) for listed in islice(unsent, page_size)]
+        response = pb.ListAdaptersResponse(adapters=page)
+        has_more = next(unsent, None) is not None
+        if has_more:
+            response.next_page_token = _page_token_after(page[-1].name)
+        return response
 
     def _describe(self, name: str, version: Version | None) -> pb.Adapter:
-        if version and version.refusal:
-            return pb.Adapter(name=name, state=pb.ADAPTER_STATE_REFUSED, error=str(version.refusal)[:1000])
-        if version is None or (summary := version.summary) is None:
+        if version is None:
             return pb.Adapter(name=name, state=pb.ADAPTER_STATE_UNREAD)
-        state = pb.ADAPTER_STATE_IN_HOST_MEMORY if summary.digest in self._staging.tier else pb.ADAPTER_STATE_ON_DISK
+        if version.refusal is not None:
+            return pb.Adapter(name=name, state=pb.ADAPTER_STATE_REFUSED, error=str(version.refusal)[:MAX_LISTED_ERROR])
+        summary = version.summary
+        if summary is None:
+            return pb.Adapter(name=name, state=pb.ADAPTER_STATE_UNREAD)
         return pb.Adapter(
             name=name,
             digest=summary.digest,
@@ -88,55 +98,17 @@ class AdapterService:
             size_bytes=summary.size,
             pinned=version.pin is not None,
             warnings=summary.warnings,
-            state=pb.ADAPTER_STATE_ON_DEVICE if self._engine.is_resident(summary.digest) else state,
+            state=STATES[self._residency.locate(summary.digest)],
         )
 
-    def _check_sizes(self, sizes: dict[str, int]) -> None:
-        if not 0 < len(sizes) <= MAX_UPLOAD_FILES:
-            raise InvalidArgumentError(f"the first message's file_sizes must list from 1 to {MAX_UPLOAD_FILES} files")
-        for file in sizes:
-            if file in ("", ".", "..") or not file.isprintable() or "/" in file or "\\" in file:
-                raise InvalidArgumentError(f"{quoted(file)} is not a bare file name, such as adapter_config.json")
-        if (total := sum(sizes.values())) > self._max_upload:
-            raise ResourceExhaustedError(
-                f"the upload has {exact_size(total)}, past the --max-upload of {exact_size(self._max_upload)}"
-            )
+
+def _page_token_after(name: str) -> str:
+    """A token holds the last name sent, so that pages stay right while names come and go."""
+    return name.encode().hex()
 
 
-async def _receive(
-    first: pb.UploadAdapterRequest,
-    messages: AsyncIterator[pb.UploadAdapterRequest],
-    sizes: dict[str, int],
-    folder: Path,
-) -> None:
-    """Only names from our own list become paths. Other files, such as a README, are counted and dropped."""
-    received = dict.fromkeys(sizes, 0)
-    message: pb.UploadAdapterRequest | None = first
-    while message is not None:
-        if message.file or message.chunk:
-            if message.file not in sizes:
-                raise InvalidArgumentError(f"the file {quoted(message.file)} is not in the first message's file_sizes")
-            received[message.file] += len(message.chunk)
-            if received[message.file] > sizes[message.file]:
-                raise InvalidArgumentError(
-                    f"{quoted(message.file)} has more than the {sizes[message.file]} bytes in file_sizes"
-                )
-            if message.file in ALL_FILES:
-                await uninterrupted(asyncio.to_thread(_append, folder / message.file, message.chunk))
-        message = await _next_chunk(messages)
-    for file, size in sizes.items():
-        if received[file] != size:
-            raise InvalidArgumentError(f"the upload ended after {received[file]} of the {size} bytes of {quoted(file)}")
-
-
-async def _next_chunk(messages: AsyncIterator[pb.UploadAdapterRequest]) -> pb.UploadAdapterRequest | None:
+def _name_in_page_token(token: str) -> str:
     try:
-        async with asyncio.timeout(CHUNK_WAIT_SECONDS):
-            return await anext(messages, None)
-    except TimeoutError:
-        raise InvalidArgumentError(f"the upload sent nothing for {CHUNK_WAIT_SECONDS} seconds") from None
-
-
-def _append(path: Path, chunk: bytes) -> None:
-    with path.open("ab") as file:
-        file.write(chunk)
+        return bytes.fromhex(token).decode()
+    except ValueError:
+        raise InvalidArgumentError(f"page_token {quoted(token)} is not from this service") from None

@@ -2,67 +2,118 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import tokenizers
 
 from lorakeet.common.errors import InvalidArgumentError, first_line
 
-# Byte-level BPE writes printable bytes as themselves, and the others as the characters from U+0100 on.
-_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
-    chr(0x100 + index): byte for index, byte in enumerate(sorted(set(range(0x100)) - set(_PRINTABLE)))
-}
+# SentencePiece's byte fallback spells a byte as a token such as <0x0A>.
+BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level BPE writes printable bytes as themselves, and the others as the characters from U+0100 on."""
+    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    unprintable = [byte for byte in range(0x100) if byte not in printable]
+    alphabet = {chr(byte): byte for byte in printable}
+    for index, byte in enumerate(unprintable):
+        alphabet[chr(0x100 + index)] = byte
+    return alphabet
+
+
+BYTE_OF_CHARACTER = _byte_level_alphabet()
 
 
 class Vocabulary:
+    """Wraps a tokenizer of the `tokenizers` library, and speaks in the model's ids.
+
+    Those are the backend's, except where `model_ids` maps a backend's id to another. That happens to added tokens
+    whose embedding rows do not directly follow the tokenizer's last id.
+    """
+
     def __init__(self, backend: tokenizers.Tokenizer, model_ids: Mapping[int, int] | None = None) -> None:
-        """`model_ids` renumbers added tokens whose rows do not directly follow the tokenizer's last id."""
         backend.no_truncation()  # Training often leaves both in the saved file.
         backend.no_padding()
         self.backend = backend
         self._model_ids = model_ids or {}
-        added = {self._model_ids.get(id_, id_): token for id_, token in backend.get_added_tokens_decoder().items()}
-        self.special_ids = frozenset(id_ for id_, token in added.items() if token.special)
-        self._bytes = dict.fromkeys(self._model_ids, b"") | {
-            id_: token.content.encode() for id_, token in added.items()
-        }
-        decoder = json.dumps(json.loads(backend.decoder.__getstate__())) if backend.decoder else ""
-        self._byte_level, self._byte_fallback = '"ByteLevel"' in decoder, '"ByteFallback"' in decoder
+
+        added_tokens = {self._model_id(id_): token for id_, token in backend.get_added_tokens_decoder().items()}
+        self.special_ids = frozenset(id_ for id_, token in added_tokens.items() if token.special)
+        # The bytes of each id that has been asked for. An id that was renumbered away stands for nothing.
+        self._bytes = dict.fromkeys(self._model_ids, b"")
+        for id_, token in added_tokens.items():
+            self._bytes[id_] = token.content.encode()
+
+        self._is_byte_level = _decoder_has_step(backend, "ByteLevel")
+        self._has_byte_fallback = _decoder_has_step(backend, "ByteFallback")
+        self._word_id = self._find_a_first_word(added_tokens)
+
         # SentencePiece starts a text's first word with a space too, which decoding removes.
-        word = next((id_ for id_ in self.encode("the a", special=False) if id_ not in added), 0)
-        self._anchor = word
-        self.drops_first_space = self.token_bytes(word).startswith(b" ") and not backend.decode([word]).startswith(" ")
+        word_has_space = self.token_bytes(self._word_id).startswith(b" ")
+        self.drops_first_space = word_has_space and not backend.decode([self._word_id]).startswith(" ")
 
     def encode(self, text: str, special: bool) -> list[int]:
+        """Returns the text's ids. With `special`, the tokenizer adds its own tokens, such as BOS."""
         try:
-            ids: list[int] = self.backend.encode_batch_fast([text], add_special_tokens=special)[0].ids  # Frees the GIL.
+            encodings = self.backend.encode_batch_fast([text], add_special_tokens=special)  # A batch frees the GIL.
         except Exception as error:  # tokenizers raises nothing narrower.
             raise InvalidArgumentError(f"the tokenizer cannot encode this text: {first_line(error)}") from error
-        return [self._model_ids.get(id_, id_) for id_ in ids] if self._model_ids else ids
+        ids: list[int] = encodings[0].ids
+        if not self._model_ids:
+            return ids
+        return [self._model_ids.get(id_, id_) for id_ in ids]
 
     def token_id(self, token: str) -> int | None:
-        id_: int | None = self.backend.token_to_id(token)
-        return None if id_ is None else self._model_ids.get(id_, id_)
+        backend_id = self.backend.token_to_id(token)
+        if backend_id is None:
+            return None
+        return self._model_id(backend_id)
 
     def token_bytes(self, id_: int) -> bytes:
-        """Empty for an embedding row that the tokenizer has no token for."""
-        if (known := self._bytes.get(id_)) is None:
-            known = self._bytes[id_] = self._spell(id_)
-        return known
+        """Returns what the id stands for, which is nothing for an embedding row that has no token."""
+        spelling = self._bytes.get(id_)
+        if spelling is None:
+            spelling = self._spell(id_)
+            self._bytes[id_] = spelling
+        return spelling
 
     def decode(self, ids: Sequence[int]) -> str:
         text = b"".join(map(self.token_bytes, ids)).decode(errors="replace")
-        return text.removeprefix(" ") if self.drops_first_space else text
+        if self.drops_first_space:
+            return text.removeprefix(" ")
+        return text
+
+    def _model_id(self, backend_id: int) -> int:
+        return self._model_ids.get(backend_id, backend_id)
+
+    def _find_a_first_word(self, added_ids: Collection[int]) -> int:
+        """Returns the id of an ordinary token that starts a text."""
+        for id_ in self.encode("the a", special=False):
+            if id_ not in added_ids:
+                return id_
+        return 0
 
     def _spell(self, id_: int) -> bytes:
         token: str | None = self.backend.id_to_token(id_)
         if token is None:
             return b""
-        if self._byte_level and all(character in BYTE_OF for character in token):
-            return bytes(map(BYTE_OF.__getitem__, token))
-        if self._byte_fallback and re.fullmatch(r"<0x[0-9A-Fa-f]{2}>", token):
-            return bytes.fromhex(token[3:5])
-        # After another token, so that it keeps its leading space.
-        text: str = self.backend.decode([self._anchor, id_])[len(self.backend.decode([self._anchor])) :]
-        return text.encode()
+        if self._is_byte_level and all(character in BYTE_OF_CHARACTER for character in token):
+            return bytes(BYTE_OF_CHARACTER[character] for character in token)
+        if self._has_byte_fallback:
+            byte_token = BYTE_TOKEN.fullmatch(token)
+            if byte_token:
+                return bytes.fromhex(byte_token[1])
+
+        # The token is decoded after a word, so that it keeps its leading space.
+        word: str = self.backend.decode([self._word_id])
+        word_and_token: str = self.backend.decode([self._word_id, id_])
+        return word_and_token[len(word) :].encode()
+
+
+def _decoder_has_step(backend: tokenizers.Tokenizer, step_type: str) -> bool:
+    """The steps of a decoder can be nested, and only its saved form shows them all."""
+    if not backend.decoder:
+        return False
+    saved_form = json.dumps(json.loads(backend.decoder.__getstate__()))
+    return f'"{step_type}"' in saved_form

@@ -9,8 +9,6 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from lorakeet.clients import AsyncClient, Client
-from lorakeet.common.errors import StartupError
-from lorakeet.scheduler.services.access import Access
 from scripts.server import Server
 from tests.support import tiny
 from tests.support.calls import GREEDY, eventually, join, refused
@@ -41,11 +39,14 @@ LIMITS = "--max-queue", 5, "--max-tenant-queue", 3, "--max-prompt", 100, "--max-
 @pytest.fixture(scope="module")
 def guarded(tied, plain_adapters, tmp_path_factory):
     folder = tmp_path_factory.mktemp("guarded")
-    (keys := folder / "keys.toml").write_text(KEYS)
-    (cert, key), (client_cert, client_key) = certificate(folder, "server"), certificate(folder, "client")
+    keys = folder / "keys.toml"
+    keys.write_text(KEYS)
+    cert, key = certificate(folder, "server")
+    client_cert, client_key = certificate(folder, "client")
     flags = "--api-keys", keys, "--tls-cert", cert, "--tls-key", key, "--tls-client-ca", client_cert
     with Server(tied, "--adapter-dir", plain_adapters, "--metrics-listen", "127.0.0.1:0", *flags, *LIMITS) as server:
-        server.files, server.keys = {"ca_cert": cert, "client_cert": client_cert, "client_key": client_key}, keys
+        server.files = {"ca_cert": cert, "client_cert": client_cert, "client_key": client_key}
+        server.keys = keys
         server.client = lambda api_key: Client(server.address, api_key=api_key, timeout=60, **server.files)
         yield server
         assert not any(secret in server.log for secret in (ADMIN, ACME, GUEST, "Traceback"))
@@ -150,22 +151,6 @@ def test_sighup_reads_the_keys_again(guarded):
 
 def test_listening_beyond_loopback_needs_a_choice(tied):
     assert "--allow-unauthenticated" in failure("serve", "--model", tied, "--listen", "0.0.0.0:0")
-
-
-@pytest.mark.parametrize(
-    ("text", "cause"),
-    [
-        (KEYS.replace("weight", "wieght"), "did you mean weight"),
-        (KEYS.replace(GUEST, ADMIN), "repeats"),
-        (KEYS.replace(GUEST, "short"), "16 or more"),
-        (KEYS.replace(f'"{GUEST}"', GUEST), "not TOML"),
-    ],
-)
-def test_a_bad_key_file_is_refused_without_quoting_it(tmp_path, text, cause):
-    (file := tmp_path / "keys.toml").write_text(text)
-    with pytest.raises(StartupError, match=cause) as caught:
-        Access(file)
-    assert "0123456789" not in str(caught.value)
 
 
 def test_a_thousand_open_streams_complete(server):

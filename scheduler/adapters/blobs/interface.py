@@ -1,0 +1,46 @@
+"""What the registry needs of a blob store."""
+
+import hashlib
+from collections.abc import Collection
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Protocol
+
+from lorakeet.lora.files import Files
+
+
+class Blobs(Protocol):
+    """Stores sets of files that never change, each under its `files_key`. It knows nothing of names.
+
+    Every method blocks. The caller runs `put` and `collect` one at a time, while `incoming` and `open`
+    may run beside them on other threads.
+    """
+
+    def incoming(self, size: int) -> AbstractContextManager[Path]:
+        """Reserves room for `size` bytes, and lends an empty local folder to write the files in.
+
+        Raises ResourceExhaustedError if the room cannot be had, or if a write to the folder finds the disk full.
+        Whatever `put` has not taken is removed at the end. All calls must come from one thread.
+        """
+
+    def put(self, folder: Path) -> str:
+        """Takes the files of an incoming folder, and returns their key once they would survive a crash.
+
+        Putting files that are stored already mends the stored copy.
+        """
+
+    def open(self, key: str) -> Path:
+        """Returns a local folder with the key's files, which stays until `collect` removes them."""
+
+    def collect(self, keep: Collection[str]) -> None:
+        """Removes every blob whose key is not in `keep`."""
+
+
+def files_key(files: Files) -> str:
+    """Hashes the files' names and bytes. State folders hold these keys, so the rule must never change."""
+    key = hashlib.sha256()
+    for name, path in sorted(files.items()):
+        with path.open("rb") as file:
+            content_hash = hashlib.file_digest(file, "sha256")
+        key.update(name.encode() + content_hash.digest())
+    return key.hexdigest()

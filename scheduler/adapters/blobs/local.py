@@ -1,0 +1,111 @@
+"""A blob store in a local folder that only this process uses.
+
+A blob arrives in `incoming/`. It is synced there and then renamed to `weights/KEY/`, so it appears whole or not at all.
+"""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from lorakeet.common.errors import ResourceExhaustedError
+from lorakeet.common.sizes import exact_size
+from lorakeet.lora.files import Files
+from lorakeet.scheduler.adapters.blobs.interface import files_key
+from lorakeet.scheduler.adapters.disk_errors import explaining_disk_errors
+
+STORED = "weights"
+INCOMING = "incoming"
+
+
+class LocalBlobs:
+    """Implements Blobs. A `budget` of None leaves the disk as the only limit."""
+
+    def __init__(self, folder: Path, budget: int | None) -> None:
+        self._stored = folder / STORED
+        self._incoming = folder / INCOMING
+        self._budget = budget
+        self._reserved = 0  # bytes, for the incoming folders
+
+        shutil.rmtree(self._incoming, ignore_errors=True)  # A crash may have left uploads unfinished.
+        self._stored.mkdir(exist_ok=True)
+        self._incoming.mkdir(exist_ok=True)
+        _sync(folder)
+        # Each change replaces this dict whole, because `incoming` sums it on another thread.
+        self._sizes = {blob.name: _total_size(blob) for blob in self._stored.iterdir()}
+
+    @contextmanager
+    def incoming(self, size: int) -> Iterator[Path]:
+        self._check_budget(size)
+        with explaining_disk_errors():
+            folder = Path(tempfile.mkdtemp(dir=self._incoming))
+            self._reserved += size
+            try:
+                yield folder
+            finally:
+                self._reserved -= size
+                shutil.rmtree(folder, ignore_errors=True)
+
+    def put(self, folder: Path) -> str:
+        with explaining_disk_errors():
+            files = {path.name: path for path in folder.iterdir()}
+            key = files_key(files)
+            for path in files.values():
+                _sync(path)
+            _sync(folder)
+
+            if key in self._sizes:
+                self._overwrite(key, files)
+            else:
+                self._sizes = self._sizes | {key: _total_size(folder)}
+                folder.rename(self._stored / key)
+            _sync(self._stored)
+        return key
+
+    def open(self, key: str) -> Path:
+        return self._stored / key
+
+    def collect(self, keep: Collection[str]) -> None:
+        for key in self._sizes:
+            if key not in keep:
+                shutil.rmtree(self._stored / key, ignore_errors=True)
+        self._sizes = {key: size for key, size in self._sizes.items() if key in keep}
+
+    def _check_budget(self, size: int) -> None:
+        if self._budget is None:
+            return
+        used = sum(self._sizes.values()) + self._reserved
+        if used + size > self._budget:
+            raise ResourceExhaustedError(
+                f"the adapter's files take {exact_size(size)}, but the disk budget is {exact_size(self._budget)}, "
+                f"of which {exact_size(used)} is used; unload others, or raise --adapter-disk"
+            )
+
+    def _overwrite(self, key: str, files: Files) -> None:
+        """Replaces a stored blob file by file, which mends any damage and never leaves a reader without one."""
+        blob = self._stored / key
+        blob.mkdir(exist_ok=True)
+        for name, path in files.items():
+            path.replace(blob / name)
+        _sync(blob)
+
+
+def holds_blobs(folder: Path) -> bool:
+    """Tells whether a LocalBlobs in `folder` would find anything stored or incoming."""
+    subfolders = (folder / STORED, folder / INCOMING)
+    return any(subfolder.exists() and any(subfolder.iterdir()) for subfolder in subfolders)
+
+
+def _total_size(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.glob("*"))
+
+
+def _sync(path: Path) -> None:
+    """Flushes a file's bytes, or a folder's entries, to the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,1 @@
+"""The registered names, and the stored files that each one stands for."""

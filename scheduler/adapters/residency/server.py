@@ -1,0 +1,70 @@
+"""This server's residency: its host memory, and pins that span host memory and the engine's device pools."""
+
+import asyncio
+import time
+from collections import Counter
+
+from lorakeet.scheduler.adapters.residency.interface import Lease, Location, Source
+from lorakeet.scheduler.adapters.residency.staging import Staging
+from lorakeet.scheduler.engine.engine import Engine
+
+# A pin whose room is held by long requests takes effect when they end. The reply does not wait for that.
+INSTALL_WAIT_SECONDS = 5
+INSTALL_POLL_SECONDS = 0.02
+PINS_TENANT = ""  # All pins queue for the loaders as one tenant.
+
+
+class ServerResidency:
+    """Implements Residency. A pinned adapter stays in host memory too, because a new executor is filled from there."""
+
+    def __init__(self, staging: Staging, engine: Engine) -> None:
+        self._staging = staging
+        self._engine = engine
+        self._pin_counts: Counter[str] = Counter()  # by digest, which several names may share
+
+    async def acquire(self, source: Source, tenant: str) -> Lease:
+        return await self._staging.acquire(source, tenant)
+
+    async def pin(self, source: Source) -> Lease:
+        lease = await self._staging.acquire(source, PINS_TENANT)
+        digest = lease.adapter.digest
+        try:
+            self.check_fit(digest, device_size=lease.adapter.size, host_size=lease.host_size)
+        except BaseException:
+            lease.release()
+            raise
+
+        self._pin_counts[digest] += 1
+        self._staging.pin(lease)
+        self._engine.pin(lease.adapter)
+        try:
+            await self._wait_for_install(digest)
+        except asyncio.CancelledError:
+            self.unpin(lease)
+            raise
+        return lease
+
+    def unpin(self, pin: Lease) -> None:
+        digest = pin.adapter.digest
+        self._pin_counts[digest] -= 1
+        if self._pin_counts[digest] == 0:
+            del self._pin_counts[digest]
+            self._engine.unpin(digest)
+            self._staging.unpin(digest)
+        pin.release()
+
+    def check_fit(self, digest: str, *, device_size: int, host_size: int) -> None:
+        self._engine.check_fit(digest, device_size)
+        self._staging.check_fit(digest, host_size)
+
+    def locate(self, digest: str) -> Location:
+        if self._engine.is_resident(digest):
+            return Location.DEVICE
+        if digest in self._staging:
+            return Location.HOST_MEMORY
+        return Location.DISK
+
+    async def _wait_for_install(self, digest: str) -> None:
+        deadline = time.monotonic() + INSTALL_WAIT_SECONDS
+        while not self._engine.is_resident(digest) and time.monotonic() < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(INSTALL_POLL_SECONDS)

@@ -1,0 +1,81 @@
+"""The state folder, which holds one server's catalog and blob store.
+
+    lock              held while a server runs
+    registry.sqlite   the catalog, with one row for each name; user_version is the format's version
+    weights/KEY/      an adapter's files as they came, under a hash of them
+    incoming/         files that are still arriving
+
+Files are synced and renamed into place before their row is committed, so a crash leaves at most
+unreferenced folders, which the next start removes.
+"""
+
+import fcntl
+import os
+import sqlite3
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from lorakeet.common.errors import StartupError
+from lorakeet.scheduler.adapters.blobs.interface import Blobs
+from lorakeet.scheduler.adapters.blobs.local import LocalBlobs, holds_blobs
+from lorakeet.scheduler.adapters.catalog.interface import Catalog
+from lorakeet.scheduler.adapters.catalog.sqlite import SqliteCatalog, connect
+
+FORMAT_VERSION = 1
+NO_FORMAT = 0  # SQLite's user_version in a new database
+
+
+@dataclass(frozen=True)
+class StateFolder:
+    catalog: Catalog
+    blobs: Blobs
+
+
+@contextmanager
+def open_state_folder(folder: Path, disk_budget: int | None) -> Iterator[StateFolder]:
+    """Creates the folder if need be, and keeps other servers out of it until the block ends."""
+    with ExitStack() as stack:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(_locked(folder))
+            database = stack.enter_context(closing(connect(folder / "registry.sqlite")))
+            catalog = _open_catalog(database, folder)
+            blobs = LocalBlobs(folder, disk_budget)
+            # The lock shows that nobody is reading a blob without a name, or is about to name one.
+            blobs.collect(keep=catalog.blob_keys())
+        except (OSError, sqlite3.Error) as error:
+            raise StartupError(f"cannot use the state folder {folder}: {error}") from error
+        yield StateFolder(catalog, blobs)
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    lock = os.open(folder / "lock", os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise StartupError(f"the state folder {folder} is locked: another server is using it") from None
+        yield
+    finally:
+        os.close(lock)
+
+
+def _open_catalog(database: sqlite3.Connection, folder: Path) -> Catalog:
+    format_version = database.execute("PRAGMA user_version").fetchone()[0]
+    if format_version > FORMAT_VERSION:
+        raise StartupError(
+            f"the state folder {folder} has format version {format_version}, and this release reads up to "
+            f"{FORMAT_VERSION}; upgrade Lorakeet"
+        )
+    catalog = SqliteCatalog(database)
+    if format_version == NO_FORMAT:
+        if holds_blobs(folder):  # An empty catalog would have them all collected.
+            raise StartupError(
+                f"the state folder {folder} has files in weights/ or incoming/ but no registry; "
+                "restore registry.sqlite, or choose another folder"
+            )
+        catalog.create_table(FORMAT_VERSION)
+    return catalog

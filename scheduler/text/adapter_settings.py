@@ -1,0 +1,80 @@
+"""What an adapter's text files say about its tokenizer, in the several places where trainers save it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from lorakeet.common.errors import quoted
+from lorakeet.lora.files import parse_json
+
+SPECIAL_TOKEN_ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+
+# Tokens by id, each as tokenizer_config.json describes one: its "content", and flags such as "special".
+AddedTokens = dict[int, dict[str, Any]]
+
+
+class AdapterSettings:
+    """Reads an adapter's text files, given by name. Any of them may be absent.
+
+    A value of the wrong shape raises whichever built-in error it runs into, such as TypeError or KeyError.
+    """
+
+    def __init__(self, texts: Mapping[str, str]) -> None:
+        self._texts = texts
+        self._config = self._parse("tokenizer_config.json")
+        special_tokens_map = self._parse("special_tokens_map.json")
+        self._added_token_ids = self._parse("added_tokens.json")
+        self.generation_config = self._parse("generation_config.json")
+        self.tokenizer_json = texts.get("tokenizer.json")
+
+        # Both files name special tokens. The config wins, except where it has none.
+        set_in_config = {name: value for name, value in self._config.items() if value}
+        self._token_fields = special_tokens_map | set_in_config
+
+    def special_tokens(self) -> dict[str, str]:
+        """Returns the text of each special token that has a role, by that role."""
+        special_tokens = {}
+        for role in SPECIAL_TOKEN_ROLES:
+            token = self._token_fields.get(role)
+            if token:
+                special_tokens[role] = _token_text(token)
+        return special_tokens
+
+    def added_tokens(self) -> AddedTokens:
+        special_texts = self._all_special_texts()
+        tokens = {}
+        for text, id_ in self._added_token_ids.items():
+            tokens[id_] = {"content": text, "special": text in special_texts}
+        for id_, token in self._config.get("added_tokens_decoder", {}).items():
+            tokens[int(id_)] = token
+        return tokens
+
+    def chat_template(self) -> str | None:
+        template_file = self._texts.get("chat_template.jinja")
+        if template_file:
+            return template_file
+        template = self._config.get("chat_template")
+        if isinstance(template, list):
+            templates_by_name = {entry["name"]: entry["template"] for entry in template}
+            template = templates_by_name["default"]
+        if not isinstance(template, str | None):
+            raise TypeError("chat_template is not text")
+        return template
+
+    def _parse(self, name: str) -> dict[str, Any]:
+        return parse_json(name, self._texts.get(name, "{}"))
+
+    def _all_special_texts(self) -> set[str]:
+        texts = set(self.special_tokens().values())
+        # Versions of transformers have two names for the special tokens without a role.
+        others = self._token_fields.get("additional_special_tokens") or self._token_fields.get("extra_special_tokens")
+        for token in others or ():
+            texts.add(_token_text(token))
+        return texts
+
+
+def _token_text(token: Any) -> str:
+    """A special token is saved as its text, or as an object that holds its text."""
+    text = token["content"] if isinstance(token, dict) else token
+    if not isinstance(text, str):
+        raise TypeError(f"the special token {quoted(token)} is not text")
+    return text

@@ -1,0 +1,126 @@
+"""The contract of Catalog. To hold another implementation to it, add an opener to IMPLEMENTATIONS."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from functools import partial
+
+import pytest
+
+from lorakeet.common.errors import ResourceExhaustedError
+from lorakeet.scheduler.adapters.catalog.interface import Record
+from lorakeet.scheduler.adapters.catalog.sqlite import SqliteCatalog, connect
+from lorakeet.scheduler.adapters.reader import Summary
+
+FIRST = Record("team/sql", "key-1", False, Summary("digest-1", 8, 4096, ()))
+SECOND = Record("team/sql", "key-2", True, Summary("digest-2", 16, 5 << 30, ("a warning", 'a "naïve" one')))
+
+
+@contextmanager
+def open_sqlite(folder):
+    file = folder / "catalog.sqlite"
+    is_new = not file.exists()
+    with closing(connect(file)) as database:
+        catalog = SqliteCatalog(database)
+        if is_new:
+            catalog.create_table(format_version=1)
+        yield catalog
+
+
+# Each opens a new connection to the one catalog that belongs to a test's folder.
+IMPLEMENTATIONS = {"sqlite": open_sqlite}
+
+
+@pytest.fixture(params=IMPLEMENTATIONS)
+def open_catalog(request, tmp_path):
+    return partial(IMPLEMENTATIONS[request.param], tmp_path)
+
+
+@pytest.fixture
+def catalog(open_catalog):
+    with open_catalog() as catalog:
+        yield catalog
+
+
+def test_a_new_catalog_is_empty(catalog):
+    assert catalog.records() == []
+    assert catalog.blob_keys() == set()
+    assert catalog.get(FIRST.name) is None
+
+
+def test_a_change_is_stored_once_it_returns(catalog, open_catalog):
+    assert catalog.replace(FIRST, expected=None)
+    assert catalog.replace(SECOND, expected=FIRST)
+    with open_catalog() as other_connection:
+        assert other_connection.get(SECOND.name) == SECOND
+        assert other_connection.records() == [SECOND]
+
+
+def test_names_are_kept_exactly(catalog):
+    names = ["sql", "SQL", "1", "01", "%", "it's", "../up", "🦜"]
+    for name in names:
+        assert catalog.replace(replace(FIRST, name=name), expected=None)
+    assert sorted(record.name for record in catalog.records()) == sorted(names)
+    assert [catalog.get(name).name for name in names] == names
+
+
+@pytest.mark.parametrize(
+    "stale", [None, replace(FIRST, key="older"), replace(FIRST, pinned=True)], ids=["absent", "key", "pin"]
+)
+def test_a_name_that_has_changed_is_not_replaced(catalog, stale):
+    catalog.replace(FIRST, expected=None)
+    assert not catalog.replace(SECOND, expected=stale)
+    assert catalog.records() == [FIRST]
+
+
+def test_a_deleted_name_is_not_brought_back(catalog):
+    catalog.replace(FIRST, expected=None)
+    catalog.delete(FIRST.name)
+    assert not catalog.replace(SECOND, expected=FIRST)
+    assert catalog.records() == []
+
+
+def test_a_record_may_replace_itself(catalog):
+    catalog.replace(FIRST, expected=None)
+    assert catalog.replace(FIRST, expected=FIRST)
+
+
+@pytest.mark.parametrize("expected", [None, FIRST], ids=["new", "existing"])
+def test_one_of_several_racing_writers_wins(catalog, open_catalog, expected):
+    if expected:
+        catalog.replace(expected, expected=None)
+    rivals = [replace(SECOND, key=f"rival-{number}") for number in range(4)]
+
+    def write(record):
+        with open_catalog() as own_connection:
+            return own_connection.replace(record, expected=expected)
+
+    with ThreadPoolExecutor(len(rivals)) as threads:
+        outcomes = list(threads.map(write, rivals))
+    assert outcomes.count(True) == 1
+    assert catalog.records() == [rivals[outcomes.index(True)]]
+
+
+def test_a_key_is_referred_to_until_its_last_name_goes(catalog):
+    twin = replace(FIRST, name="twin")
+    catalog.replace(FIRST, expected=None)
+    catalog.replace(twin, expected=None)
+    catalog.replace(SECOND, expected=FIRST)
+    assert catalog.blob_keys() == {twin.key, SECOND.key}
+    catalog.delete(twin.name)
+    catalog.delete("never registered")
+    assert catalog.blob_keys() == {SECOND.key}
+
+
+def test_a_full_sqlite_file_refuses_growth_and_still_unloads(tmp_path):
+    with closing(connect(tmp_path / "catalog.sqlite")) as database:
+        catalog = SqliteCatalog(database)
+        catalog.create_table(format_version=1)
+        catalog.replace(FIRST, expected=None)
+        database.execute("PRAGMA max_page_count = 1")  # SQLite raises this to the present size.
+        large = replace(SECOND, summary=replace(SECOND.summary, warnings=("x" * 100_000,)))
+        with pytest.raises(ResourceExhaustedError, match="disk is full"):
+            catalog.replace(large, expected=FIRST)
+        assert catalog.records() == [FIRST]
+        catalog.delete(FIRST.name)
+        assert catalog.records() == []
