@@ -316,8 +316,9 @@ class Scheduler:
         """Refuses new requests, and waits for the open ones until the grace period ends or another signal comes."""
         grace_period = self._config.grace_period
         log.info("Finishing %d requests, for up to %g s. Another signal stops at once.", self._gate.open, grace_period)
+        draining = asyncio.create_task(self._gate.drain())  # It closes the gate before health is next reported.
         self._health_changed.set()
-        await _race(self._gate.drain(), asyncio.sleep(grace_period), self._stop_signals.get())
+        await _race(draining, asyncio.sleep(grace_period), self._stop_signals.get())
 
 
 async def _stop_public_services(public: PublicServer, engine: Engine) -> None:
