@@ -1,7 +1,7 @@
 """The names of the files that affect an adapter's output. Clients use them too, so this imports nothing."""
 
 CONFIG = "adapter_config.json"
-# The first of each group that exists is read.
+# Of WEIGHTS, and likewise of NEW_EMBEDDINGS, only the first file that exists is read.
 WEIGHTS = (
     "adapter_model.safetensors",
     "adapter_model.bin",
@@ -10,6 +10,7 @@ WEIGHTS = (
     "adapters.safetensors",
 )
 NEW_EMBEDDINGS = ("new_embeddings.safetensors", "new_embeddings.bin")
+# These replace the base model's tokenizer, chat template or end tokens.
 TEXT_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",

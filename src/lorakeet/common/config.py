@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 1  # of executor.proto. A scheduler refuses an executor that has another.
 DTYPES = ("float32", "float16", "bfloat16")
 LOAD_FORMATS = ("safetensors", "bin", "mistral", "gguf")
 KERNELS = ("native", "triton", "reference")
@@ -11,24 +11,32 @@ KERNELS = ("native", "triton", "reference")
 
 @dataclass(frozen=True)
 class Limits:
+    """The most that clients may ask of a server."""
+
     max_queue: int = 4096
     max_tenant_queue: int = 2048
-    max_message: int = 64 << 20
+    max_message: int = 64 << 20  # bytes
     max_prompt: int = 4 << 20  # characters or token ids
     max_stops: int = 256
     max_stop_length: int = 1024
     max_images: int = 32
-    max_upload: int = 4 << 30
+    max_upload: int = 4 << 30  # bytes
 
 
 @dataclass(frozen=True, kw_only=True)
 class SchedulerConfig(Limits):
+    """The scheduler's settings. `lorakeet serve --help` describes them."""
+
     model: str
     state_dir: Path
     listen: str = "127.0.0.1:50051"
+
+    # The adapters on offer.
     adapters: dict[str, str] = field(default_factory=dict)
     adapter_dirs: tuple[Path, ...] = ()
     allow_hub_adapters: bool = False
+
+    # How the model is run.
     load_format: str = "auto"
     dtype: str = "auto"
     quantize: str | None = None
@@ -36,13 +44,16 @@ class SchedulerConfig(Limits):
     speculate: str | None = None
     max_context: int | None = None
     max_batch_tokens: int | None = None
+    plans_in_flight: int = 2
+
+    # Sizes, in bytes.
     kv_memory: int | None = None
     adapter_memory: int | None = None
     image_memory: int | None = None
     adapter_host_memory: int | None = None
-    adapter_disk: int | None = None
-    plans_in_flight: int = 2
+    adapter_disk: int | None = None  # None sets no limit.
 
+    # The executors, and how they reach the scheduler.
     replicas: int = 1
     tensor_parallel: int = 1
     pipeline_parallel: int = 1
@@ -52,12 +63,14 @@ class SchedulerConfig(Limits):
     executor_tls_cert: Path | None = None
     executor_tls_key: Path | None = None
 
+    # Times, in seconds.
     executor_timeout: float = 10
     step_timeout: float = 300
     executor_wait: float = 60
     stall_timeout: float = 300
     grace_period: float = 30
 
+    # Who may call, and who may watch.
     api_keys: Path | None = None
     tls_cert: Path | None = None
     tls_key: Path | None = None
@@ -68,9 +81,9 @@ class SchedulerConfig(Limits):
 
 @dataclass(frozen=True)
 class ExecutorConfig:
-    """Where this has no value, the scheduler's setting holds."""
+    """One executor's settings. Where it leaves the model, dtype or a size open, the scheduler's setting holds."""
 
-    scheduler: str
+    scheduler: str  # the address to dial
     executor_secret_file: Path | None = None
     ca_cert: Path | None = None
     model: str | None = None

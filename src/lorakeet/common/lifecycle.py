@@ -4,22 +4,36 @@ import contextlib
 import os
 import socket
 
-STEADY_SECONDS = 60  # A process that lived this long starts its pauses afresh.
+STEADY_SECONDS = 60  # After a process has run this long, its earlier restarts no longer count as recent.
+FIRST_PAUSE = 0.25  # seconds
 LONGEST_PAUSE = 15
+MOST_DOUBLINGS = 10  # This only keeps the power from overflowing.
+LONGEST_TICK = 1
+TICKS_PER_WATCHDOG_PERIOD = 3
 
 
 def restart_pause(recent_restarts: int) -> float:
-    return min(LONGEST_PAUSE, 0.25 * 2.0 ** min(recent_restarts, 10))
+    """Returns the seconds to wait before a restart. The pause doubles with each recent restart, up to a limit."""
+    doublings = min(recent_restarts, MOST_DOUBLINGS)
+    return min(LONGEST_PAUSE, FIRST_PAUSE * 2.0**doublings)
 
 
 def notify(state: str) -> None:
-    """sd_notify(3). It does nothing outside systemd."""
-    if address := os.environ.get("NOTIFY_SOCKET"):
-        with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
-            sender.setblocking(False)
-            sender.sendto(state.encode(), f"\0{address[1:]}" if address.startswith("@") else address)
+    """Tells systemd a state such as "READY=1", as sd_notify(3) does. Outside systemd it does nothing."""
+    address = os.environ.get("NOTIFY_SOCKET")
+    if not address:
+        return
+    if address.startswith("@"):  # An abstract socket's real name starts with a zero byte.
+        address = "\0" + address[1:]
+    with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
+        sender.setblocking(False)
+        sender.sendto(state.encode(), address)
 
 
 def tick_seconds() -> float:
-    """Between signs of life: a second, or less if systemd's watchdog needs that."""
-    return min(1, int(os.environ.get("WATCHDOG_USEC") or 10**7) / 3e6)
+    """Returns how often a process should show that it is alive: each second, or sooner if systemd needs that."""
+    watchdog_microseconds = os.environ.get("WATCHDOG_USEC")
+    if not watchdog_microseconds:
+        return LONGEST_TICK
+    watchdog_seconds = int(watchdog_microseconds) / 1e6
+    return min(LONGEST_TICK, watchdog_seconds / TICKS_PER_WATCHDOG_PERIOD)

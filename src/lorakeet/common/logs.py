@@ -5,7 +5,10 @@ import os
 
 
 def set_up_logging(process: str, level: int = logging.INFO) -> None:
-    """Call it before grpc and transformers are imported: they read these variables once."""
+    """Labels each line of the log with `process`, and quiets the libraries.
+
+    Call it before grpc and transformers are imported, because they read their variables only once.
+    """
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # Its core would repeat our errors, at length.
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # Children are spawned, never forked.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")

@@ -1,4 +1,8 @@
-"""What the scheduler and an executor tell each other, as plain data."""
+"""What the scheduler and an executor tell each other, as plain data.
+
+An executor reports its `Capacity` once. From then on it gets a `Plan` for each step, and answers with a `Result`.
+A row is a running request's place in the executor's tables. A slot is an adapter's place in the executor's pool.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,29 +12,29 @@ from typing import NamedTuple
 
 @dataclass(frozen=True)
 class Capacity:
-    """What an executor has. The scheduler hands all of it out."""
+    """The room that an executor has for requests, KV pages and adapters. The scheduler hands all of it out."""
 
-    rows: int
-    max_context: int
-    max_batch_tokens: int
+    rows: int  # requests that can run at once
+    max_context: int  # tokens in one request
+    max_batch_tokens: int  # tokens in one step
     kv_pages: int
     kv_page_tokens: int
-    adapter_slots: int  # numbered from 1
+    adapter_slots: int  # Slots are numbered from 1, because 0 stands for the base model.
     adapter_pages: int
     adapter_page_bytes: int
-    feature_pages: int = 0  # of image features, with as many tokens as a KV page
-    image_tokens: int = 0  # that a step may encode, unless one tile has more
-    recurrent: bool = False  # A page can be shared only from the plan after the one that fills it.
-    bidirectional: bool = False  # A prompt runs in one step, even past the budget, and shares no pages.
-    stages: int = 1  # of its pipeline
+    feature_pages: int = 0  # pages of image features, each with as many tokens as a KV page
+    image_tokens: int = 0  # image tokens that one step may encode, unless a single tile has more
+    recurrent: bool = False  # If so, a page can be shared only from the plan after the one that fills it.
+    bidirectional: bool = False  # If so, a prompt runs in one step, even past the budget, and shares no pages.
+    stages: int = 1  # stages in the executor's pipeline
 
 
 @dataclass(frozen=True)
 class Handle:
-    """A tensor in the scheduler's shared memory."""
+    """Names a tensor in the scheduler's shared memory."""
 
-    offset: int
-    dtype: str
+    offset: int  # in bytes
+    dtype: str  # torch's name for it, such as "bfloat16"
     shape: tuple[int, ...]
 
 
@@ -38,7 +42,7 @@ class Handle:
 class AdapterHandles:
     """Where an executor finds its shard of a packed adapter: see lora/packing.py."""
 
-    added_tokens: int
+    added_tokens: int  # tokens that the adapter adds to the vocabulary
     weights: Handle
     directory: Handle
     embedding_rows: Handle
@@ -47,16 +51,20 @@ class AdapterHandles:
 
 @dataclass(frozen=True)
 class Install:
+    """Copies an adapter into `pages` of the executor's pool, and gives it a slot."""
+
     slot: int
     pages: Sequence[int]
-    images: Sequence[AdapterHandles]  # by rank. An executor is sent only its own.
+    images: Sequence[AdapterHandles]  # one for each rank. A decoded plan has only the executor's own.
 
 
 @dataclass(frozen=True)
 class Sampling:
-    temperature: float = 0.0
+    """How a request's tokens are drawn. The defaults choose the likeliest token."""
+
+    temperature: float = 0.0  # 0 is greedy.
     top_p: float = 1.0
-    top_k: int = 0
+    top_k: int = 0  # 0 keeps every token.
     min_p: float = 0.0
     seed: int = 0
     repetition_penalty: float = 1.0
@@ -69,7 +77,9 @@ class Sampling:
 
 
 class Pooling(IntEnum):
-    NONE = 0
+    """How a prompt's final hidden states become one embedding."""
+
+    NONE = 0  # The request wants tokens, not an embedding.
     LAST = 1
     MEAN = 2
 
@@ -83,12 +93,12 @@ class Admission:
     prompt_length: int
     sampling: Sampling
     embeddings: Handle | None = None  # [prompt length, hidden], in place of the prompt's tokens
-    pooling: int = Pooling.NONE  # The chunk that ends the prompt then gives a vector.
+    pooling: int = Pooling.NONE  # With any other, the chunk that ends the prompt gives a vector.
 
 
 @dataclass(frozen=True)
 class Encoding:
-    """Runs the tower on one tile, and keeps its `count` features in `pages`."""
+    """Runs the vision tower on one tile of an image, and keeps the tile's `count` features in `pages`."""
 
     slot: int
     pixels: Handle
@@ -98,13 +108,13 @@ class Encoding:
 
 @dataclass(frozen=True)
 class Placement:
-    """Puts `count` features of a tile, from its `offset` on, in place of a row's tokens from `position` on."""
+    """Puts some of a tile's features in place of the embeddings of a row's tokens."""
 
     row: int
-    position: int
+    position: int  # the first of the row's tokens to be replaced
     count: int
-    pages: Sequence[int]
-    offset: int
+    pages: Sequence[int]  # the pages that hold the tile's features
+    offset: int  # the first of the tile's features to be used
 
 
 class Chunk(NamedTuple):
@@ -122,8 +132,8 @@ class Chunk(NamedTuple):
 class Plan:
     """One step, as a change to what the executor already holds."""
 
-    epoch: int
-    step: int
+    epoch: int  # It differs for each replica that a scheduler forms, so a lost one's results are told apart.
+    step: int  # It counts the replica's plans.
     installs: list[Install] = field(default_factory=list)
     admissions: list[Admission] = field(default_factory=list)
     page_writes: list[tuple[int, int, int]] = field(default_factory=list)  # row, index, page
@@ -136,6 +146,8 @@ class Plan:
 
 
 class Score(NamedTuple):
+    """One token's log-probability, and the likeliest tokens at its position, best first."""
+
     logprob: float
     top_ids: Sequence[int]
     top_logprobs: Sequence[float]
@@ -143,11 +155,13 @@ class Score(NamedTuple):
 
 @dataclass
 class Result:
+    """An executor's answer to the plan of the same epoch and step. "By chunk" means by index in its chunks."""
+
     epoch: int
     step: int
     tokens: list[list[int]]  # for each chunk; a negative one means that its logits were not numbers
     scores: dict[int, list[Score]]  # by chunk: its scored prompt tokens, then its sampled ones
     vectors: dict[int, bytes] = field(default_factory=dict)  # by chunk: its pooled hidden state, in float32
-    proposals: dict[int, list[int]] = field(default_factory=dict)  # by chunk
-    idle_seconds: float = 0.0  # that the executor waited for this plan
-    busy_seconds: float = 0.0
+    proposals: dict[int, list[int]] = field(default_factory=dict)  # by chunk: the draft model's guesses
+    idle_seconds: float = 0.0  # how long the executor waited for this plan
+    busy_seconds: float = 0.0  # how long it spent on the plan, without any wait for a GPU to finish

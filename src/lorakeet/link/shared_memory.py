@@ -21,108 +21,138 @@ from lorakeet.common.errors import ResourceExhaustedError, StartupError
 from lorakeet.common.sizes import exact_size
 from lorakeet.link.plan import Handle
 
+TENSOR_ALIGNMENT = 64  # bytes
+
 
 class Region(NamedTuple):
+    """A range of bytes in shared memory, which is written and freed as one."""
+
     offset: int
     size: int
 
 
 def footprint(tensors: Sequence[Tensor]) -> int:
-    return _round_up(sum(_round_up(tensor.nbytes, 64) for tensor in tensors), mmap.ALLOCATIONGRANULARITY)
+    """Returns the size of the region that would hold these tensors."""
+    total = sum(_round_up(tensor.nbytes, TENSOR_ALIGNMENT) for tensor in tensors)
+    return _round_up(total, mmap.ALLOCATIONGRANULARITY)
+
+
+def byte_size(handle: Handle) -> int:
+    dtype: torch.dtype = getattr(torch, handle.dtype)
+    return math.prod(handle.shape) * dtype.itemsize
 
 
 class SharedMemory:
-    """The scheduler's end. Offsets are never used twice, so nothing fragments."""
+    """The scheduler's end, which writes. Offsets are never used twice, so nothing fragments."""
 
     def __init__(self) -> None:
         if not hasattr(os, "memfd_create"):
             raise StartupError("the server needs Linux, for its shared memory")
-        self.run = secrets.token_hex(16)
+        self.run = secrets.token_hex(16)  # It tells this start of the scheduler from any other.
         self._file = os.memfd_create(f"lorakeet-{self.run}")
+        self.path = f"/proc/{os.getpid()}/fd/{self._file}"
         self._end = 0
         self._lock = threading.Lock()
-        self.path = f"/proc/{os.getpid()}/fd/{self._file}"
 
     def write(self, tensors: Sequence[Tensor]) -> tuple[Region, list[Handle]]:
-        with self._lock:
-            region = Region(self._end, footprint(tensors))
-            self._end += region.size
-        try:
-            # Reserving first turns a lack of memory into an error, where a mapping would end in SIGBUS.
-            os.posix_fallocate(self._file, *region)
-        except OSError as error:
-            raise ResourceExhaustedError(
-                f"cannot reserve {exact_size(region.size)} of shared memory: {error}"
-            ) from error
-        handles, offset = [], region.offset
+        """Copies tensors into a new region, and returns it with a handle for each. Any thread may call this."""
+        region = self._reserve(footprint(tensors))
+        handles = []
+        offset = region.offset
         for tensor in tensors:
-            handles.append(Handle(offset, str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape)))
-            data, written = tensor.flatten().view(torch.uint8).numpy().data if tensor.numel() else b"", 0
-            while written < len(data):
-                written += os.pwrite(self._file, data[written:], offset + written)
-            offset += _round_up(tensor.nbytes, 64)
+            if tensor.numel():
+                self._write_all(_bytes_of(tensor.flatten()), offset)
+            dtype_name = str(tensor.dtype).removeprefix("torch.")
+            handles.append(Handle(offset, dtype_name, tuple(tensor.shape)))
+            offset += _round_up(tensor.nbytes, TENSOR_ALIGNMENT)
         return region, handles
 
     def read(self, offset: int, size: int) -> bytes:
         return os.pread(self._file, size, offset)
 
     def free(self, region: Region) -> None:
+        """Gives a region's memory back to the system, which leaves a hole in the file."""
         with mmap.mmap(self._file, region.size, offset=region.offset) as mapping:
             mapping.madvise(mmap.MADV_REMOVE)
+
+    def _reserve(self, size: int) -> Region:
+        with self._lock:
+            region = Region(self._end, size)
+            self._end += size
+        try:
+            # Reserving first turns a lack of memory into an error, where a mapping would end in SIGBUS.
+            os.posix_fallocate(self._file, region.offset, size)
+        except OSError as error:
+            raise ResourceExhaustedError(f"cannot reserve {exact_size(size)} of shared memory: {error}") from error
+        return region
+
+    def _write_all(self, data: memoryview, offset: int) -> None:
+        written = 0
+        while written < len(data):
+            written += os.pwrite(self._file, data[written:], offset + written)
 
 
 class Memory(ABC):
     """Where an executor finds the tensors that a plan names."""
 
     def read(self, handle: Handle, pinned: bool = False) -> Tensor:
+        """Returns a copy of a handle's tensor, on the host."""
         tensor = torch.empty(handle.shape, dtype=getattr(torch, handle.dtype), pin_memory=pinned)
         if tensor.numel():
             self.read_into(tensor, handle)
         return tensor
 
     def read_into(self, tensor: Tensor, handle: Handle, skip: int = 0) -> None:
-        """Fills a contiguous host tensor, from `skip` bytes into the handle's."""
-        self._fill(tensor.view(-1).view(torch.uint8).numpy().data, handle.offset, skip)
+        """Fills a contiguous host tensor from a handle's tensor, leaving out the first `skip` bytes of that."""
+        self._fill(_bytes_of(tensor), handle.offset, skip)
 
     @abstractmethod
-    def _fill(self, data: memoryview, offset: int, skip: int) -> None: ...
+    def _fill(self, data: memoryview, offset: int, skip: int) -> None:
+        """Fills `data` from the tensor whose handle has this offset, leaving out its first `skip` bytes."""
 
 
 class SharedMemoryReader(Memory):
+    """The executor's end of the scheduler's memory file."""
+
     def __init__(self, file: int) -> None:
         self._file = file
 
     @classmethod
     def open(cls, path: str, run: str) -> "SharedMemoryReader | None":
-        """None on another host, in another container or as another user."""
+        """Opens the file, or returns None if the scheduler is on another host, in another container or another user."""
         try:
-            return cls(os.open(path, os.O_RDONLY)) if run in str(Path(path).readlink()) else None
+            file_name = str(Path(path).readlink())
+            if run not in file_name:  # On this host, the scheduler's pid belongs to some other process.
+                return None
+            return cls(os.open(path, os.O_RDONLY))
         except OSError:
             return None
 
     def _fill(self, data: memoryview, offset: int, skip: int) -> None:
         # The kernel's copy is faster than mapping each page for one use.
-        done = 0
-        while done < len(data):
-            if not (count := os.preadv(self._file, [data[done:]], offset + skip + done)):
+        filled = 0
+        while filled < len(data):
+            count = os.preadv(self._file, [data[filled:]], offset + skip + filled)
+            if count == 0:
                 raise EOFError("a handle points past the end of shared memory")
-            done += count
+            filled += count
 
 
 class ReceivedMemory(Memory):
-    """The bytes that came over the link, by their handles' offsets."""
+    """The tensors that came over the link, by their handles' offsets, for an executor that shares no memory."""
 
     def __init__(self, tensors: Mapping[int, bytearray]) -> None:
         self._tensors = tensors
 
     def _fill(self, data: memoryview, offset: int, skip: int) -> None:
-        data[:] = memoryview(self._tensors[offset])[skip : skip + len(data)]
+        received = memoryview(self._tensors[offset])
+        data[:] = received[skip : skip + len(data)]
 
 
-def byte_size(handle: Handle) -> int:
-    size: int = math.prod(handle.shape) * getattr(torch, handle.dtype).itemsize
-    return size
+def _bytes_of(tensor: Tensor) -> memoryview:
+    """Returns a view of a contiguous host tensor's bytes."""
+    return tensor.view(-1).view(torch.uint8).numpy().data
 
 
 def _round_up(size: int, unit: int) -> int:
-    return -(-size // unit) * unit
+    return (size + unit - 1) // unit * unit

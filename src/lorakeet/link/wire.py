@@ -1,6 +1,11 @@
-"""Plans and results to protobuf and back, and the gRPC options of the link that carries them."""
+"""Plans and results to protobuf and back, and the gRPC options of the link that carries them.
 
-from dataclasses import fields
+The lists that every step has, such as chunks and tokens, travel as flat arrays of integers. Those are much quicker to
+encode than a message for each item.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, fields
 from itertools import chain, islice
 from typing import Any
 
@@ -27,97 +32,214 @@ LINK_OPTIONS = (
     ("grpc.so_reuseport", 0),
     ("grpc.http2.max_ping_strikes", 0),
 )
-PROTOCOL_KEY, SECRET_KEY = "lorakeet-protocol", "lorakeet-secret"
-HANDLES = ("weights", "directory", "embedding_rows", "head_rows")
+# The keys of each call's metadata.
+PROTOCOL_KEY = "lorakeet-protocol"
+SECRET_KEY = "lorakeet-secret"
+
+WRITE_WIDTH = 3  # A write to a table is a row, a column and a value.
 
 
 def encode_plan(plan: Plan, rank: int) -> pb.Plan:
+    """Encodes a plan for the executor of one rank, which is told only of its own shard of each adapter."""
     message = pb.Plan(epoch=plan.epoch, step=plan.step, masks=plan.masks, proposals=plan.proposals)
     message.page_writes.extend(chain.from_iterable(plan.page_writes))
     message.token_writes.extend(chain.from_iterable(plan.token_writes))
     message.chunks.extend(chain.from_iterable(plan.chunks))
     for install in plan.installs:
-        image = install.images[rank]
-        handles: dict[str, Any] = {name: vars(getattr(image, name)) for name in HANDLES}
-        message.installs.add(slot=install.slot, pages=install.pages, added_tokens=image.added_tokens, **handles)
+        message.installs.append(_encode_install(install, rank))
     for admission in plan.admissions:
-        sampling = vars(admission.sampling) | {"stop_token_ids": list(admission.sampling.stop_token_ids)}
-        embeddings = admission.embeddings and vars(admission.embeddings)
-        message.admissions.add(**vars(admission) | {"sampling": sampling, "embeddings": embeddings})
+        message.admissions.append(_encode_admission(admission))
     for encoding in plan.encodings:
-        message.encodings.add(**vars(encoding) | {"pixels": vars(encoding.pixels)})
+        message.encodings.append(_encode_encoding(encoding))
     for placement in plan.placements:
-        message.placements.add(**vars(placement))
+        message.placements.append(_encode_placement(placement))
     return message
 
 
-def handles_read(plan: Plan, rank: int, first_stage: bool) -> set[Handle]:
-    handles = {getattr(install.images[rank], name) for install in plan.installs for name in HANDLES}
-    inputs = [*(a.embeddings for a in plan.admissions if a.embeddings), *(e.pixels for e in plan.encodings)]
-    return handles.union(inputs if first_stage else ())
-
-
 def decode_plan(message: pb.Plan) -> Plan:
-    pages, tokens, chunks = iter(message.page_writes), iter(message.token_writes), iter(message.chunks)
     return Plan(
-        message.epoch,
-        message.step,
-        [_decode_install(install) for install in message.installs],
-        [_decode_admission(admission) for admission in message.admissions],
-        list(zip(pages, pages, pages, strict=True)),
-        list(map(Chunk._make, zip(*[chunks] * len(Chunk._fields), strict=True))),
-        [Encoding(e.slot, _decode_handle(e.pixels), e.count, list(e.pages)) for e in message.encodings],
-        [Placement(p.row, p.position, p.count, list(p.pages), p.offset) for p in message.placements],
-        list(zip(tokens, tokens, tokens, strict=True)),
-        dict(message.masks),
-        dict(message.proposals),
+        epoch=message.epoch,
+        step=message.step,
+        installs=[_decode_install(install) for install in message.installs],
+        admissions=[_decode_admission(admission) for admission in message.admissions],
+        page_writes=list(_in_groups(message.page_writes, WRITE_WIDTH)),
+        chunks=[Chunk._make(values) for values in _in_groups(message.chunks, len(Chunk._fields))],
+        encodings=[_decode_encoding(encoding) for encoding in message.encodings],
+        placements=[_decode_placement(placement) for placement in message.placements],
+        token_writes=list(_in_groups(message.token_writes, WRITE_WIDTH)),
+        masks=dict(message.masks),
+        proposals=dict(message.proposals),
     )
 
 
+def handles_read(plan: Plan, rank: int, first_stage: bool) -> set[Handle]:
+    """Returns the tensors that one executor reads for a plan. They must be sent to it if it shares no memory."""
+    handles: set[Handle] = set()
+    for install in plan.installs:
+        adapter = install.images[rank]
+        handles.update((adapter.weights, adapter.directory, adapter.embedding_rows, adapter.head_rows))
+    if first_stage:
+        handles.update(admission.embeddings for admission in plan.admissions if admission.embeddings)
+        handles.update(encoding.pixels for encoding in plan.encodings)
+    return handles
+
+
 def encode_result(result: Result) -> pb.Result:
-    message = pb.Result(epoch=result.epoch, step=result.step, token_counts=map(len, result.tokens))
-    message.idle_seconds, message.busy_seconds = result.idle_seconds, result.busy_seconds
-    message.vectors.update(result.vectors)
-    message.proposals.extend(pb.Proposal(chunk=chunk, tokens=tokens) for chunk, tokens in result.proposals.items())
-    message.tokens.extend(chain.from_iterable(result.tokens))
+    message = pb.Result(
+        epoch=result.epoch,
+        step=result.step,
+        token_counts=[len(tokens) for tokens in result.tokens],
+        tokens=chain.from_iterable(result.tokens),
+        vectors=result.vectors,
+        idle_seconds=result.idle_seconds,
+        busy_seconds=result.busy_seconds,
+    )
+    for chunk, tokens in result.proposals.items():
+        message.proposals.add(chunk=chunk, tokens=tokens)
     for chunk, scores in result.scores.items():
         for score in scores:
-            message.scores.add(chunk=chunk, **score._asdict())
+            message.scores.add(
+                chunk=chunk, logprob=score.logprob, top_ids=score.top_ids, top_logprobs=score.top_logprobs
+            )
     return message
 
 
 def decode_result(message: pb.Result) -> Result:
-    flat = iter(message.tokens)
-    tokens = [list(islice(flat, count)) for count in message.token_counts]
     scores: dict[int, list[Score]] = {}
     for score in message.scores:
-        scores.setdefault(score.chunk, []).append(Score(score.logprob, score.top_ids, score.top_logprobs))
-    proposals = {proposal.chunk: list(proposal.tokens) for proposal in message.proposals}
-    seconds = message.idle_seconds, message.busy_seconds
-    return Result(message.epoch, message.step, tokens, scores, dict(message.vectors), proposals, *seconds)
+        chunk_scores = scores.setdefault(score.chunk, [])
+        chunk_scores.append(Score(score.logprob, score.top_ids, score.top_logprobs))
+    tokens = iter(message.tokens)
+    return Result(
+        epoch=message.epoch,
+        step=message.step,
+        tokens=[list(islice(tokens, count)) for count in message.token_counts],
+        scores=scores,
+        vectors=dict(message.vectors),
+        proposals={proposal.chunk: list(proposal.tokens) for proposal in message.proposals},
+        idle_seconds=message.idle_seconds,
+        busy_seconds=message.busy_seconds,
+    )
+
+
+def encode_capacity(capacity: Capacity, device: str, kernels: str) -> pb.Capacity:
+    """Encodes an executor's capacity, with the names of its device and kernels for GetServerInfo."""
+    return pb.Capacity(device=device, kernels=kernels, **asdict(capacity))
 
 
 def decode_capacity(message: pb.Capacity) -> Capacity:
-    return Capacity(**{field.name: getattr(message, field.name) for field in fields(Capacity)})
+    values = {field.name: getattr(message, field.name) for field in fields(Capacity)}
+    return Capacity(**values)
+
+
+def _in_groups(values: Iterable[int], width: int) -> Iterator[Any]:
+    """Cuts a flat array into tuples of `width` values, as itertools.batched does from Python 3.12 on."""
+    # zip takes one value from each argument in turn, and here they are all the same iterator.
+    iterators = [iter(values)] * width
+    return zip(*iterators, strict=True)
+
+
+def _encode_handle(handle: Handle) -> pb.Handle:
+    return pb.Handle(offset=handle.offset, dtype=handle.dtype, shape=handle.shape)
 
 
 def _decode_handle(message: pb.Handle) -> Handle:
-    return Handle(message.offset, message.dtype, tuple(message.shape))
+    return Handle(offset=message.offset, dtype=message.dtype, shape=tuple(message.shape))
 
 
-def _decode_admission(message: pb.Admission) -> Admission:
-    embeddings = _decode_handle(message.embeddings) if message.HasField("embeddings") else None
-    sampling = _decode_sampling(message.sampling)
-    return Admission(message.row, list(message.tokens), message.prompt_length, sampling, embeddings, message.pooling)
+def _encode_install(install: Install, rank: int) -> pb.Install:
+    adapter = install.images[rank]
+    return pb.Install(
+        slot=install.slot,
+        pages=install.pages,
+        added_tokens=adapter.added_tokens,
+        weights=_encode_handle(adapter.weights),
+        directory=_encode_handle(adapter.directory),
+        embedding_rows=_encode_handle(adapter.embedding_rows),
+        head_rows=_encode_handle(adapter.head_rows),
+    )
 
 
 def _decode_install(message: pb.Install) -> Install:
-    handles = (_decode_handle(getattr(message, name)) for name in HANDLES)
-    return Install(message.slot, list(message.pages), [AdapterHandles(message.added_tokens, *handles)])
+    adapter = AdapterHandles(
+        added_tokens=message.added_tokens,
+        weights=_decode_handle(message.weights),
+        directory=_decode_handle(message.directory),
+        embedding_rows=_decode_handle(message.embedding_rows),
+        head_rows=_decode_handle(message.head_rows),
+    )
+    return Install(message.slot, list(message.pages), [adapter])
+
+
+def _encode_admission(admission: Admission) -> pb.Admission:
+    embeddings = None
+    if admission.embeddings:
+        embeddings = _encode_handle(admission.embeddings)
+    return pb.Admission(
+        row=admission.row,
+        tokens=admission.tokens,
+        prompt_length=admission.prompt_length,
+        sampling=_encode_sampling(admission.sampling),
+        embeddings=embeddings,
+        pooling=admission.pooling,
+    )
+
+
+def _decode_admission(message: pb.Admission) -> Admission:
+    embeddings = None
+    if message.HasField("embeddings"):
+        embeddings = _decode_handle(message.embeddings)
+    return Admission(
+        row=message.row,
+        tokens=list(message.tokens),
+        prompt_length=message.prompt_length,
+        sampling=_decode_sampling(message.sampling),
+        embeddings=embeddings,
+        pooling=message.pooling,
+    )
+
+
+def _encode_sampling(sampling: Sampling) -> pb.Sampling:
+    """Copies the fields by name, so that a new setting cannot be dropped in silence."""
+    values = dict(vars(sampling))
+    values["stop_token_ids"] = list(sampling.stop_token_ids)
+    return pb.Sampling(**values)
 
 
 def _decode_sampling(message: pb.Sampling) -> Sampling:
     values = {field.name: getattr(message, field.name) for field in fields(Sampling)}
-    values["logit_bias"], values["stop_token_ids"] = dict(message.logit_bias), frozenset(message.stop_token_ids)
-    values["logprobs"] = message.logprobs if message.HasField("logprobs") else None
+    values["logit_bias"] = dict(message.logit_bias)
+    values["stop_token_ids"] = frozenset(message.stop_token_ids)
+    if not message.HasField("logprobs"):
+        values["logprobs"] = None
     return Sampling(**values)
+
+
+def _encode_encoding(encoding: Encoding) -> pb.Encoding:
+    pixels = _encode_handle(encoding.pixels)
+    return pb.Encoding(slot=encoding.slot, pixels=pixels, count=encoding.count, pages=encoding.pages)
+
+
+def _decode_encoding(message: pb.Encoding) -> Encoding:
+    pixels = _decode_handle(message.pixels)
+    return Encoding(slot=message.slot, pixels=pixels, count=message.count, pages=list(message.pages))
+
+
+def _encode_placement(placement: Placement) -> pb.Placement:
+    return pb.Placement(
+        row=placement.row,
+        position=placement.position,
+        count=placement.count,
+        pages=placement.pages,
+        offset=placement.offset,
+    )
+
+
+def _decode_placement(message: pb.Placement) -> Placement:
+    return Placement(
+        row=message.row,
+        position=message.position,
+        count=message.count,
+        pages=list(message.pages),
+        offset=message.offset,
+    )
