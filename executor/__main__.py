@@ -1,4 +1,7 @@
-"""An executor that `lorakeet serve` starts. Its arguments are its config, its log level, its index and their count."""
+"""An executor that `lorakeet serve` starts as its child.
+
+The arguments are the executor's config as JSON, the log level, this child's index, and the number of children.
+"""
 
 import ctypes
 import json
@@ -7,15 +10,34 @@ import sys
 
 from lorakeet.common.config import ExecutorConfig
 from lorakeet.common.logs import set_up_logging
+from lorakeet.executor.process.launch import Launch
 from lorakeet.executor.process.lifecycle import Lifecycle
 
 PR_SET_PDEATHSIG = 1
 
-if __name__ == "__main__":
-    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)  # It reaches even a process that is stopped.
-    config, (level, index, count) = ExecutorConfig(**json.loads(sys.argv[1])), map(int, sys.argv[2:])
-    life = Lifecycle(supervised=True, grace_period=config.grace_period)
-    set_up_logging(f"executor {index}" if count > 1 else "executor", level)
-    from lorakeet.executor.process.process import Launch, run_executor
 
-    run_executor(config, life, Launch("serve", index, count, index, count))
+def main() -> None:
+    _die_with_parent()
+    config = ExecutorConfig(**json.loads(sys.argv[1]))
+    log_level = int(sys.argv[2])
+    index = int(sys.argv[3])
+    count = int(sys.argv[4])
+
+    lifecycle = Lifecycle(supervised=True, grace_period=config.grace_period)
+    set_up_logging(f"executor {index}" if count > 1 else "executor", log_level)
+
+    # This import takes seconds, during which the lifecycle already answers signals.
+    from lorakeet.executor.process.process import run_executor
+
+    launch = Launch(name="serve", rank=index, size=count, local_rank=index, local_size=count)
+    run_executor(config, lifecycle, launch)
+
+
+def _die_with_parent() -> None:
+    """Asks the kernel to kill this process when its parent ends, which works even while this one is stopped."""
+    libc = ctypes.CDLL(None)
+    libc.prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    main()

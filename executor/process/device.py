@@ -17,35 +17,59 @@ log = logging.getLogger(__name__)
 
 
 def pin_device(choice: str, offset: int) -> str:
-    """Hides every GPU but one, `offset` after the chosen, before CUDA starts. Returns "cpu" or "cuda:N"."""
-    index, count = int(choice.partition(":")[2] or 0) + offset, 0 if choice == "cpu" else torch.cuda.device_count()
-    if not count and not choice.startswith("cuda"):
+    """Chooses a device and hides every other GPU, which works only before CUDA starts. Returns "cpu" or "cuda:N".
+
+    `choice` is the value of --device. Executors that start together count on from its GPU, each by its own `offset`.
+    """
+    gpu_count = 0 if choice == "cpu" else torch.cuda.device_count()
+    if gpu_count == 0 and not choice.startswith("cuda"):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
         return "cpu"
-    if index >= count:
+
+    _, _, first_gpu = choice.partition(":")
+    index = int(first_gpu or 0) + offset
+    if index >= gpu_count:
         raise StartupError(
-            f"an executor needs the GPU cuda:{index}, and torch finds {count}; start fewer, or use --device cpu"
+            f"an executor needs the GPU cuda:{index}, and torch finds {gpu_count}; start fewer, or use --device cpu"
         )
-    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
-    os.environ["CUDA_VISIBLE_DEVICES"] = str(index) if listed is None else listed.split(",")[index]
+
+    already_visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if already_visible is None:
+        os.environ["CUDA_VISIBLE_DEVICES"] = str(index)
+    else:
+        os.environ["CUDA_VISIBLE_DEVICES"] = already_visible.split(",")[index]
     return f"cuda:{index}"
 
 
+def torch_device(device_name: str) -> torch.device:
+    """Returns torch's device for a name from `pin_device`. It has no index, because torch now sees only one GPU."""
+    kind, _, _ = device_name.partition(":")
+    return torch.device(kind)
+
+
 def open_kernels(choice: str, device_name: str, dtype: torch.dtype, neighbours: int = 1) -> Kernels:
-    """`neighbours` executors divide the cores, this one included."""
-    device, threads = torch.device(device_name.partition(":")[0]), _usable_cores(neighbours)
+    """Opens the back end that --kernels names. `neighbours` executors, this one included, divide the host's cores."""
+    device = torch_device(device_name)
+    threads = _thread_count(neighbours)
     torch.set_num_threads(threads)
+
     if choice == "reference":
         return ReferenceKernels(device, dtype)
-    if choice == "triton" or (choice == "auto" and device.type == "cuda"):
+    if choice == "triton":
         return _open_triton(device, dtype)
+    if choice == "auto" and device.type == "cuda":
+        return _open_triton(device, dtype)
+    return _open_native(device, dtype, threads, may_fall_back=choice != "native")
+
+
+def _open_native(device: torch.device, dtype: torch.dtype, threads: int, may_fall_back: bool) -> Kernels:
     if device.type != "cpu":
         raise StartupError("--kernels native runs on the CPU only; add --device cpu")
     try:
         return NativeKernels(dtype, threads)
     except OSError as error:
         problem = f"The native CPU kernels are missing: {error}. Install a C++20 compiler, then install Lorakeet again."
-        if choice == "native":
+        if not may_fall_back:
             raise StartupError(problem) from error
         log.warning("%s FALLING BACK TO THE REFERENCE KERNELS, WHICH ARE MANY TIMES SLOWER.", problem)
         return ReferenceKernels(device, dtype)
@@ -62,12 +86,21 @@ def _open_triton(device: torch.device, dtype: torch.dtype) -> Kernels:
     return TritonKernels(device, dtype)
 
 
-def _usable_cores(neighbours: int) -> int:
-    """A share of the physical cores, within the process's affinity and a container's quota, or OMP_NUM_THREADS."""
-    cores = min(psutil.cpu_count(logical=False) or os.cpu_count() or 1, len(os.sched_getaffinity(0)))
-    with contextlib.suppress(OSError, ValueError):
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        cores = min(cores, quota // period)
-    # torchrun sets the variable to 1 by itself.
-    wished = "" if "TORCHELASTIC_RUN_ID" in os.environ else os.environ.get("OMP_NUM_THREADS", "")
-    return max(1, min(cores // neighbours, int(wished) if wished.isdecimal() else cores))
+def _thread_count(neighbours: int) -> int:
+    """Returns this executor's share of the cores, or OMP_NUM_THREADS if the operator has set that lower."""
+    threads = _usable_cores() // neighbours
+    limit = os.environ.get("OMP_NUM_THREADS", "")
+    set_by_torchrun = "TORCHELASTIC_RUN_ID" in os.environ  # torchrun sets the variable to 1 by itself.
+    if limit.isdecimal() and not set_by_torchrun:
+        threads = min(threads, int(limit))
+    return max(1, threads)
+
+
+def _usable_cores() -> int:
+    """Counts the physical cores, within the process's affinity and a container's quota."""
+    physical_cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    cores = min(physical_cores, len(os.sched_getaffinity(0)))
+    with contextlib.suppress(OSError, ValueError):  # Without a quota, the file is missing or says "max".
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        cores = min(cores, int(quota) // int(period))
+    return cores

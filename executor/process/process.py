@@ -5,7 +5,6 @@ import logging
 import os
 import socket
 import time
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import NoReturn
@@ -17,7 +16,8 @@ from lorakeet.common.errors import StartupError, first_line
 from lorakeet.common.lifecycle import notify
 from lorakeet.executor.model.parallel import Parallel
 from lorakeet.executor.process.caches import RunnerOptions
-from lorakeet.executor.process.device import pin_device
+from lorakeet.executor.process.device import pin_device, torch_device
+from lorakeet.executor.process.launch import Launch
 from lorakeet.executor.process.lifecycle import Lifecycle
 from lorakeet.executor.process.link import Link
 from lorakeet.executor.process.loader import load_runner
@@ -33,82 +33,87 @@ from lorakeet.protos import executor_pb2 as pb
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Launch:
-    """This executor's place among those that were started together, in all and on this host."""
-
-    name: str = ""
-    rank: int = 0
-    size: int = 0
-    local_rank: int = 0
-    local_size: int = 0
-
-    @classmethod
-    def from_torchrun(cls) -> "Launch":
-        if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
-            return cls()
-        name = ":".join(os.environ.get(name, "") for name in ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID"))
-        return cls(
-            name, *(int(os.environ.get(name, 0)) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"))
-        )
-
-
-def run_executor(config: ExecutorConfig, life: Lifecycle, launch: Launch) -> NoReturn:
+def run_executor(config: ExecutorConfig, lifecycle: Lifecycle, launch: Launch) -> NoReturn:
+    """Runs the executor until something fails or the link closes. `lifecycle` then ends the process."""
     link = None
     try:
         link = Link(config)
-        runner, shared = _start(config, link, life, launch)
+        settings = link.wait_for_settings()
+        shared_memory = SharedMemoryReader.open(settings.shared_memory, settings.run)
+        runner = _start(config, settings, launch, link, lifecycle, shares_memory=shared_memory is not None)
         gc.freeze()  # Otherwise each full collection walks all of torch, in the middle of a step.
-        finished = time.perf_counter()
-        life.ask_to_leave = partial(link.send, partial(pb.AttachRequest, leave=True))
-        while True:
-            plan, pieces = link.receive()
-            started = time.perf_counter()
-            outcome = runner.execute(plan, shared or ReceivedMemory(pieces))
-            idle, finished = started - finished, time.perf_counter()
-            link.send(partial(_answer, outcome, idle, finished - started))
+        lifecycle.start_serving(ask_to_leave=link.ask_to_leave)
+        _run_plans(link, runner, shared_memory)
     except (StartupError, MemoryError, OSError, torch.OutOfMemoryError) as error:
-        if life.ask_to_leave:
+        if lifecycle.is_serving:
             log.exception("A step failed.")
         else:
-            life.failure = str(error) if isinstance(error, StartupError) else first_line(error)
-            if link:
-                link.report_failure(life.failure)
+            _report_failure_to_start(error, link, lifecycle)
     except Exception as error:
-        # A peer's death shows as an error in a collective, and its own log has the cause.
-        by_peer = isinstance(error, torch.distributed.DistError) or "gloo" in str(error)
-        log.error("The executor failed: %s", first_line(error), exc_info=not by_peer)
-    life.end()
+        # A peer's death shows as an error in a collective, and the peer's own log has the cause.
+        caused_by_peer = isinstance(error, torch.distributed.DistError) or "gloo" in str(error)
+        log.error("The executor failed: %s", first_line(error), exc_info=not caused_by_peer)
+    lifecycle.end()
 
 
 def _start(
-    config: ExecutorConfig, link: Link, life: Lifecycle, launch: Launch
-) -> tuple[Runner, SharedMemoryReader | None]:
-    settings = link.settings()
+    config: ExecutorConfig, settings: pb.Settings, launch: Launch, link: Link, lifecycle: Lifecycle, shares_memory: bool
+) -> Runner:
+    """Joins a replica, loads the shard that the scheduler assigns, and reports the resulting capacity."""
     device = pin_device(config.device, launch.local_rank)
-    found = settings.model_path if Path(settings.model_path).exists() else settings.model
-    spec = ModelSpec.from_pretrained(config.model or found, "auto" if config.model else settings.load_format)
+    spec = _find_model(config, settings)
     dtype = settings.dtype if config.dtype == "auto" else config.dtype
-    shards = plan_shards(spec, settings.tensor_parallel, len(settings.stage_layers), settings.stage_layers)
-    if launch.size % len(shards):
-        raise StartupError(
-            f"WORLD_SIZE is {launch.size}, which is not a multiple of a replica's {len(shards)} executors"
-        )
+    stages = len(settings.stage_layers)
+    shards = plan_shards(spec, settings.tensor_parallel, stages, settings.stage_layers)
 
-    shared = SharedMemoryReader.open(settings.shared_memory, settings.run)
-    join = pb.Join(run=settings.run, host=socket.gethostname(), pid=os.getpid(), shares_memory=shared is not None)
+    join = _join_message(launch, replica_size=len(shards))
+    join.run = settings.run
+    join.shares_memory = shares_memory
     join.identity.update(identify(spec, dtype))
-    if launch.size:
-        join.group, join.rank = f"{launch.name}/{launch.rank // len(shards)}", launch.rank % len(shards)
-    if listener := link.listen_for_peers() if len(shards) > 1 else None:
-        join.rendezvous = "{}:{}".format(*listener.getsockname())
-    link.attach(join, partial(notify, "READY=1"), life.end)
-    assignment = link.receive()
-    parallel = Parallel(shards, assignment.rank)
-    if listener:
-        parallel.connect(listener, assignment.rendezvous, torch.device(device.partition(":")[0]))
+    peer_listener = None
+    if len(shards) > 1:
+        peer_listener = link.listen_for_peers()
+        host, port = peer_listener.getsockname()[:2]
+        join.rendezvous = f"{host}:{port}"
 
-    options = RunnerOptions(
+    link.attach(join, on_serving=partial(notify, "READY=1"), on_close=lifecycle.end)
+    assignment = link.receive_assignment()
+    parallel = Parallel(shards, assignment.rank)
+    if peer_listener:
+        parallel.connect(peer_listener, assignment.rendezvous, torch_device(device))
+
+    options = _runner_options(config, settings, neighbours=launch.local_size or assignment.neighbours)
+    runner = load_runner(parallel, config.kernels, device, dtype, options)
+    capacity = wire.encode_capacity(runner.capacity, device=device, kernels=runner.kernels.name)
+    link.send(pb.AttachRequest(capacity=capacity))
+    return runner
+
+
+def _find_model(config: ExecutorConfig, settings: pb.Settings) -> ModelSpec:
+    if config.model:
+        return ModelSpec.from_pretrained(config.model, "auto")
+    if Path(settings.model_path).exists():
+        return ModelSpec.from_pretrained(settings.model_path, settings.load_format)
+    # This host lacks the scheduler's files, but the operator may have given a Hugging Face id.
+    return ModelSpec.from_pretrained(settings.model, settings.load_format)
+
+
+def _join_message(launch: Launch, replica_size: int) -> pb.Join:
+    """Says who this executor is. The ranks of one launch form replicas in order."""
+    if launch.size % replica_size:
+        raise StartupError(
+            f"WORLD_SIZE is {launch.size}, which is not a multiple of a replica's {replica_size} executors"
+        )
+    join = pb.Join(host=socket.gethostname(), pid=os.getpid())
+    if launch.size:
+        replica, rank = divmod(launch.rank, replica_size)
+        join.group = f"{launch.name}/{replica}"
+        join.rank = rank
+    return join
+
+
+def _runner_options(config: ExecutorConfig, settings: pb.Settings, neighbours: int) -> RunnerOptions:
+    return RunnerOptions(
         max_context=settings.max_context,
         max_batch_tokens=settings.max_batch_tokens,
         kv_memory=config.kv_memory or settings.kv_memory,
@@ -118,15 +123,31 @@ def _start(
         fp8_cache=settings.fp8_cache,
         draft_tokens=settings.draft_tokens,
         draft_model=settings.draft_model,
-        neighbours=launch.local_size or assignment.neighbours,
+        neighbours=neighbours,
     )
-    runner = load_runner(parallel, config.kernels, device, dtype, options)
-    report = pb.Capacity(**vars(runner.capacity), device=device, kernels=runner.kernels.name)
-    link.send(partial(pb.AttachRequest, capacity=report))
-    return runner, shared
 
 
-def _answer(outcome: Outcome, idle_seconds: float, busy_seconds: float) -> pb.AttachRequest:
+def _report_failure_to_start(error: Exception, link: Link | None, lifecycle: Lifecycle) -> None:
+    cause = str(error) if isinstance(error, StartupError) else first_line(error)
+    lifecycle.failure = cause
+    if link:
+        link.report_failure(cause)
+
+
+def _run_plans(link: Link, runner: Runner, shared_memory: SharedMemoryReader | None) -> NoReturn:
+    previous_end = time.perf_counter()
+    while True:
+        plan, tensors = link.receive_plan()
+        start = time.perf_counter()
+        outcome = runner.execute(plan, shared_memory or ReceivedMemory(tensors))
+        end = time.perf_counter()
+        link.send_later(partial(_result_message, outcome, idle_seconds=start - previous_end, busy_seconds=end - start))
+        previous_end = end
+
+
+def _result_message(outcome: Outcome, idle_seconds: float, busy_seconds: float) -> pb.AttachRequest:
+    """Waits for the device to finish the step, so it must not run on the thread that starts the next."""
     result = outcome.result()
-    result.idle_seconds, result.busy_seconds = idle_seconds, busy_seconds
+    result.idle_seconds = idle_seconds
+    result.busy_seconds = busy_seconds
     return pb.AttachRequest(result=wire.encode_result(result))

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate, islice
+from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,12 +12,30 @@ from torch import Tensor
 from lorakeet.executor.model.adapter_pool import AdapterPool
 from lorakeet.executor.model.model import Model
 from lorakeet.executor.step.rows import Rows
-from lorakeet.executor.step.sampler import Scores, sample
+from lorakeet.executor.step.sampler import sample
+from lorakeet.executor.step.scores import Scores
 from lorakeet.kernels.interface import Kernels
 from lorakeet.kernels.step import upload
-from lorakeet.link.plan import Plan, Pooling, Result, Score
+from lorakeet.link.plan import Chunk, Plan, Pooling, Result, Score
 
 SCORED_AT_ONCE = 128  # prompt tokens, each of which needs a row of logits
+
+
+class ScoreBatch(NamedTuple):
+    """Scores that were computed together."""
+
+    chunk_indices: Sequence[int]  # for each score, the chunk of the plan that it belongs to
+    scores: Scores
+
+
+class Draw(NamedTuple):
+    """One token to be sampled."""
+
+    chunk_index: int
+    slot: int
+    source: int  # the token of the step whose hidden state gives the logits
+    row: int
+    position: int  # where the sampled token goes in its row
 
 
 @dataclass
@@ -25,81 +44,136 @@ class Outcome:
 
     plan: Plan
     tokens: Tensor | None = None  # each chunk's samples in turn
-    scores: list[tuple[Sequence[int], Scores]] = field(default_factory=list)  # with the chunk of each row
+    scores: list[ScoreBatch] = field(default_factory=list)
     vectors: dict[int, Tensor] = field(default_factory=dict)  # by chunk
     proposals: dict[int, list[int]] = field(default_factory=dict)  # by chunk
     done: torch.cuda.Event | None = None
 
     def sampled(self) -> list[int]:
-        """It waits for the device."""
+        """Waits for the device, and returns the sampled tokens of all chunks in turn."""
         if self.done is not None:
             self.done.synchronize()
-        return [] if self.tokens is None else self.tokens.tolist()
+        if self.tokens is None:
+            return []
+        return self.tokens.tolist()
 
     def result(self) -> Result:
+        """Waits for the device, and returns the whole output as plain data for the scheduler."""
         sampled = iter(self.sampled())
-        scores: dict[int, list[Score]] = {}
-        for chunks, batch in self.scores:
-            for chunk, score in zip(chunks, batch.tolist(), strict=True):
-                scores.setdefault(chunk, []).append(score)
-        tokens = [list(islice(sampled, chunk.samples)) for chunk in self.plan.chunks]
-        vectors = {chunk: vector.numpy().tobytes() for chunk, vector in self.vectors.items()}
-        return Result(self.plan.epoch, self.plan.step, tokens, scores, vectors, self.proposals)
+        return Result(
+            epoch=self.plan.epoch,
+            step=self.plan.step,
+            tokens=[list(islice(sampled, chunk.samples)) for chunk in self.plan.chunks],
+            scores=self._scores_by_chunk(),
+            vectors={index: vector.numpy().tobytes() for index, vector in self.vectors.items()},
+            proposals=self.proposals,
+        )
+
+    def _scores_by_chunk(self) -> dict[int, list[Score]]:
+        by_chunk: dict[int, list[Score]] = {}
+        for batch in self.scores:
+            for index, score in zip(batch.chunk_indices, batch.scores.tolist(), strict=True):
+                by_chunk.setdefault(index, []).append(score)
+        return by_chunk
 
 
 class Outputs:
+    """Computes a step's outcome on the last stage of a pipeline. It queues work on the device, and never waits."""
+
     def __init__(self, model: Model, kernels: Kernels, rows: Rows, adapters: AdapterPool) -> None:
-        self._model, self._kernels, self._rows, self._adapters = model, kernels, rows, adapters
+        self._model = model
+        self._kernels = kernels
+        self._rows = rows
+        self._adapters = adapters
 
     def fill(self, outcome: Outcome, hidden: Tensor) -> None:
-        ends = list(accumulate(chunk.count for chunk in outcome.plan.chunks))
-        for index, (chunk, end) in enumerate(zip(outcome.plan.chunks, ends, strict=True)):
+        """Adds all that the plan asks for to `outcome`. `hidden` has the final states of the plan's chunks in turn."""
+        first = 0
+        for index, chunk in enumerate(outcome.plan.chunks):
+            end = first + chunk.count
             if chunk.scored:
-                self._score_prompt(outcome, index, hidden[end - chunk.count : end])
+                self._score_prompt(outcome, index, hidden[first:end])
             if self._rows[chunk.row].pooling:
-                self._pool(outcome, index, hidden[end - chunk.count : end])
-        self._sample(outcome, hidden, ends)
+                self._pool(outcome, index, hidden[first:end])
+            first = end
+
+        draws = _list_draws(outcome.plan.chunks)
+        if draws:
+            self._sample(outcome, hidden, draws)
 
     def _logits(self, hidden: Tensor, slots: Sequence[int]) -> Tensor:
         assert self._model.head
         return self._model.head(hidden, slots, self._adapters)
 
-    def _pool(self, outcome: Outcome, index: int, hidden: Tensor) -> None:
-        chunk, sums = outcome.plan.chunks[index], self._rows.sums
-        admission, vector = self._rows[chunk.row], hidden[-1]
-        if admission.pooling == Pooling.MEAN:
-            sums[chunk.row] = hidden.sum(0, dtype=torch.float32) + sums.get(chunk.row, 0)
-            vector = sums[chunk.row] / admission.prompt_length
-        if chunk.start + chunk.count == admission.prompt_length:
-            outcome.vectors[index] = vector.to("cpu", torch.float32, non_blocking=True, copy=True)
-
     def _score_prompt(self, outcome: Outcome, index: int, hidden: Tensor) -> None:
+        """Scores the prompt token that follows each of a chunk's first `scored` tokens."""
         chunk = outcome.plan.chunks[index]
-        following = self._rows.tokens[chunk.row, chunk.start + 1 :]
+        next_tokens = self._rows.tokens[chunk.row, chunk.start + 1 :]
         alternatives = self._rows[chunk.row].sampling.logprobs or 0
         for first in range(0, chunk.scored, SCORED_AT_ONCE):
             count = min(SCORED_AT_ONCE, chunk.scored - first)
-            logprobs = self._logits(hidden[first : first + count], [chunk.slot] * count).log_softmax(1)
-            scores = Scores.of(logprobs, following[first : first + count], alternatives)
-            outcome.scores.append(([index] * count, scores))
+            end = first + count
+            logprobs = self._logits(hidden[first:end], slots=[chunk.slot] * count).log_softmax(1)
+            scores = Scores.of(logprobs, next_tokens[first:end], alternatives)
+            outcome.scores.append(ScoreBatch([index] * count, scores))
 
-    def _sample(self, outcome: Outcome, hidden: Tensor, ends: Sequence[int]) -> None:
-        chunks = outcome.plan.chunks
-        draws = [(index, chunk, back) for index, chunk in enumerate(chunks) for back in reversed(range(chunk.samples))]
-        if not draws:
-            return
-        targets = [(chunk.row, chunk.start + chunk.count - back) for _, chunk, back in draws]
-        places = [(ends[index] - 1 - back, *target) for (index, _, back), target in zip(draws, targets, strict=True)]
-        sources, rows, positions = upload(places, np.int64, hidden.device).T
-        logits = self._logits(hidden[sources], [chunk.slot for _, chunk, _ in draws])
+    def _pool(self, outcome: Outcome, index: int, hidden: Tensor) -> None:
+        """Pools one chunk's hidden states. Only the chunk that ends the prompt gives a vector."""
+        chunk = outcome.plan.chunks[index]
+        admission = self._rows[chunk.row]
+        if admission.pooling == Pooling.MEAN:
+            earlier_sum = self._rows.hidden_sums.get(chunk.row, 0)
+            total = hidden.sum(0, dtype=torch.float32) + earlier_sum
+            self._rows.hidden_sums[chunk.row] = total
+            vector = total / admission.prompt_length
+        else:
+            vector = hidden[-1]
 
-        wanted = {at: k for at, (row, _) in enumerate(targets) if (k := self._rows[row].sampling.logprobs) is not None}
-        if wanted:
-            scored = upload(list(wanted), np.int64, hidden.device)
-            logprobs = logits[scored].log_softmax(1)  # Before any penalty.
-        tokens = self._model.parallel.agree(sample(self._kernels, logits, self._rows, targets, outcome.plan.masks))
+        ends_prompt = chunk.start + chunk.count == admission.prompt_length
+        if ends_prompt:
+            outcome.vectors[index] = vector.to("cpu", torch.float32, non_blocking=True, copy=True)
+
+    def _sample(self, outcome: Outcome, hidden: Tensor, draws: Sequence[Draw]) -> None:
+        """Samples a token for each draw, appends it to its row, and scores it if its request wants that."""
+        indices = [(draw.source, draw.row, draw.position) for draw in draws]
+        sources, rows, positions = upload(indices, np.int64, hidden.device).T
+        logits = self._logits(hidden[sources], slots=[draw.slot for draw in draws])
+
+        # Scores come from the model's own distribution, so they are taken before sampling overwrites the logits.
+        alternatives = self._alternatives_by_draw(draws)
+        if alternatives:
+            scored_draws = upload(list(alternatives), np.int64, hidden.device)
+            logprobs = logits[scored_draws].log_softmax(1)
+
+        targets = [(draw.row, draw.position) for draw in draws]
+        tokens = sample(self._kernels, logits, self._rows, targets, outcome.plan.masks)
+        tokens = self._model.parallel.agree(tokens)
         self._rows.append(rows, positions, tokens)
         outcome.tokens = tokens.to("cpu", non_blocking=True)
-        if wanted:
-            scores = Scores.of(logprobs, tokens[scored], max(wanted.values()))
-            outcome.scores.append(([draws[at][0] for at in wanted], scores))
+
+        if alternatives:
+            scores = Scores.of(logprobs, tokens[scored_draws], max(alternatives.values()))
+            chunk_indices = [draws[index].chunk_index for index in alternatives]
+            outcome.scores.append(ScoreBatch(chunk_indices, scores))
+
+    def _alternatives_by_draw(self, draws: Sequence[Draw]) -> dict[int, int]:
+        """Returns how many alternatives to report, by index in `draws`, for the draws that are to be scored."""
+        alternatives = {}
+        for index, draw in enumerate(draws):
+            count = self._rows[draw.row].sampling.logprobs
+            if count is not None:
+                alternatives[index] = count
+        return alternatives
+
+
+def _list_draws(chunks: Sequence[Chunk]) -> list[Draw]:
+    """Lists a step's draws in order. Each of a chunk's last `samples` tokens draws the token that follows it."""
+    draws = []
+    first = 0  # the chunk's first token in the step
+    for index, chunk in enumerate(chunks):
+        for offset in range(chunk.count - chunk.samples, chunk.count):
+            source = first + offset
+            position = chunk.start + offset + 1
+            draws.append(Draw(index, chunk.slot, source, chunk.row, position))
+        first += chunk.count
+    return draws

@@ -1,8 +1,7 @@
-"""From logits to tokens and log-probabilities, without waiting for the device."""
+"""Draws tokens from logits, without waiting for the device."""
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -11,93 +10,125 @@ from torch import Tensor
 from lorakeet.executor.step.rows import Rows
 from lorakeet.kernels.interface import Draws, Kernels
 from lorakeet.kernels.step import upload
-from lorakeet.link.plan import Admission, Sampling, Score
+from lorakeet.link.plan import Admission, Sampling
 
 # Far from float32's limits, so that no setting turns a logit into infinity or NaN.
 EXTREME = 1e30
-MASK64 = (1 << 64) - 1
-
-
-@dataclass(frozen=True)
-class Scores:
-    """Log-probabilities that may still be on their way from the device."""
-
-    chosen: Tensor  # [n]
-    top_ids: Tensor  # [n, k]
-    top_logprobs: Tensor
-
-    @classmethod
-    def of(cls, logprobs: Tensor, tokens: Tensor, alternatives: int) -> "Scores":
-        top = logprobs.topk(min(alternatives, logprobs.shape[1]))
-        chosen = logprobs.gather(1, tokens.clamp(min=0).long()[:, None])[:, 0]
-        return cls(*(tensor.to("cpu", non_blocking=True) for tensor in (chosen, top.indices, top.values)))
-
-    def tolist(self) -> list[Score]:
-        return list(map(Score, self.chosen.tolist(), self.top_ids.tolist(), self.top_logprobs.tolist()))
+BANNED = -math.inf
+LOW_32_BITS = (1 << 32) - 1
+LOW_64_BITS = (1 << 64) - 1
 
 
 def sample(
     kernels: Kernels, logits: Tensor, rows: Rows, targets: Sequence[tuple[int, int]], masks: Mapping[int, bytes]
 ) -> Tensor:
-    """Draws the token of each (row, position). Masks and penalties overwrite `logits`."""
-    floats, integers = [], []
+    """Draws a token for each (row, position) in `targets`, from its row of `logits`, which this may overwrite."""
     for index, (row, position) in enumerate(targets):
         admission = rows[row]
-        sampling = admission.sampling
-        if _adjusts_logits(sampling):
-            _adjust(logits[index], admission, rows.tokens[row, :position])
+        if _adjusts_logits(admission.sampling):
+            _adjust(logits[index], admission, history=rows.tokens[row, :position])
         if row in masks:
-            _mask(logits[index], masks[row])
-        inverse = sampling.temperature and min(max(1 / sampling.temperature, 1 / EXTREME), EXTREME)
-        floats.append((inverse, sampling.top_p, math.log(sampling.min_p) if sampling.min_p else -math.inf))
-        key = _draw_key(sampling.seed, position) if inverse else 0
-        integers.append((min(sampling.top_k, logits.shape[1]), key & 0xFFFFFFFF, key >> 32))
-    signed = np.array(integers, np.uint32).view(np.int32)
-    draws = Draws(upload(floats, np.float32, logits.device), upload(signed, np.int32, logits.device))
+            _apply_mask(logits[index], masks[row])
+    draws = _describe_draws(rows, targets, vocab_size=logits.shape[1], device=logits.device)
     return kernels.sample(logits, draws)
 
 
+def _describe_draws(rows: Rows, targets: Sequence[tuple[int, int]], vocab_size: int, device: torch.device) -> Draws:
+    """Puts each draw's settings and random key on the device, in the layout that the kernels read."""
+    floats = []
+    integers = []
+    for row, position in targets:
+        sampling = rows[row].sampling
+        if sampling.temperature == 0:  # A greedy draw needs no randomness.
+            inverse_temperature = 0.0
+            key = 0
+        else:
+            inverse_temperature = min(max(1 / sampling.temperature, 1 / EXTREME), EXTREME)
+            key = _draw_key(sampling.seed, position)
+        log_min_p = math.log(sampling.min_p) if sampling.min_p else -math.inf
+        top_k = min(sampling.top_k, vocab_size)
+        floats.append((inverse_temperature, sampling.top_p, log_min_p))
+        integers.append((top_k, key & LOW_32_BITS, key >> 32))
+
+    signed_integers = np.array(integers, np.uint32).view(np.int32)
+    return Draws(floats=upload(floats, np.float32, device), integers=upload(signed_integers, np.int32, device))
+
+
 def _draw_key(seed: int, position: int) -> int:
-    """Depends on nothing else, so batching, preemption and replay leave a draw as it was."""
-    return _splitmix(_splitmix(seed) + position)
+    """Returns a draw's random key. It depends on nothing else, so batching, preemption and replay change no draw."""
+    return _splitmix64(_splitmix64(seed) + position)
 
 
-def _splitmix(state: int) -> int:
-    state = (state + 0x9E3779B97F4A7C15) & MASK64
-    state = (state ^ state >> 30) * 0xBF58476D1CE4E5B9 & MASK64
-    state = (state ^ state >> 27) * 0x94D049BB133111EB & MASK64
-    return state ^ state >> 31
+def _splitmix64(state: int) -> int:
+    """Scrambles 64 bits, as one step of the SplitMix64 generator does."""
+    state = (state + 0x9E3779B97F4A7C15) & LOW_64_BITS
+    state ^= state >> 30
+    state = (state * 0xBF58476D1CE4E5B9) & LOW_64_BITS
+    state ^= state >> 27
+    state = (state * 0x94D049BB133111EB) & LOW_64_BITS
+    return state ^ (state >> 31)
 
 
-def _mask(logits: Tensor, bits: bytes) -> None:
-    """A constraint outranks `min_tokens` and bans: if they leave nothing, any token that it allows will do."""
+def _apply_mask(logits: Tensor, bits: bytes) -> None:
+    """Bans every token that a constraint does not allow. `bits` has one bit for each token."""
     unpacked = np.unpackbits(np.frombuffer(bits, np.uint8), count=len(logits), bitorder="little")
     allowed = upload(unpacked.view(np.bool_), np.bool_, logits.device)
-    masked = logits.where(allowed, -math.inf)
-    logits.copy_(masked.where(masked.max() != -math.inf, allowed.log()))
+    masked = torch.where(allowed, logits, BANNED)
+
+    # A constraint outranks `min_tokens` and the request's bans: if they leave no token, any allowed one will do.
+    # The device makes this choice, because an `if` would wait for it.
+    has_candidates = masked.max() != BANNED
+    uniform = allowed.log()  # 0 for an allowed token, and minus infinity for the rest
+    logits.copy_(torch.where(has_candidates, masked, uniform))
 
 
 def _adjusts_logits(sampling: Sampling) -> bool:
-    penalties = sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty
-    return bool(penalties or sampling.logit_bias or sampling.min_tokens)
+    return bool(
+        sampling.logit_bias
+        or sampling.repetition_penalty != 1
+        or sampling.presence_penalty
+        or sampling.frequency_penalty
+        or sampling.min_tokens
+    )
 
 
 def _adjust(logits: Tensor, admission: Admission, history: Tensor) -> None:
-    """The repetition penalty counts the prompt, as transformers' does. The other two count only the output."""
-    sampling, output = admission.sampling, history[admission.prompt_length :]
-
-    def revise(ids: Tensor, values: Tensor) -> None:
-        logits[ids] = values.clamp(-EXTREME, EXTREME).where(logits[ids] != -math.inf, -math.inf)
+    """Applies a request's bias, penalties and `min_tokens` to one row of logits. `history` is its tokens so far."""
+    sampling = admission.sampling
+    output = history[admission.prompt_length :]
 
     if sampling.logit_bias:
-        ids = upload(list(sampling.logit_bias), np.int64, logits.device)
-        revise(ids, logits[ids] + upload(list(sampling.logit_bias.values()), np.float32, logits.device))
-    if (penalty := sampling.repetition_penalty) != 1:
+        _add_bias(logits, sampling.logit_bias)
+    if sampling.repetition_penalty != 1:
+        # This penalty counts the prompt too, as transformers' does. A prompt of embeddings has no tokens to count.
         seen = output if admission.embeddings else history
-        values = logits[seen]
-        revise(seen, torch.where(values > 0, values / penalty, values * penalty))
+        _penalize_repetition(logits, seen, sampling.repetition_penalty)
     if sampling.presence_penalty or sampling.frequency_penalty:
-        counts = torch.zeros_like(logits).index_add_(0, output, logits.new_ones(len(output)))
-        revise(output, logits[output] - sampling.presence_penalty - sampling.frequency_penalty * counts[output])
+        _penalize_presence_and_frequency(logits, output, sampling)
     if len(output) < sampling.min_tokens:
-        logits.index_fill_(0, upload(list(sampling.stop_token_ids), np.int64, logits.device), -math.inf)
+        stop_tokens = upload(list(sampling.stop_token_ids), np.int64, logits.device)
+        logits.index_fill_(0, stop_tokens, BANNED)
+
+
+def _add_bias(logits: Tensor, logit_bias: Mapping[int, float]) -> None:
+    tokens = upload(list(logit_bias), np.int64, logits.device)
+    biases = upload(list(logit_bias.values()), np.float32, logits.device)
+    _replace(logits, tokens, logits[tokens] + biases)
+
+
+def _penalize_repetition(logits: Tensor, seen: Tensor, penalty: float) -> None:
+    values = logits[seen]
+    _replace(logits, seen, torch.where(values > 0, values / penalty, values * penalty))
+
+
+def _penalize_presence_and_frequency(logits: Tensor, output: Tensor, sampling: Sampling) -> None:
+    counts = torch.zeros_like(logits)
+    counts.index_add_(0, output, logits.new_ones(len(output)))
+    penalized = logits[output] - sampling.presence_penalty - sampling.frequency_penalty * counts[output]
+    _replace(logits, output, penalized)
+
+
+def _replace(logits: Tensor, tokens: Tensor, values: Tensor) -> None:
+    """Sets the logits of `tokens` to `values`, kept finite. A token that was banned stays banned."""
+    is_allowed = logits[tokens] != BANNED
+    logits[tokens] = torch.where(is_allowed, values.clamp(-EXTREME, EXTREME), BANNED)

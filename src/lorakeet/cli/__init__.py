@@ -5,16 +5,18 @@ from typing import Any
 import click
 
 from lorakeet import __version__
-from lorakeet.cli import adapters, chat, gateway, generate, servers, status
-from lorakeet.common.errors import LorakeetError
+from lorakeet.cli import adapters, chat, demo, gateway, generate, servers, status
+from lorakeet.common.errors import LorakeetError, one_line
 
 
 class Commands(click.Group):
+    """A group of commands that reports Lorakeet's own errors as one line, without a traceback."""
+
     def invoke(self, context: click.Context) -> Any:
         try:
             return super().invoke(context)
         except LorakeetError as error:
-            raise click.ClickException(" ".join(str(error).split())) from error
+            raise click.ClickException(one_line(str(error))) from error
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -26,7 +28,15 @@ def main() -> None:
     """
 
 
-for command in (servers.demo, servers.serve, servers.scheduler, servers.executor, gateway.gateway):
-    main.add_command(command)
-for command in (generate.generate, chat.chat, adapters.adapters, status.status):
-    main.add_command(command)
+# These run a server, or a part of one.
+main.add_command(demo.demo)
+main.add_command(servers.serve)
+main.add_command(servers.scheduler)
+main.add_command(servers.executor)
+
+# These are clients of a running server.
+main.add_command(adapters.adapters)
+main.add_command(chat.chat)
+main.add_command(gateway.gateway)
+main.add_command(generate.generate)
+main.add_command(status.status)

@@ -1,17 +1,20 @@
-"""`lorakeet adapters`."""
+"""`lorakeet adapters` and its subcommands."""
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
 from lorakeet.cli import options
+from lorakeet.cli.connecting import connect, connection_options
 from lorakeet.common.logs import set_up_logging
 from lorakeet.common.sizes import format_size
 
 if TYPE_CHECKING:
     from lorakeet.protos.inference_pb2 import Adapter
+
+DIGEST_WIDTH = 12
 
 pin_flag = click.option("--pin", "pinned", is_flag=True, help="Keeps it in device memory.")
 
@@ -25,33 +28,36 @@ def adapters() -> None:
 
 
 @adapters.command("list")
-@options.server
+@connection_options
 def list_adapters(**connection: Any) -> None:
     """Lists every adapter, with its warnings or the reason for its refusal.
 
     Example: lorakeet adapters list
     """
-    with options.connect(connection) as client:
-        _print(client.list_adapters())
+    with connect(connection) as client:
+        _print_table(client.list_adapters())
 
 
 @adapters.command()
 @click.argument("name")
 @click.argument("source")
-@options.together(pin_flag, options.server)
+@pin_flag
+@connection_options
 def load(name: str, source: str, pinned: bool, **connection: Any) -> None:
     """Registers or replaces NAME from SOURCE, a folder under the server's --adapter-dir.
 
     Example: lorakeet adapters load sql runs/sql/checkpoint-500
     """
-    with options.connect(connection) as client:
-        _print([client.load_adapter(name, source, pinned=pinned)])
+    with connect(connection) as client:
+        adapter = client.load_adapter(name, source, pinned=pinned)
+    _print_table([adapter])
 
 
 @adapters.command()
 @click.argument("name")
 @click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
-@options.together(pin_flag, options.server)
+@pin_flag
+@connection_options
 def upload(name: str, folder: Path, pinned: bool, **connection: Any) -> None:
     """Registers or replaces NAME from FOLDER, on this machine.
 
@@ -59,44 +65,46 @@ def upload(name: str, folder: Path, pinned: bool, **connection: Any) -> None:
     """
     from tqdm import tqdm
 
-    with options.connect(connection) as client, tqdm(unit="B", unit_scale=True, leave=False, disable=None) as bar:
+    with connect(connection) as client, tqdm(unit="B", unit_scale=True, leave=False, disable=None) as bar:
 
-        def show(sent: int, total: int) -> None:
+        def show_progress(sent: int, total: int) -> None:
             bar.total = total
             bar.update(sent - bar.n)
 
-        adapter = client.upload_adapter(name, folder, pinned=pinned, progress=show)
-    _print([adapter])
+        adapter = client.upload_adapter(name, folder, pinned=pinned, progress=show_progress)
+    _print_table([adapter])
 
 
 @adapters.command()
 @click.argument("name")
-@options.server
+@connection_options
 def unload(name: str, **connection: Any) -> None:
     """Removes NAME. Its running requests finish.
 
     Example: lorakeet adapters unload sql
     """
-    with options.connect(connection) as client:
+    with connect(connection) as client:
         client.unload_adapter(name)
 
 
 @adapters.command()
 @click.argument("name")
 @click.option("--off", is_flag=True, help="Unpins it.")
-@options.server
+@connection_options
 def pin(name: str, off: bool, **connection: Any) -> None:
     """Keeps NAME in device memory, also after a restart.
 
     Example: lorakeet adapters pin sql
     """
-    with options.connect(connection) as client:
-        _print([client.pin_adapter(name, pinned=not off)])
+    with connect(connection) as client:
+        adapter = client.pin_adapter(name, pinned=not off)
+    _print_table([adapter])
 
 
 @adapters.command()
 @click.argument("source")
-@options.together(options.model, options.dtype)
+@options.model
+@options.dtype
 @click.option("--against-peft", is_flag=True, help="Measures the difference from PEFT. Needs lorakeet[peft].")
 def check(source: str, model: str, dtype: str, against_peft: bool) -> None:
     """Says what the adapter at SOURCE changes, or why a server would refuse it.
@@ -110,15 +118,50 @@ def check(source: str, model: str, dtype: str, against_peft: bool) -> None:
         click.echo(line)
 
 
-def _print(listed: Sequence["Adapter"]) -> None:
+class _Row(NamedTuple):
+    """One line of the table of adapters."""
+
+    name: str
+    state: str
+    pinned: str
+    rank: str = "-"
+    size: str = "-"
+    digest: str = "-"
+
+    def render(self, name_width: int) -> str:
+        return (
+            f"{self.name:<{name_width}}  {self.state:<14}  {self.pinned:<6}  "
+            f"{self.rank:>4}  {self.size:>9}  {self.digest}"
+        )
+
+
+def _print_table(listed: Sequence["Adapter"]) -> None:
+    header = _Row("NAME", "STATE", "PINNED", "RANK", "SIZE", "DIGEST")
+    names = [header.name] + [adapter.name for adapter in listed]
+    name_width = max(len(name) for name in names)
+
+    click.echo(header.render(name_width))
+    for adapter in listed:
+        click.echo(_row_of(adapter).render(name_width))
+        if adapter.error:
+            click.echo(f"  {adapter.error}")
+        else:
+            for warning in adapter.warnings:
+                click.echo(f"  warning: {warning}")
+
+
+def _row_of(adapter: "Adapter") -> _Row:
     from lorakeet.protos.inference_pb2 import AdapterState
 
-    width = max((len(adapter.name) for adapter in listed), default=0)
-    row = f"{{:<{max(4, width)}}}  {{:<14}}  {{:<6}}  {{:>4}}  {{:>9}}  {{}}".format
-    click.echo(row("NAME", "STATE", "PINNED", "RANK", "SIZE", "DIGEST"))
-    for adapter in listed:
-        state = AdapterState.Name(adapter.state).removeprefix("ADAPTER_STATE_").lower()
-        details = (adapter.rank, format_size(adapter.size_bytes), adapter.digest[:12]) if adapter.digest else ("-",) * 3
-        click.echo(row(adapter.name, state, "yes" if adapter.pinned else "no", *details))
-        for note in [adapter.error] if adapter.error else [f"warning: {warning}" for warning in adapter.warnings]:
-            click.echo(f"  {note}")
+    state = AdapterState.Name(adapter.state).removeprefix("ADAPTER_STATE_").lower()
+    pinned = "yes" if adapter.pinned else "no"
+    if not adapter.digest:  # The server has not read the adapter, or has refused it.
+        return _Row(name=adapter.name, state=state, pinned=pinned)
+    return _Row(
+        name=adapter.name,
+        state=state,
+        pinned=pinned,
+        rank=str(adapter.rank),
+        size=format_size(adapter.size_bytes),
+        digest=adapter.digest[:DIGEST_WIDTH],
+    )

@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from lorakeet.cli import options
+from lorakeet.cli.connecting import connect, connection_options, take_connection
 
 if TYPE_CHECKING:
     from lorakeet.clients import Client
 
-BASE = "base"
+BASE = "base"  # What the user calls the base model. The server calls it "".
 HELP = f"""\
 /adapter NAME      switches, and keeps the conversation. The model itself is `{BASE}`
 /compare NAME ...  answers with several, side by side
@@ -22,76 +23,95 @@ HELP = f"""\
 /reset             forgets the conversation
 /quit              ends, as does Ctrl-D. Ctrl-C stops an answer"""
 
+History = list[dict[str, Any]]
+
 
 class Conversation:
-    """While adapters are compared, each sees its own earlier answers."""
+    """A chat with one adapter, or with several side by side. Each adapter sees only its own earlier answers."""
 
     def __init__(
         self, client: "Client", connection: dict[str, Any], system: str | None, sampling: dict[str, Any]
     ) -> None:
-        self._client, self._connection, self._sampling = client, connection, sampling
-        self._opening = [{"role": "system", "content": system}] if system else []
-        self._histories: dict[str, list[dict[str, Any]]] = {"": list(self._opening)}
-        self._images: list[dict[str, bytes]] = []
+        self._client = client
+        self._connection = connection
+        self._sampling = sampling
+        self._opening: History = []
+        if system:
+            self._opening.append({"role": "system", "content": system})
+        self._histories = {"": list(self._opening)}  # by chosen adapter
+        self._images: list[dict[str, bytes]] = []  # for the next message
 
     @property
     def prompt(self) -> str:
-        return f"{', '.join(name or BASE for name in self._histories)}> "
+        """The text in front of the user's cursor, which names the chosen adapters."""
+        names = [adapter or BASE for adapter in self._histories]
+        return ", ".join(names) + "> "
 
     def choose(self, names: list[str]) -> None:
+        """Lets these adapters answer from now on. A newcomer takes over the history of the first earlier one."""
         adapters = ["" if name == BASE else name for name in names]
         for adapter in adapters:
-            self._client.tokenize([0], adapter=adapter)  # An unknown or a broken one is refused now.
-        first = next(iter(self._histories.values()))
-        self._histories = {adapter: list(self._histories.get(adapter, first)) for adapter in adapters}
+            self._client.tokenize([0], adapter=adapter)  # The server refuses an unknown or a broken adapter here.
+        inherited = next(iter(self._histories.values()))
+        self._histories = {adapter: list(self._histories.get(adapter, inherited)) for adapter in adapters}
 
-    def obey(self, command: list[str]) -> None:
-        match command:
+    def run_command(self, words: list[str]) -> None:
+        match words:
             case ["/adapter" | "/compare", *names] if names:
                 self.choose(names)
             case ["/adapters"]:
-                click.echo(" ".join([BASE, *(adapter.name for adapter in self._client.list_adapters())]))
+                names = [adapter.name for adapter in self._client.list_adapters()]
+                click.echo(" ".join([BASE, *names]))
             case ["/image", file]:
                 self._images.append({"image": Path(file).expanduser().read_bytes()})
             case ["/reset"]:
-                self._histories, self._images = {name: list(self._opening) for name in self._histories}, []
+                self._histories = {adapter: list(self._opening) for adapter in self._histories}
+                self._images = []
             case _:
                 click.echo(HELP)
 
     def say(self, text: str) -> None:
-        """A message that fails or is interrupted leaves no trace."""
-        message, self._images = {"role": "user", "content": [*self._images, text]}, []
-        chats = {name: [*history, message] for name, history in self._histories.items()}
-        replies = self._side_by_side(chats) if len(chats) > 1 else [self._alone(*next(iter(chats.items())))]
-        for (name, messages), reply in zip(chats.items(), replies, strict=True):
-            self._histories[name] = [*messages, {"role": "assistant", "content": reply}]
+        """Sends a message and prints the replies. If that fails or is interrupted, the histories stay as they were."""
+        message = {"role": "user", "content": [*self._images, text]}
+        self._images = []
+        chats = {adapter: [*history, message] for adapter, history in self._histories.items()}
 
-    def _alone(self, adapter: str, messages: list[dict[str, Any]]) -> str:
+        if len(chats) == 1:
+            (adapter,) = chats
+            replies = {adapter: self._ask_one(adapter, chats[adapter])}
+        else:
+            replies = self._ask_side_by_side(chats)
+
+        for adapter, reply in replies.items():
+            self._histories[adapter] = [*chats[adapter], {"role": "assistant", "content": reply}]
+
+    def _ask_one(self, adapter: str, chat: History) -> str:
         reply = ""
-        for response in self._client.chat(messages, adapter=adapter, **self._sampling):
+        for response in self._client.chat(chat, adapter=adapter, **self._sampling):
             click.echo(response.text, nl=False)
             reply += response.text
         click.echo("\n")
         return reply
 
-    def _side_by_side(self, chats: dict[str, list[dict[str, Any]]]) -> list[str]:
+    def _ask_side_by_side(self, chats: dict[str, History]) -> dict[str, str]:
         import asyncio
 
         from lorakeet.cli.columns import stream_columns
         from lorakeet.clients import AsyncClient
 
-        async def ask_all() -> list[str]:
+        async def ask_all() -> dict[str, str]:
             async with AsyncClient(**self._connection) as client:
                 answers = await stream_columns(
-                    [*chats], lambda name: client.chat(chats[name], adapter=name, **self._sampling)
+                    adapters=list(chats),
+                    ask=lambda adapter: client.chat(chats[adapter], adapter=adapter, **self._sampling),
                 )
-            return [answer.text for answer in answers]
+            return {answer.adapter: answer.text for answer in answers}
 
         return asyncio.run(ask_all())
 
 
 @click.command(epilog=f"\b\n{HELP}")
-@options.server
+@connection_options
 @click.option("--adapter", "names", multiple=True, help="Repeat it to compare several. Default: the base model.")
 @click.option("--system", help="A system message.")
 @click.option("--max-tokens", type=options.COUNT, metavar="N", default=512, show_default=True)
@@ -101,22 +121,35 @@ def chat(names: tuple[str, ...], system: str | None, **settings: Any) -> None:
 
     Example: lorakeet chat --adapter base --adapter pirate
     """
-    from lorakeet.clients import ServerError
-
-    with options.connect(connection := options.take_connection(settings)) as client:
-        (conversation := Conversation(client, connection, system, settings)).choose(list(names) or [BASE])
+    connection = take_connection(settings)
+    with connect(connection) as client:
+        conversation = Conversation(client, connection, system, sampling=settings)
+        conversation.choose(list(names) or [BASE])
         if sys.stdin.isatty():
             with contextlib.suppress(ImportError):
-                import readline  # noqa: F401  It gives input() editing and history.
+                import readline  # noqa: F401  Importing it gives input() editing and history.
             click.echo("/help lists the commands.")
-        with contextlib.suppress(EOFError):
-            while (line := input(conversation.prompt).strip()) not in ("/quit", "/exit"):
-                try:
-                    if line.startswith("/"):
-                        conversation.obey(shlex.split(line))
-                    elif line:
-                        conversation.say(line)
-                except KeyboardInterrupt:
-                    click.echo()
-                except (ServerError, OSError, ValueError) as error:
-                    click.echo(f"Error: {error}", err=True)
+
+        while True:
+            try:
+                line = input(conversation.prompt).strip()
+            except EOFError:
+                return
+            if line in ("/quit", "/exit"):
+                return
+            _handle_line(conversation, line)
+
+
+def _handle_line(conversation: Conversation, line: str) -> None:
+    """Runs a command or sends a message. Neither a failure nor Ctrl-C ends the chat."""
+    from lorakeet.clients import ServerError
+
+    try:
+        if line.startswith("/"):
+            conversation.run_command(shlex.split(line))
+        elif line:
+            conversation.say(line)
+    except KeyboardInterrupt:
+        click.echo()
+    except (ServerError, OSError, ValueError) as error:
+        click.echo(f"Error: {error}", err=True)

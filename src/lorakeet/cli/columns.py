@@ -18,17 +18,20 @@ COLOURS = ("default", "green", "cyan", "magenta", "yellow")
 
 @dataclass
 class Answer:
+    """As much of one adapter's answer as has arrived."""
+
     adapter: str
     text: str = ""
     tokens: int = 0
-    seconds: float = 0
+    seconds: float = 0  # from the start to its latest token
 
 
 async def stream_columns(
     adapters: Sequence[str], ask: Callable[[str], AsyncIterator[GenerateResponse]], title: str = "", note: str = ""
 ) -> list[Answer]:
-    """An empty name is the base model."""
-    answers, started = [Answer(name) for name in adapters], time.perf_counter()
+    """Asks all the adapters at once, and shows each answer in a column as it grows. "" names the base model."""
+    answers = [Answer(adapter) for adapter in adapters]
+    started = time.perf_counter()
 
     async def stream(answer: Answer) -> None:
         async for response in ask(answer.adapter):
@@ -36,7 +39,10 @@ async def stream_columns(
             answer.tokens += len(response.token_ids)
             answer.seconds = time.perf_counter() - started
 
-    with Live(get_renderable=lambda: _render(title, answers, note), console=Console(), refresh_per_second=8):
+    def render() -> Group:
+        return Group(_table(title, answers), _summary(answers, note))
+
+    with Live(get_renderable=render, console=Console(), refresh_per_second=8):
         tasks = [asyncio.create_task(stream(answer)) for answer in answers]
         try:
             await asyncio.gather(*tasks)
@@ -46,15 +52,31 @@ async def stream_columns(
     return answers
 
 
-def _render(title: str, answers: list[Answer], note: str) -> Group:
-    table = Table(title=Text(title, "bold") if title else None, show_footer=True, expand=True)
+def _table(title: str, answers: list[Answer]) -> Table:
+    # Everything is wrapped in Text, so that rich does not read square brackets in it as markup.
+    table = Table(show_footer=True, expand=True)
+    if title:
+        table.title = Text(title, "bold")
     for answer, colour in zip(answers, cycle(COLOURS)):
-        rate = _rate(answer.tokens, answer.seconds)
-        table.add_column(Text(answer.adapter or "base model"), rate, style=colour, ratio=1, overflow="fold")
-    table.add_row(*(Text(answer.text) for answer in answers))
-    tokens, seconds = sum(answer.tokens for answer in answers), max(answer.seconds for answer in answers)
-    return Group(table, Text(f"{tokens} tokens in {seconds:.1f} s from one batch: {_rate(tokens, seconds)}{note}\n"))
+        table.add_column(
+            header=Text(answer.adapter or "base model"),
+            footer=_rate(answer.tokens, answer.seconds),
+            style=colour,
+            ratio=1,
+            overflow="fold",
+        )
+    cells = [Text(answer.text) for answer in answers]
+    table.add_row(*cells)
+    return table
+
+
+def _summary(answers: list[Answer], note: str) -> Text:
+    tokens = sum(answer.tokens for answer in answers)
+    seconds = max(answer.seconds for answer in answers)
+    return Text(f"{tokens} tokens in {seconds:.1f} s from one batch: {_rate(tokens, seconds)}{note}\n")
 
 
 def _rate(tokens: int, seconds: float) -> str:
-    return f"{tokens / seconds if seconds else 0:.0f} tokens/s"
+    if not seconds:
+        return "0 tokens/s"
+    return f"{tokens / seconds:.0f} tokens/s"

@@ -1,27 +1,57 @@
 """`lorakeet demo`: one question, four answers. scripts/demo_adapters/ makes the adapters."""
 
-import asyncio
+import logging
+from collections.abc import AsyncIterator
+from functools import partial
 from pathlib import Path
 
-from lorakeet.cli.columns import stream_columns
-from lorakeet.clients import AsyncClient, ServerError
+import click
+
+from lorakeet.cli import launch, options
 from lorakeet.common.errors import LorakeetError
+from lorakeet.common.logs import set_up_logging
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-ADAPTERS = {name: str(Path(__file__).parents[1] / "demo/adapters" / name) for name in ("pirate", "json", "newsflash")}
+ADAPTER_DIR = Path(__file__).parents[1] / "demo/adapters"
+ADAPTERS = {name: str(ADAPTER_DIR / name) for name in ("pirate", "json", "newsflash")}
 MAX_TOKENS = 96
 
 
-async def show(question: str, address: str) -> None:
+@click.command()
+@click.argument("question", default="Why is the sky blue?")
+@options.device
+def demo(question: str, device: str) -> None:
+    """Streams the answers of a small model and three of its fine-tunes, side by side, from one batch.
+
+    Example: lorakeet demo "How do magnets work?"
+    """
+    set_up_logging("scheduler", logging.WARNING)
+    click.echo(f"Starting a server on {MODEL}. The first run downloads it (270 MB).", err=True)
+    settings = {"model": MODEL, "listen": "127.0.0.1:0", "adapters": ADAPTERS}
+    launch.serve(settings, device=device, kernels="auto", while_serving=partial(_show_answers, question))
+
+
+async def _show_answers(question: str, address: str) -> None:
+    import asyncio
+
+    from lorakeet.cli.columns import stream_columns
+    from lorakeet.clients import AsyncClient, ServerError
+    from lorakeet.protos.inference_pb2 import GenerateResponse
+
     async with AsyncClient(address) as client:
+
+        def ask(adapter: str) -> AsyncIterator[GenerateResponse]:
+            return client.chat(question, adapter=adapter, temperature=0, max_tokens=MAX_TOKENS)
+
         try:
-            executor = (await client.server_info()).executors[0]
-            await asyncio.gather(*(client.tokenize(question, adapter=name) for name in ADAPTERS))  # Reads them in.
-            await stream_columns(
-                ["", *ADAPTERS],
-                lambda name: client.chat(question, adapter=name, temperature=0, max_tokens=MAX_TOKENS),
-                title=question,
-                note=f" ({executor.device}, {executor.kernels} kernels)",
-            )
+            info = await client.server_info()
+            executor = info.executors[0]
+            note = f" ({executor.device}, {executor.kernels} kernels)"
+
+            # Any call that names an adapter reads it from disk, which should not count against its speed.
+            warm_ups = [client.tokenize(question, adapter=name) for name in ADAPTERS]
+            await asyncio.gather(*warm_ups)
+
+            await stream_columns(["", *ADAPTERS], ask, title=question, note=note)
         except ServerError as error:
             raise LorakeetError(str(error)) from error

@@ -1,15 +1,19 @@
 """`lorakeet gateway`."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import click
 
-from lorakeet.cli import options
+from lorakeet.cli.connecting import address_option, tls_options
 from lorakeet.common.logs import set_up_logging
+
+if TYPE_CHECKING:
+    from lorakeet.clients.connection import ConnectionOptions
 
 
 @click.command()
-@options.together(options.address, options.tls)
+@address_option
+@tls_options
 @click.option("--listen", default="127.0.0.1:8000", show_default=True, metavar="HOST:PORT")
 @click.option("--allow-unauthenticated", is_flag=True, help="Listens beyond loopback for a server without API keys.")
 def gateway(server: str, listen: str, allow_unauthenticated: bool, **tls: Any) -> None:
@@ -23,4 +27,4 @@ def gateway(server: str, listen: str, allow_unauthenticated: bool, **tls: Any) -
     except ModuleNotFoundError as error:
         raise click.ClickException(f"the gateway needs the extra lorakeet[gateway]: {error}") from error
 
-    run_gateway(server, tls, listen, allow_unauthenticated)  # type: ignore[arg-type]
+    run_gateway(server, cast("ConnectionOptions", tls), listen, allow_unauthenticated)

@@ -7,13 +7,14 @@ from typing import Any
 import click
 
 from lorakeet.cli import options
+from lorakeet.cli.connecting import connect, connection_options, take_connection
 
 
 @click.command()
 @click.argument("prompt")
-@options.server
+@connection_options
 @click.option("--adapter", help="Default: the base model.")
-@click.option("--blend", multiple=True, callback=options.pairs, metavar="NAME=WEIGHT", help="Repeatable.")
+@click.option("--blend", multiple=True, callback=options.parse_pairs, metavar="NAME=WEIGHT", help="Repeatable.")
 @click.option("--raw", is_flag=True, help="Continues the text as it stands, without the chat template.")
 @click.option(
     "--image",
@@ -32,7 +33,15 @@ from lorakeet.cli import options
 @click.option("--regex", help="Makes the answer match this.")
 @click.option("--choice", "choices", multiple=True, help="Makes the answer one of these. Repeatable.")
 @click.option("--stop", multiple=True, help="Ends the text before this string. Repeatable.")
-def generate(prompt: str, blend: dict[str, str], raw: bool, system: str | None, **settings: Any) -> None:
+def generate(
+    prompt: str,
+    blend: dict[str, str],
+    raw: bool,
+    system: str | None,
+    json_schema: str | None,
+    choices: tuple[str, ...],
+    **settings: Any,
+) -> None:
     """Streams a running server's answer to PROMPT, or to standard input if PROMPT is -.
 
     Example: lorakeet generate "Why is the sky blue?" --adapter pirate
@@ -40,16 +49,31 @@ def generate(prompt: str, blend: dict[str, str], raw: bool, system: str | None, 
     if raw and system is not None:
         raise click.UsageError("--system is part of a chat, so it cannot go with --raw")
     text = sys.stdin.read() if prompt == "-" else prompt
-    chat = [
-        {"role": role, "content": content}
-        for role, content in (("system", system), ("user", text))
-        if content is not None
-    ]
-    with options.connect(options.take_connection(settings)) as client:
-        if (schema := settings["json_schema"]) and not schema.lstrip().startswith("{"):
-            settings["json_schema"] = Path(schema).read_text("utf-8-sig")
-        settings["choices"] = settings["choices"] or None
-        weights = {name: float(weight) for name, weight in blend.items()}
-        for response in client.generate(text if raw else chat, blend=weights, **settings):
+    connection = take_connection(settings)
+
+    with connect(connection) as client:
+        # The remaining settings have the names of the client's options.
+        responses = client.generate(
+            text if raw else _as_chat(text, system),
+            json_schema=_read_schema(json_schema),
+            choices=choices or None,
+            blend={name: float(weight) for name, weight in blend.items()},
+            **settings,
+        )
+        for response in responses:
             click.echo(response.text, nl=False)
     click.echo()
+
+
+def _as_chat(text: str, system: str | None) -> list[dict[str, str]]:
+    messages = []
+    if system is not None:
+        messages.append({"role": "system", "content": system})
+    messages.append({"role": "user", "content": text})
+    return messages
+
+
+def _read_schema(json_or_path: str | None) -> str | None:
+    if not json_or_path or json_or_path.lstrip().startswith("{"):
+        return json_or_path
+    return Path(json_or_path).read_text("utf-8-sig")

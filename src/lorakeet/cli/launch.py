@@ -1,51 +1,70 @@
 """Starts the scheduler in this process, and for `serve` its executors beside it."""
 
-import fcntl
 import os
 import resource
-import shutil
 import tempfile
-from collections.abc import Awaitable, Callable, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from lorakeet.cli.scratch import scratch_folder
 from lorakeet.common.config import ExecutorConfig, SchedulerConfig
 
 if TYPE_CHECKING:
     from lorakeet.scheduler.supervisor import Supervisor
 
-SCRATCH_PREFIX = "lorakeet-run-"
 WhileServing = Callable[[str], Awaitable[None]]
+"""Is called with the server's address once it is ready. The server stops when the call returns."""
 
 
 def default_socket() -> str:
-    return f"unix:{os.environ.get('XDG_RUNTIME_DIR') or tempfile.gettempdir()}/lorakeet-{os.getuid()}/executor.sock"
+    """Returns where a scheduler and an executor that are started separately meet, unless told otherwise."""
+    parent = os.environ.get("XDG_RUNTIME_DIR") or tempfile.gettempdir()
+    return f"unix:{parent}/lorakeet-{os.getuid()}/executor.sock"
 
 
 def serve(settings: Mapping[str, Any], device: str, kernels: str, while_serving: WhileServing | None = None) -> None:
-    """`settings` are SchedulerConfig's fields."""
+    """Runs a scheduler with its executors as child processes. `settings` are SchedulerConfig's fields."""
     from lorakeet.scheduler.supervisor import Supervisor
 
-    with _scratch_folder() as scratch:
-        config = SchedulerConfig(**{**settings, "state_dir": settings.get("state_dir") or scratch / "state"})
-        address, secret = f"unix:{scratch}/executor.sock", config.executor_secret_file
-        own = ExecutorConfig(address, secret, device=device, kernels=kernels, grace_period=config.grace_period)
-        # Started before the slow imports, so that all processes do theirs at once.
-        with closing(
-            Supervisor(own, config.replicas * config.tensor_parallel * config.pipeline_parallel)
-        ) as supervisor:
-            _run(replace(config, executor_listen=(address, *config.executor_listen)), supervisor, while_serving)
+    with scratch_folder() as scratch:
+        private_socket = f"unix:{scratch}/executor.sock"
+        config = _scheduler_config(settings, scratch)
+        config = replace(config, executor_listen=(private_socket, *config.executor_listen))
+        executor_config = ExecutorConfig(
+            scheduler=private_socket,
+            executor_secret_file=config.executor_secret_file,
+            device=device,
+            kernels=kernels,
+            grace_period=config.grace_period,
+        )
+        executor_count = config.replicas * config.tensor_parallel * config.pipeline_parallel
+        # The executors start before the scheduler's slow imports, so that all processes do theirs at once.
+        with closing(Supervisor(executor_config, executor_count)) as supervisor:
+            _run(config, supervisor, while_serving)
 
 
 def run_scheduler(settings: Mapping[str, Any]) -> None:
-    with ExitStack() as stack:
-        state_dir = settings.get("state_dir") or stack.enter_context(_scratch_folder()) / "state"
-        _run(SchedulerConfig(**{**settings, "state_dir": state_dir}), None, None)
+    """Runs a scheduler whose executors are started by someone else. `settings` are SchedulerConfig's fields."""
+    if settings.get("state_dir"):
+        _run(SchedulerConfig(**settings))
+    else:
+        with scratch_folder() as scratch:
+            _run(_scheduler_config(settings, scratch))
 
 
-def _run(config: SchedulerConfig, supervisor: "Supervisor | None", while_serving: WhileServing | None) -> None:
+def _scheduler_config(settings: Mapping[str, Any], scratch: Path) -> SchedulerConfig:
+    fields = dict(settings)
+    if not fields.get("state_dir"):
+        fields["state_dir"] = scratch / "state"
+    return SchedulerConfig(**fields)
+
+
+def _run(
+    config: SchedulerConfig, supervisor: "Supervisor | None" = None, while_serving: WhileServing | None = None
+) -> None:
     import torch
     import uvloop
 
@@ -53,25 +72,12 @@ def _run(config: SchedulerConfig, supervisor: "Supervisor | None", while_serving
 
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # The scheduler never touches a GPU.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    torch.set_num_threads(1)  # The cores are the executors'.
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)  # Each client's connection is one.
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    torch.set_num_threads(1)  # The executors need the cores.
+    _raise_open_file_limit()
     uvloop.run(Scheduler(config, supervisor).run(while_serving))
 
 
-@contextmanager
-def _scratch_folder() -> Iterator[Path]:
-    """A private folder, locked while in use. Those that killed servers left behind are removed here."""
-    # It holds a Unix socket, whose path must be short.
-    parent = tempfile.gettempdir() if len(tempfile.gettempdir()) < 64 else "/tmp"
-    for stale in Path(parent).glob(f"{SCRATCH_PREFIX}*"):
-        with suppress(OSError), (stale / "in-use").open() as marker:
-            fcntl.flock(marker, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            shutil.rmtree(stale)
-    with (
-        tempfile.TemporaryDirectory(prefix=SCRATCH_PREFIX, dir=parent) as name,
-        (Path(name) / "new").open("w") as marker,
-    ):
-        fcntl.flock(marker, fcntl.LOCK_EX)
-        (Path(name) / "new").rename(Path(name) / "in-use")
-        yield Path(name)
+def _raise_open_file_limit() -> None:
+    """Allows as many open files as the system does, because each client's connection is one."""
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))

@@ -1,69 +1,120 @@
 """Settings from three places: a flag overrides an environment variable, which overrides the config file."""
 
+import codecs
 import difflib
 import tomllib
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import click
 
+from lorakeet.cli.options import FILE
+
 EXECUTOR_TABLE = "executor"
 
 
-def key_of(option: click.Parameter) -> str:
-    return option.opts[0].removeprefix("--").replace("-", "_")
+@dataclass(frozen=True)
+class ConfigFile:
+    """The layout of a config file, which one scheduler and its executors can share."""
+
+    server_command: click.Command  # Its options are the keys at the top of the file.
+    executor_command: click.Command  # Its options are the keys of the [executor] table.
+
+    def apply(self, context: click.Context, _parameter: click.Parameter, path: Path | None) -> None:
+        """Checks the whole file, and makes the running command's part of it that command's defaults."""
+        if path is None:
+            return
+        document = _read_toml(path)
+        executor_table = document.pop(EXECUTOR_TABLE, {})
+        if not isinstance(executor_table, dict):
+            raise click.ClickException(f"{path}: {EXECUTOR_TABLE} must be a table")
+
+        server_defaults = _defaults(path, document, self.server_command)
+        executor_defaults = _defaults(path, executor_table, self.executor_command)
+        if context.command is self.executor_command:
+            context.default_map = executor_defaults
+        else:
+            context.default_map = server_defaults
 
 
-class Configured(click.Command):
-    """Each --some-flag is also LORAKEET_SOME_FLAG, and some_flag in the file."""
+def make_configurable(command: click.Command, config_file: ConfigFile) -> None:
+    """Lets each --some-flag of a command also be set as LORAKEET_SOME_FLAG, or as some_flag in the file of --config."""
+    config_option = click.Option(
+        ["--config"],
+        type=FILE,
+        is_eager=True,  # The file must be read before the other options look for their defaults.
+        expose_value=False,
+        callback=config_file.apply,
+        help="A TOML file of these settings. Each is also an environment variable, as LORAKEET_MAX_CONTEXT.",
+    )
+    command.params.append(config_option)
+    for option in command.params:
+        option.envvar = f"LORAKEET_{key_of(option.opts[0]).upper()}"
 
-    def __init__(self, *arguments: Any, **keywords: Any) -> None:
-        super().__init__(*arguments, **keywords)
-        file = click.Path(exists=True, dir_okay=False, path_type=Path)
-        description = "A TOML file of these settings. Each is also an environment variable, as LORAKEET_MAX_CONTEXT."
-        self.params.append(
-            click.Option(["--config"], type=file, is_eager=True, expose_value=False, callback=_read, help=description)
-        )
-        for option in self.params:
-            option.envvar = f"LORAKEET_{key_of(option).upper()}"
+
+def key_of(flag: str) -> str:
+    """Returns a flag's key in the config file: max_context for --max-context."""
+    return flag.removeprefix("--").replace("-", "_")
 
 
-def _read(context: click.Context, _: click.Parameter, path: Path | None) -> None:
-    if path is None:
-        return
+def _read_toml(path: Path) -> dict[str, Any]:
     try:
         data = path.read_bytes()
-        document = tomllib.loads(data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
+        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        return tomllib.loads(data.decode("utf-16" if is_utf16 else "utf-8-sig"))
     except (OSError, ValueError) as error:
         raise click.ClickException(f"{path} cannot be read as TOML: {error}") from error
-    if not isinstance(for_executor := document.pop(EXECUTOR_TABLE, {}), dict):
-        raise click.ClickException(f"{path}: {EXECUTOR_TABLE} must be a table")
-    from lorakeet.cli.servers import executor, serve
-
-    # One file serves both units, and each checks the whole of it.
-    own = context.command
-    top_level = _defaults(path, document, serve if own is executor else own)
-    table = _defaults(path, for_executor, executor)
-    context.default_map = table if own is executor else top_level
 
 
-def _defaults(path: Path, given: Mapping[str, Any], command: click.Command) -> dict[str, Any]:
-    options = {key_of(option): option for option in command.params if option.expose_value}
+def _defaults(path: Path, table: Mapping[str, Any], command: click.Command) -> dict[str, Any]:
+    """Turns one table of the file into defaults for a command's options, by the options' names."""
     defaults = {}
-    for key, value in given.items():
-        if (option := options.get(key.replace("-", "_"))) is None:
-            close = difflib.get_close_matches(key.replace("-", "_"), options, 1)
-            advice = f"did you mean {close[0]}?" if close else f"see `lorakeet {command.name} --help`"
-            raise click.ClickException(f"{path}: {key!r} is not a setting of `lorakeet {command.name}`; {advice}")
-        if isinstance(value, dict) and "=" in (option.metavar or ""):
-            value = [f"{name}={item}" for name, item in value.items()]
-        values = value if isinstance(value, list) else [value]
-        is_flag = getattr(option, "is_flag", False)
-        if any(isinstance(item, dict | list) or isinstance(item, bool) != is_flag for item in values):
-            raise click.ClickException(f"{path}: {key} has a value of the wrong type")
-        if isinstance(value, list) and not option.multiple and "," not in (option.metavar or ""):
-            raise click.ClickException(f"{path}: {key} takes one value, not a list")
-        texts = list(map(str, values))
-        defaults[option.name] = texts if option.multiple else ",".join(texts)
-    return {str(name): value for name, value in defaults.items()}
+    for key, value in table.items():
+        option = _find_option(path, key, command)
+        defaults[str(option.name)] = _as_flag_text(path, key, value, option)
+    return defaults
+
+
+def _find_option(path: Path, key: str, command: click.Command) -> click.Parameter:
+    options = {key_of(option.opts[0]): option for option in command.params if option.expose_value}
+    wanted = key.replace("-", "_")
+    if wanted in options:
+        return options[wanted]
+
+    advice = f"see `lorakeet {command.name} --help`"
+    similar = difflib.get_close_matches(wanted, options, n=1)
+    if similar:
+        advice = f"did you mean {similar[0]}?"
+    raise click.ClickException(f"{path}: {key!r} is not a setting of `lorakeet {command.name}`; {advice}")
+
+
+def _as_flag_text(path: Path, key: str, value: Any, option: click.Parameter) -> str | list[str]:
+    """Spells a TOML value as it would be typed after its flag, so that click checks both in the same way."""
+    metavar = option.metavar or ""
+    takes_pairs = "=" in metavar  # such as NAME=SOURCE
+    takes_list = option.multiple or "," in metavar  # such as N,N,...
+
+    if isinstance(value, dict) and takes_pairs:
+        items = [f"{name}={item}" for name, item in value.items()]
+    elif isinstance(value, list):
+        items = value
+    else:
+        items = [value]
+
+    if not all(_has_right_type(item, option) for item in items):
+        raise click.ClickException(f"{path}: {key} has a value of the wrong type")
+    if isinstance(value, list) and not takes_list:
+        raise click.ClickException(f"{path}: {key} takes one value, not a list")
+
+    texts = [str(item) for item in items]
+    if option.multiple:
+        return texts
+    return ",".join(texts)
+
+
+def _has_right_type(item: Any, option: click.Parameter) -> bool:
+    if isinstance(option, click.Option) and option.is_flag:
+        return isinstance(item, bool)
+    return not isinstance(item, bool | dict | list)

@@ -1,22 +1,24 @@
 """`lorakeet status`."""
 
 import time
-from collections.abc import Callable
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from lorakeet.cli import options
+from lorakeet.cli.connecting import connect, connection_options
 
 if TYPE_CHECKING:
-    from rich.console import Group
+    from rich.console import Console, Group, RenderableType
+    from rich.table import Table
 
+    from lorakeet.clients import Client
     from lorakeet.protos.inference_pb2 import GetServerInfoResponse
+
+REFRESH_SECONDS = 1
 
 
 @click.command()
-@options.server
+@connection_options
 @click.option("--watch", is_flag=True, help="Refreshes every second, with rates, until Ctrl-C.")
 def status(watch: bool, **connection: Any) -> None:
     """Shows a running server's replicas, queues and memory.
@@ -24,50 +26,83 @@ def status(watch: bool, **connection: Any) -> None:
     Example: lorakeet status --watch
     """
     from rich.console import Console
+
+    console = Console()
+    with connect(connection) as client:
+        if watch:
+            _watch(client, console)
+        else:
+            console.print(_render(client.server_info()))
+
+
+def _watch(client: "Client", console: "Console") -> None:
     from rich.live import Live
 
     from lorakeet.clients import ServerError
 
-    console = Console()
-    with options.connect(connection) as client:
-        before, then = client.server_info(), time.monotonic()
-        if not watch:
-            console.print(_render(before, ""))
-            return
-        with Live(_render(before, ""), console=console, auto_refresh=False) as live:
-            show: Callable[[Any], object] = partial(live.update, refresh=True) if console.is_terminal else console.print
-            show(_render(before, ""))
-            while True:
-                time.sleep(1)
-                try:
-                    info, now = client.server_info(), time.monotonic()
-                except ServerError as error:
-                    show(f"No answer: {error.code.name}")
-                    continue
-                rate = max(0, info.generated_tokens - before.generated_tokens) / (now - then)
-                show(_render(info, f", {rate:.0f} a second"))
-                before, then = info, now
+    previous = client.server_info()
+    previous_time = time.monotonic()
+
+    with Live(_render(previous), console=console, auto_refresh=False) as live:
+
+        def show(view: "RenderableType") -> None:
+            if console.is_terminal:
+                live.update(view, refresh=True)
+            else:
+                console.print(view)  # A file or a pipe cannot be redrawn.
+
+        show(_render(previous))
+        while True:
+            time.sleep(REFRESH_SECONDS)
+            try:
+                info = client.server_info()
+            except ServerError as error:
+                show(f"No answer: {error.code.name}")
+                continue
+            now = time.monotonic()
+            new_tokens = max(0, info.generated_tokens - previous.generated_tokens)  # A restart resets the count.
+            show(_render(info, tokens_per_second=new_tokens / (now - previous_time)))
+            previous = info
+            previous_time = now
 
 
-def _render(info: "GetServerInfoResponse", rate: str) -> "Group":
+def _render(info: "GetServerInfoResponse", tokens_per_second: float | None = None) -> "Group":
     from rich.console import Group
+    from rich.text import Text
+
+    summary = (
+        f"Lorakeet {info.version}: {info.model}, context {info.max_context_tokens}\n"
+        f"Requests: {info.running_requests} running, {info.waiting_requests} waiting. "
+        f"Restarts: {info.executor_restarts}\n"
+        f"Tokens: {info.prompt_tokens} in prompts, {info.generated_tokens} generated"
+    )
+    if tokens_per_second is not None:
+        summary += f", {tokens_per_second:.0f} a second"
+    if not info.replicas:
+        return Group(Text(summary), Text("No executor is ready."))
+    return Group(Text(summary), _replica_table(info))
+
+
+def _replica_table(info: "GetServerInfoResponse") -> "Table":
     from rich.table import Table
     from rich.text import Text
 
     table = Table("replica", "executors", "running", "waiting", "KV pages", "adapters in use", box=None)
     for index, replica in enumerate(info.replicas):
-        executors = [f"{e.host} pid {e.pid} {e.device} {e.kernels}" for e in info.executors if e.replica == index]
+        label = str(index)
+        if replica.draining:
+            label += " (draining)"
+        executors = [
+            f"{executor.host} pid {executor.pid} {executor.device} {executor.kernels}"
+            for executor in info.executors
+            if executor.replica == index
+        ]
         table.add_row(
-            f"{index}{' (draining)' * replica.draining}",
+            label,
             Text("\n".join(executors)),
-            *map(str, (replica.running_requests, replica.waiting_requests)),
+            str(replica.running_requests),
+            str(replica.waiting_requests),
             f"{replica.kv_pages_in_use}/{replica.kv_pages}",
             f"{replica.adapters_in_use}/{replica.resident_adapters}",
         )
-    summary = (
-        f"Lorakeet {info.version}: {info.model}, context {info.max_context_tokens}\n"
-        f"Requests: {info.running_requests} running, {info.waiting_requests} waiting. "
-        f"Restarts: {info.executor_restarts}\n"
-        f"Tokens: {info.prompt_tokens} in prompts, {info.generated_tokens} generated{rate}"
-    )
-    return Group(Text(summary), table if info.replicas else Text("No executor is ready."))
+    return table

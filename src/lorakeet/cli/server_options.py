@@ -1,0 +1,135 @@
+"""The options of the commands that run a server. Each sets the field of the same name in common/config.py."""
+
+from collections.abc import Callable
+
+import click
+
+from lorakeet.cli import options
+from lorakeet.cli.options import Command, file, size, together
+from lorakeet.cli.settings import key_of
+from lorakeet.common.config import SchedulerConfig
+
+
+def count(flag: str, help_text: str) -> Callable[[Command], Command]:
+    """Makes an option that takes a positive integer, with SchedulerConfig's default."""
+    default = getattr(SchedulerConfig, key_of(flag))
+    return click.option(flag, type=options.COUNT, default=default, show_default=True, metavar="N", help=help_text)
+
+
+def seconds(flag: str, help_text: str) -> Callable[[Command], Command]:
+    """Makes an option that takes a duration, with SchedulerConfig's default."""
+    default = getattr(SchedulerConfig, key_of(flag))
+    return click.option(
+        flag, type=options.SECONDS, default=default, show_default=True, metavar="SECONDS", help=help_text
+    )
+
+
+def _parse_counts(_context: click.Context, _parameter: click.Parameter, value: str | None) -> tuple[int, ...]:
+    if not value:
+        return ()
+    parts = value.split(",")
+    if not all(part.strip().isdecimal() for part in parts):
+        raise click.BadParameter(f"{value!r} is not a list of counts, such as 10,12,8")
+    return tuple(int(part) for part in parts)
+
+
+_executor_secret = file("--executor-secret-file", "The secret that the scheduler and its executors share over TCP.")
+_grace_period = seconds("--grace-period", "For open requests to finish after SIGTERM.")
+
+_model = together(
+    options.model,
+    options.load_format,
+    options.dtype,
+    click.option("--quantize", type=click.Choice(["int8"]), help="Rounds the base model's weights as they are loaded."),
+    click.option("--kv-dtype", type=click.Choice(["auto", "fp8"]), default="auto", help="auto is --dtype."),
+    click.option(
+        "--speculate",
+        metavar="ngram|CHECKPOINT",
+        help="Guesses tokens from the text so far, or with EAGLE-3.",
+    ),
+    count("--max-context", "Tokens in a request. Default: the model's."),
+    count("--max-batch-tokens", "Tokens in a step."),
+    options.kv_memory,
+    size("--image-memory", "Cached image features on the device. Default: fitted to the machine."),
+    # Only tests set this flag. It is hidden because every flag in --help must be kept in later releases.
+    click.option("--plans-in-flight", type=click.IntRange(1, 2), default=2, hidden=True),
+)
+
+_adapters = together(
+    click.option(
+        "--adapter",
+        "adapters",
+        multiple=True,
+        callback=options.parse_pairs,
+        metavar="NAME=SOURCE",
+        help="A folder or a Hugging Face id, checked at start-up. Repeatable.",
+    ),
+    click.option(
+        "--adapter-dir",
+        "adapter_dirs",
+        multiple=True,
+        type=options.FOLDER,
+        help="Each subfolder is an adapter of that name, read on first use. Repeatable.",
+    ),
+    click.option("--state-dir", type=options.FOLDER, help="Keeps loaded and uploaded adapters. Default: temporary."),
+    options.adapter_memory,
+    size("--adapter-host-memory", "Adapters staged in shared memory. Default: fitted to the machine."),
+    size("--adapter-disk", "Adapters stored in the state folder. Default: no limit."),
+    click.option("--allow-hub-adapters", is_flag=True, help="Lets LoadAdapter fetch from Hugging Face."),
+)
+
+_replicas = together(
+    count("--replicas", "Copies of the model."),
+    count("--tensor-parallel", "Executors that split each layer."),
+    count("--pipeline-parallel", "Stages that split the layers."),
+    click.option("--pipeline-layers", metavar="N,N,...", callback=_parse_counts, help="Each stage's. Default: even."),
+    click.option(
+        "--executor-listen",
+        multiple=True,
+        metavar="unix:PATH|HOST:PORT",
+        help="Where executors dial in. Repeatable. Default: a private socket.",
+    ),
+    _executor_secret,
+    file("--executor-tls-cert", "Turns on TLS for executors over TCP."),
+    file("--executor-tls-key", "Its private key."),
+    seconds("--executor-timeout", "Of silence, after which an executor counts as lost."),
+    seconds("--step-timeout", "For one step, likewise."),
+    seconds("--executor-wait", "That requests wait when no executor is left."),
+    _grace_period,
+)
+
+_access = together(
+    click.option("--listen", default=SchedulerConfig.listen, show_default=True, metavar="HOST:PORT"),
+    file("--api-keys", "A TOML file of keys. Every call then needs one."),
+    file("--tls-cert", "Turns on TLS."),
+    file("--tls-key", "Its private key."),
+    file("--tls-client-ca", "Turns on mutual TLS: clients need a certificate signed by it."),
+    click.option("--allow-unauthenticated", is_flag=True, help="Listens beyond loopback without keys or mutual TLS."),
+    click.option("--metrics-listen", metavar="HOST:PORT", help="Serves Prometheus metrics. Default: off."),
+)
+
+_limits = together(
+    count("--max-queue", "Open requests, running or waiting."),
+    count("--max-tenant-queue", "Those of one tenant."),
+    size("--max-message", "The largest gRPC message.", default="64MiB"),
+    count("--max-prompt", "Characters or token ids in a prompt."),
+    count("--max-images", "Images in a prompt."),
+    count("--max-stops", "Stop strings in a request."),
+    count("--max-stop-length", "Characters in a stop string."),
+    size("--max-upload", "The largest upload.", default="4GiB"),
+    seconds("--stall-timeout", "After which a client that has stopped reading loses its request."),
+)
+
+scheduler_options = together(_model, _adapters, _replicas, _access, _limits)
+
+executor_options = together(
+    _executor_secret,
+    file("--ca-cert", "Turns on TLS, and trusts a scheduler whose certificate this signed."),
+    click.option("--model", help="Its own copy of the scheduler's model. Default: the same path or id."),
+    options.device,
+    options.dtype,
+    options.kernels,
+    options.kv_memory,
+    options.adapter_memory,
+    _grace_period,
+)
