@@ -9,7 +9,8 @@ from lorakeet.clients.errors import (
     ServerError,
     UnavailableError,
 )
-from lorakeet.clients.messages import GenerateOptions, Prompt
+from lorakeet.clients.messages import GenerateOptions
+from lorakeet.clients.prompts import Prompt
 from lorakeet.clients.sync import Client
 
 __all__ = [

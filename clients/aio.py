@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Self, Unpack, cast
 from lorakeet.clients import messages
 from lorakeet.clients.connection import DEFAULT_SERVER, Connection, ConnectionOptions
 from lorakeet.clients.errors import server_errors
-from lorakeet.clients.messages import GenerateOptions, Image, Messages, Pooling, Progress, Prompt
+from lorakeet.clients.messages import GenerateOptions, Pooling, Progress
+from lorakeet.clients.prompts import Image, Messages, Prompt, as_chat, prompt_message
 from lorakeet.protos import inference_pb2 as pb
 from lorakeet.protos.inference_pb2_grpc import AdapterServiceStub, InferenceServiceStub
 
@@ -16,14 +17,14 @@ if TYPE_CHECKING:
 
 
 class AsyncClient:
-    """`Client`'s methods, as coroutines. Make it inside the event loop that will use it."""
+    """Has `Client`'s methods, as coroutines. Make it inside the event loop that will use it."""
 
     def __init__(self, server: str = DEFAULT_SERVER, **options: Unpack[ConnectionOptions]) -> None:
         connection = Connection(server, options)
         self._channel = connection.open_async()
         self._inference = cast("InferenceServiceAsyncStub", InferenceServiceStub(self._channel))
         self._adapters = cast("AdapterServiceAsyncStub", AdapterServiceStub(self._channel))
-        self._options = connection.call_options
+        self._call_options = connection.call_options
 
     async def __aenter__(self) -> Self:
         return self
@@ -35,7 +36,8 @@ class AsyncClient:
         await self._channel.close()
 
     async def generate(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> AsyncGenerator[pb.GenerateResponse]:
-        call = self._inference.Generate(messages.generate_request(prompt, options), **self._options)
+        request = messages.generate_request(prompt, options)
+        call = self._inference.Generate(request, **self._call_options)
         try:
             with server_errors():
                 async for response in call:
@@ -44,7 +46,7 @@ class AsyncClient:
             call.cancel()
 
     def chat(self, chat: str | Messages, **options: Unpack[GenerateOptions]) -> AsyncGenerator[pb.GenerateResponse]:
-        return self.generate(messages.as_chat(chat), **options)
+        return self.generate(as_chat(chat), **options)
 
     async def embed(
         self,
@@ -55,30 +57,33 @@ class AsyncClient:
         pooling: Pooling | None = None,
         normalize: bool = False,
     ) -> list[list[float]]:
-        request = messages.embed_request(inputs, adapter, blend, pooling, normalize)
+        request = messages.embed_request(inputs, adapter=adapter, blend=blend, pooling=pooling, normalize=normalize)
         with server_errors():
-            return messages.vectors(await self._inference.Embed(request, **self._options))
+            response = await self._inference.Embed(request, **self._call_options)
+        return messages.vectors(response)
 
     async def tokenize(self, prompt: Prompt, *, adapter: str = "", images: Sequence[Image] = ()) -> list[int]:
-        request = pb.TokenizeRequest(prompt=messages.prompt_message(prompt, images), adapter=adapter)
+        request = pb.TokenizeRequest(prompt=prompt_message(prompt, images), adapter=adapter)
         with server_errors():
-            return list((await self._inference.Tokenize(request, **self._options)).token_ids)
+            response = await self._inference.Tokenize(request, **self._call_options)
+        return list(response.token_ids)
 
     async def detokenize(self, token_ids: Sequence[int], *, adapter: str = "") -> str:
         request = pb.DetokenizeRequest(token_ids=token_ids, adapter=adapter)
         with server_errors():
-            return (await self._inference.Detokenize(request, **self._options)).text
+            response = await self._inference.Detokenize(request, **self._call_options)
+        return response.text
 
     async def server_info(self) -> pb.GetServerInfoResponse:
         with server_errors():
-            return await self._inference.GetServerInfo(pb.GetServerInfoRequest(), **self._options)
+            return await self._inference.GetServerInfo(pb.GetServerInfoRequest(), **self._call_options)
 
     async def list_adapters(self) -> list[pb.Adapter]:
         adapters: list[pb.Adapter] = []
         request = pb.ListAdaptersRequest()
         with server_errors():
             while True:
-                page = await self._adapters.ListAdapters(request, **self._options)
+                page = await self._adapters.ListAdapters(request, **self._call_options)
                 adapters += page.adapters
                 if not page.next_page_token:
                     return adapters
@@ -87,20 +92,23 @@ class AsyncClient:
     async def load_adapter(self, name: str, source: str, *, pinned: bool = False) -> pb.Adapter:
         request = pb.LoadAdapterRequest(name=name, source=source, pinned=pinned)
         with server_errors():
-            return (await self._adapters.LoadAdapter(request, **self._options)).adapter
+            response = await self._adapters.LoadAdapter(request, **self._call_options)
+        return response.adapter
 
     async def upload_adapter(
         self, name: str, folder: str | os.PathLike[str], *, pinned: bool = False, progress: Progress | None = None
     ) -> pb.Adapter:
         requests = messages.upload_requests(name, folder, pinned, progress)
         with server_errors():
-            return (await self._adapters.UploadAdapter(requests, **self._options)).adapter
+            response = await self._adapters.UploadAdapter(requests, **self._call_options)
+        return response.adapter
 
     async def pin_adapter(self, name: str, *, pinned: bool = True) -> pb.Adapter:
         request = pb.UpdateAdapterRequest(name=name, pinned=pinned)
         with server_errors():
-            return (await self._adapters.UpdateAdapter(request, **self._options)).adapter
+            response = await self._adapters.UpdateAdapter(request, **self._call_options)
+        return response.adapter
 
     async def unload_adapter(self, name: str) -> None:
         with server_errors():
-            await self._adapters.UnloadAdapter(pb.UnloadAdapterRequest(name=name), **self._options)
+            await self._adapters.UnloadAdapter(pb.UnloadAdapterRequest(name=name), **self._call_options)

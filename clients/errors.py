@@ -38,7 +38,7 @@ class UnavailableError(ServerError):
     """The server cannot be reached, is starting or is stopping. The call may be retried."""
 
 
-KINDS = {
+ERROR_CLASSES = {
     grpc.StatusCode.INVALID_ARGUMENT: BadRequestError,
     grpc.StatusCode.UNIMPLEMENTED: BadRequestError,
     grpc.StatusCode.NOT_FOUND: NotFoundError,
@@ -51,7 +51,9 @@ KINDS = {
 
 @contextmanager
 def server_errors() -> Iterator[None]:
+    """Turns gRPC's errors inside the block into ServerError and its subclasses."""
     try:
         yield
     except grpc.RpcError as error:
-        raise KINDS.get(error.code(), ServerError)(error.code(), error.details() or "") from None
+        error_class = ERROR_CLASSES.get(error.code(), ServerError)
+        raise error_class(error.code(), error.details() or "") from None

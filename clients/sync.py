@@ -7,19 +7,21 @@ from typing import Self, Unpack
 from lorakeet.clients import messages
 from lorakeet.clients.connection import DEFAULT_SERVER, Connection, ConnectionOptions
 from lorakeet.clients.errors import server_errors
-from lorakeet.clients.messages import GenerateOptions, Image, Messages, Pooling, Progress, Prompt
+from lorakeet.clients.messages import GenerateOptions, Pooling, Progress
+from lorakeet.clients.prompts import Image, Messages, Prompt, as_chat, prompt_message
 from lorakeet.protos import inference_pb2 as pb
 from lorakeet.protos.inference_pb2_grpc import AdapterServiceStub, InferenceServiceStub
 
 
 class Client:
-    """Threads may share one. A failed call raises ServerError."""
+    """A connection to a Lorakeet server. Threads may share one. A failed call raises ServerError."""
 
     def __init__(self, server: str = DEFAULT_SERVER, **options: Unpack[ConnectionOptions]) -> None:
         connection = Connection(server, options)
         self._channel = connection.open()
-        self._inference, self._adapters = InferenceServiceStub(self._channel), AdapterServiceStub(self._channel)
-        self._options = connection.call_options
+        self._inference = InferenceServiceStub(self._channel)
+        self._adapters = AdapterServiceStub(self._channel)
+        self._call_options = connection.call_options
 
     def __enter__(self) -> Self:
         return self
@@ -31,8 +33,9 @@ class Client:
         self._channel.close()
 
     def generate(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> Generator[pb.GenerateResponse]:
-        """Streams the answer. Leaving the loop cancels the request."""
-        call = self._inference.Generate(messages.generate_request(prompt, options), **self._options)
+        """Streams the answer to raw text, token ids or a chat. Leaving the loop cancels the request."""
+        request = messages.generate_request(prompt, options)
+        call = self._inference.Generate(request, **self._call_options)
         try:
             with server_errors():
                 yield from call
@@ -40,8 +43,8 @@ class Client:
             call.cancel()
 
     def chat(self, chat: str | Messages, **options: Unpack[GenerateOptions]) -> Generator[pb.GenerateResponse]:
-        """As `generate`, but a string is a user's message."""
-        return self.generate(messages.as_chat(chat), **options)
+        """Streams an answer as `generate` does, but takes a string for a user's message."""
+        return self.generate(as_chat(chat), **options)
 
     def embed(
         self,
@@ -52,53 +55,67 @@ class Client:
         pooling: Pooling | None = None,
         normalize: bool = False,
     ) -> list[list[float]]:
-        request = messages.embed_request(inputs, adapter, blend, pooling, normalize)
+        """Returns one vector for each input, pooled from the model's final hidden states."""
+        request = messages.embed_request(inputs, adapter=adapter, blend=blend, pooling=pooling, normalize=normalize)
         with server_errors():
-            return messages.vectors(self._inference.Embed(request, **self._options))
+            response = self._inference.Embed(request, **self._call_options)
+        return messages.vectors(response)
 
     def tokenize(self, prompt: Prompt, *, adapter: str = "", images: Sequence[Image] = ()) -> list[int]:
-        request = pb.TokenizeRequest(prompt=messages.prompt_message(prompt, images), adapter=adapter)
+        """Returns the token ids that `generate` would run for the same prompt."""
+        request = pb.TokenizeRequest(prompt=prompt_message(prompt, images), adapter=adapter)
         with server_errors():
-            return list(self._inference.Tokenize(request, **self._options).token_ids)
+            response = self._inference.Tokenize(request, **self._call_options)
+        return list(response.token_ids)
 
     def detokenize(self, token_ids: Sequence[int], *, adapter: str = "") -> str:
+        """Returns the text of these tokens, special ones included."""
         request = pb.DetokenizeRequest(token_ids=token_ids, adapter=adapter)
         with server_errors():
-            return self._inference.Detokenize(request, **self._options).text
+            response = self._inference.Detokenize(request, **self._call_options)
+        return response.text
 
     def server_info(self) -> pb.GetServerInfoResponse:
+        """Returns the server's model, context, replicas and queue."""
         with server_errors():
-            return self._inference.GetServerInfo(pb.GetServerInfoRequest(), **self._options)
+            return self._inference.GetServerInfo(pb.GetServerInfoRequest(), **self._call_options)
 
     def list_adapters(self) -> list[pb.Adapter]:
+        """Returns every adapter that the caller may use."""
         adapters: list[pb.Adapter] = []
         request = pb.ListAdaptersRequest()
         with server_errors():
             while True:
-                page = self._adapters.ListAdapters(request, **self._options)
+                page = self._adapters.ListAdapters(request, **self._call_options)
                 adapters += page.adapters
                 if not page.next_page_token:
                     return adapters
                 request.page_token = page.next_page_token
 
     def load_adapter(self, name: str, source: str, *, pinned: bool = False) -> pb.Adapter:
-        """`source` is a folder on the server, under its --adapter-dir."""
+        """Registers or replaces an adapter from a folder on the server, under its --adapter-dir."""
         request = pb.LoadAdapterRequest(name=name, source=source, pinned=pinned)
         with server_errors():
-            return self._adapters.LoadAdapter(request, **self._options).adapter
+            response = self._adapters.LoadAdapter(request, **self._call_options)
+        return response.adapter
 
     def upload_adapter(
         self, name: str, folder: str | os.PathLike[str], *, pinned: bool = False, progress: Progress | None = None
     ) -> pb.Adapter:
+        """Registers or replaces an adapter from a folder on this machine."""
         requests = messages.upload_requests(name, folder, pinned, progress)
         with server_errors():
-            return self._adapters.UploadAdapter(requests, **self._options).adapter
+            response = self._adapters.UploadAdapter(requests, **self._call_options)
+        return response.adapter
 
     def pin_adapter(self, name: str, *, pinned: bool = True) -> pb.Adapter:
+        """Keeps an adapter in device memory, or with `pinned=False` lets it be evicted again."""
         request = pb.UpdateAdapterRequest(name=name, pinned=pinned)
         with server_errors():
-            return self._adapters.UpdateAdapter(request, **self._options).adapter
+            response = self._adapters.UpdateAdapter(request, **self._call_options)
+        return response.adapter
 
     def unload_adapter(self, name: str) -> None:
+        """Removes an adapter. Its running requests finish."""
         with server_errors():
-            self._adapters.UnloadAdapter(pb.UnloadAdapterRequest(name=name), **self._options)
+            self._adapters.UnloadAdapter(pb.UnloadAdapterRequest(name=name), **self._call_options)

@@ -1,12 +1,15 @@
 """Failures in OpenAI's shape, with its statuses."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import grpc
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
 
-STATUSES = {
+HTTP_STATUSES = {
     grpc.StatusCode.INVALID_ARGUMENT: 400,
     grpc.StatusCode.UNIMPLEMENTED: 400,
     grpc.StatusCode.UNAUTHENTICATED: 401,
@@ -15,28 +18,62 @@ STATUSES = {
     grpc.StatusCode.RESOURCE_EXHAUSTED: 429,
     grpc.StatusCode.UNAVAILABLE: 503,
 }
-TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-CODES = {grpc.StatusCode.NOT_FOUND: "model_not_found", grpc.StatusCode.UNAUTHENTICATED: "invalid_api_key"}
+# OpenAI's values for an error's `type` and `code`.
+ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+ERROR_CODES = {grpc.StatusCode.NOT_FOUND: "model_not_found", grpc.StatusCode.UNAUTHENTICATED: "invalid_api_key"}
 
 
 class BadRequestError(Exception):
+    """The gateway itself refuses a request. `param` names the field at fault, if one is."""
+
     def __init__(self, param: str | None, message: str) -> None:
         super().__init__(message)
         self.param = param
 
 
-EXPECTED = (BadRequestError, ValidationError, HTTPException, grpc.RpcError)
+EXPECTED_ERRORS = (BadRequestError, ValidationError, HTTPException, grpc.RpcError)
 
 
-def describe(error: Exception) -> tuple[int, dict[str, Any]]:
-    status, message, param, code = 400, str(error), getattr(error, "param", None), None
+@dataclass(frozen=True)
+class Failure:
+    """What a caller is told of an error."""
+
+    status: int
+    message: str
+    param: str | None = None
+    code: str | None = None
+
+    def as_json(self) -> dict[str, Any]:
+        return {"error": {"message": self.message, "type": self._type(), "param": self.param, "code": self.code}}
+
+    def _type(self) -> str:
+        if self.status >= 500:
+            return "server_error"
+        return ERROR_TYPES.get(self.status, "invalid_request_error")
+
+
+async def error_response(_request: Request, error: Exception) -> Response:
+    """Starlette's handler for EXPECTED_ERRORS. It is a coroutine so that Starlette needs no thread to call it."""
+    failure = describe(error)
+    return JSONResponse(failure.as_json(), failure.status)
+
+
+def describe(error: Exception) -> Failure:
     if isinstance(error, ValidationError):
-        problem = max(error.errors(include_input=False), key=lambda problem: len(problem["loc"]))
-        param = str(problem["loc"][0]) if problem["loc"] else None
-        message = f"{'.'.join(map(str, problem['loc'])) or 'the body'}: {problem['msg']}"
-    elif isinstance(error, HTTPException):
-        status, message = error.status_code, error.detail
-    elif isinstance(error, grpc.RpcError):
-        status, message, code = STATUSES.get(error.code(), 500), error.details() or "", CODES.get(error.code())
-    kind = "server_error" if status >= 500 else TYPES.get(status, "invalid_request_error")
-    return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
+        return _describe_invalid_body(error)
+    if isinstance(error, HTTPException):
+        return Failure(error.status_code, error.detail)
+    if isinstance(error, grpc.RpcError):
+        status = HTTP_STATUSES.get(error.code(), 500)
+        return Failure(status, error.details() or "", code=ERROR_CODES.get(error.code()))
+    assert isinstance(error, BadRequestError)
+    return Failure(400, str(error), param=error.param)
+
+
+def _describe_invalid_body(error: ValidationError) -> Failure:
+    # Each alternative of a union reports a problem. The deepest is from the alternative that came closest.
+    problem = max(error.errors(include_input=False), key=lambda problem: len(problem["loc"]))
+    path = [str(step) for step in problem["loc"]]
+    if not path:
+        return Failure(400, f"the body: {problem['msg']}")
+    return Failure(400, f"{'.'.join(path)}: {problem['msg']}", param=path[0])
