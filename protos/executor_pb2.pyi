@@ -24,6 +24,8 @@ global___GetSettingsRequest = GetSettingsRequest
 
 @typing.final
 class AttachRequest(google.protobuf.message.Message):
+    """From an executor to the scheduler."""
+
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     JOIN_FIELD_NUMBER: builtins.int
@@ -35,6 +37,7 @@ class AttachRequest(google.protobuf.message.Message):
     failure: builtins.str
     """Why the executor could not start."""
     heartbeat: builtins.bool
+    """Sent when there has been nothing else to send, to show that the executor is alive."""
     leave: builtins.bool
     """Asks to finish its replica's requests and go."""
     @property
@@ -61,6 +64,8 @@ global___AttachRequest = AttachRequest
 
 @typing.final
 class AttachResponse(google.protobuf.message.Message):
+    """From the scheduler to an executor."""
+
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     ASSIGNMENT_FIELD_NUMBER: builtins.int
@@ -117,6 +122,7 @@ class Settings(google.protobuf.message.Message):
     run: builtins.str
     """Differs for each start of a scheduler, and names its shared memory."""
     shared_memory: builtins.str
+    """The path of that memory, under /proc."""
     model: builtins.str
     """As the operator gave it, and where the scheduler found it."""
     model_path: builtins.str
@@ -134,7 +140,9 @@ class Settings(google.protobuf.message.Message):
     """The most tokens that a chunk may guess ahead, and the draft model if there is one."""
     draft_model: builtins.str
     @property
-    def stage_layers(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    def stage_layers(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """How many layers each stage of the pipeline has."""
+
     def __init__(
         self,
         *,
@@ -162,6 +170,8 @@ global___Settings = Settings
 
 @typing.final
 class Join(google.protobuf.message.Message):
+    """An executor's first message, which asks for a place in a replica."""
+
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     @typing.final
@@ -189,6 +199,7 @@ class Join(google.protobuf.message.Message):
     RANK_FIELD_NUMBER: builtins.int
     RENDEZVOUS_FIELD_NUMBER: builtins.int
     run: builtins.str
+    """From the settings that it read."""
     host: builtins.str
     pid: builtins.int
     shares_memory: builtins.bool
@@ -196,9 +207,11 @@ class Join(google.protobuf.message.Message):
     """Executors of one launch name their replica and rank. Others are grouped as they come."""
     rank: builtins.int
     rendezvous: builtins.str
-    """Where its peers would meet, if it is their first."""
+    """HOST:PORT, where the replica's executors will meet if this one gets rank 0."""
     @property
-    def identity(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]: ...
+    def identity(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """What must equal the scheduler's, such as a hash of the weights and the dtype."""
+
     def __init__(
         self,
         *,
@@ -217,6 +230,8 @@ global___Join = Join
 
 @typing.final
 class Assignment(google.protobuf.message.Message):
+    """An executor's place in its replica."""
+
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     RANK_FIELD_NUMBER: builtins.int
@@ -244,7 +259,7 @@ class Piece(google.protobuf.message.Message):
     OFFSET_FIELD_NUMBER: builtins.int
     DATA_FIELD_NUMBER: builtins.int
     offset: builtins.int
-    """Of the tensor's handle. Its pieces come in order."""
+    """The offset in the tensor's handle, which names the tensor. A tensor's pieces come in order."""
     data: builtins.bytes
     def __init__(
         self,
@@ -258,6 +273,8 @@ global___Piece = Piece
 
 @typing.final
 class Capacity(google.protobuf.message.Message):
+    """Sent once the model is loaded. Capacity in src/lorakeet/link/plan.py gives the meaning of the numbers."""
+
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     DEVICE_FIELD_NUMBER: builtins.int
@@ -315,7 +332,7 @@ global___Capacity = Capacity
 
 @typing.final
 class Plan(google.protobuf.message.Message):
-    """See lorakeet/plan.py for the meaning of the fields from here on."""
+    """src/lorakeet/link/plan.py gives the meaning of the fields from here on."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

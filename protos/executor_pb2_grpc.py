@@ -52,13 +52,14 @@ class ExecutorServiceServicer(object):
     """
 
     def GetSettings(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """An executor calls this first, to learn which model to open.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Attach(self, request_iterator, context):
-        """One stream for an executor's life: Join, Assignment, Capacity, then a Result for each Plan.
+        """One stream for as long as an executor runs: Join, Assignment, Capacity, then a Result for each Plan.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

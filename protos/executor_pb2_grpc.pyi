@@ -25,12 +25,13 @@ class ExecutorServiceStub:
         lorakeet.protos.executor_pb2.GetSettingsRequest,
         lorakeet.protos.executor_pb2.Settings,
     ]
+    """An executor calls this first, to learn which model to open."""
 
     Attach: grpc.StreamStreamMultiCallable[
         lorakeet.protos.executor_pb2.AttachRequest,
         lorakeet.protos.executor_pb2.AttachResponse,
     ]
-    """One stream for an executor's life: Join, Assignment, Capacity, then a Result for each Plan."""
+    """One stream for as long as an executor runs: Join, Assignment, Capacity, then a Result for each Plan."""
 
 class ExecutorServiceAsyncStub:
     """Every call has the protocol's version in its metadata, and over TCP the shared secret."""
@@ -39,12 +40,13 @@ class ExecutorServiceAsyncStub:
         lorakeet.protos.executor_pb2.GetSettingsRequest,
         lorakeet.protos.executor_pb2.Settings,
     ]
+    """An executor calls this first, to learn which model to open."""
 
     Attach: grpc.aio.StreamStreamMultiCallable[
         lorakeet.protos.executor_pb2.AttachRequest,
         lorakeet.protos.executor_pb2.AttachResponse,
     ]
-    """One stream for an executor's life: Join, Assignment, Capacity, then a Result for each Plan."""
+    """One stream for as long as an executor runs: Join, Assignment, Capacity, then a Result for each Plan."""
 
 class ExecutorServiceServicer(metaclass=abc.ABCMeta):
     """Every call has the protocol's version in its metadata, and over TCP the shared secret."""
@@ -54,7 +56,8 @@ class ExecutorServiceServicer(metaclass=abc.ABCMeta):
         self,
         request: lorakeet.protos.executor_pb2.GetSettingsRequest,
         context: _ServicerContext,
-    ) -> typing.Union[lorakeet.protos.executor_pb2.Settings, collections.abc.Awaitable[lorakeet.protos.executor_pb2.Settings]]: ...
+    ) -> typing.Union[lorakeet.protos.executor_pb2.Settings, collections.abc.Awaitable[lorakeet.protos.executor_pb2.Settings]]:
+        """An executor calls this first, to learn which model to open."""
 
     @abc.abstractmethod
     def Attach(
@@ -62,6 +65,6 @@ class ExecutorServiceServicer(metaclass=abc.ABCMeta):
         request_iterator: _MaybeAsyncIterator[lorakeet.protos.executor_pb2.AttachRequest],
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[lorakeet.protos.executor_pb2.AttachResponse], collections.abc.AsyncIterator[lorakeet.protos.executor_pb2.AttachResponse]]:
-        """One stream for an executor's life: Join, Assignment, Capacity, then a Result for each Plan."""
+        """One stream for as long as an executor runs: Join, Assignment, Capacity, then a Result for each Plan."""
 
 def add_ExecutorServiceServicer_to_server(servicer: ExecutorServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -49,14 +49,18 @@ class _PoolingEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTy
     POOLING_UNSPECIFIED: _Pooling.ValueType  # 0
     """The last token for a causal model, the mean for a bidirectional one."""
     POOLING_LAST: _Pooling.ValueType  # 1
+    """The last token's state."""
     POOLING_MEAN: _Pooling.ValueType  # 2
+    """The mean of all the tokens' states."""
 
 class Pooling(_Pooling, metaclass=_PoolingEnumTypeWrapper): ...
 
 POOLING_UNSPECIFIED: Pooling.ValueType  # 0
 """The last token for a causal model, the mean for a bidirectional one."""
 POOLING_LAST: Pooling.ValueType  # 1
+"""The last token's state."""
 POOLING_MEAN: Pooling.ValueType  # 2
+"""The mean of all the tokens' states."""
 global___Pooling = Pooling
 
 class _AdapterState:
@@ -69,9 +73,13 @@ class _AdapterStateEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._E
     ADAPTER_STATE_UNREAD: _AdapterState.ValueType  # 1
     """A subfolder of an adapter root that nothing has used yet. Only its name is known."""
     ADAPTER_STATE_ON_DISK: _AdapterState.ValueType  # 2
+    """Checked, but in no memory now. Its next request reads it again."""
     ADAPTER_STATE_IN_HOST_MEMORY: _AdapterState.ValueType  # 3
+    """Ready to be copied to a device."""
     ADAPTER_STATE_ON_DEVICE: _AdapterState.ValueType  # 4
+    """In the device memory of at least one replica."""
     ADAPTER_STATE_REFUSED: _AdapterState.ValueType  # 5
+    """It cannot be served, and `error` says why."""
 
 class AdapterState(_AdapterState, metaclass=_AdapterStateEnumTypeWrapper): ...
 
@@ -79,13 +87,19 @@ ADAPTER_STATE_UNSPECIFIED: AdapterState.ValueType  # 0
 ADAPTER_STATE_UNREAD: AdapterState.ValueType  # 1
 """A subfolder of an adapter root that nothing has used yet. Only its name is known."""
 ADAPTER_STATE_ON_DISK: AdapterState.ValueType  # 2
+"""Checked, but in no memory now. Its next request reads it again."""
 ADAPTER_STATE_IN_HOST_MEMORY: AdapterState.ValueType  # 3
+"""Ready to be copied to a device."""
 ADAPTER_STATE_ON_DEVICE: AdapterState.ValueType  # 4
+"""In the device memory of at least one replica."""
 ADAPTER_STATE_REFUSED: AdapterState.ValueType  # 5
+"""It cannot be served, and `error` says why."""
 global___AdapterState = AdapterState
 
 @typing.final
 class Prompt(google.protobuf.message.Message):
+    """What the model reads, in one of four forms."""
+
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     TEXT_FIELD_NUMBER: builtins.int
@@ -96,7 +110,9 @@ class Prompt(google.protobuf.message.Message):
     text: builtins.str
     """Tokenized as it stands, with the special tokens that the tokenizer adds."""
     @property
-    def tokens(self) -> global___TokenIds: ...
+    def tokens(self) -> global___TokenIds:
+        """Run exactly as given: no special tokens are added."""
+
     @property
     def chat(self) -> global___Chat:
         """Rendered with the adapter's chat template if it has one, else the model's."""
@@ -130,7 +146,9 @@ class TokenIds(google.protobuf.message.Message):
 
     IDS_FIELD_NUMBER: builtins.int
     @property
-    def ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    def ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Each must be in the vocabulary of the model, or of the adapter if it adds tokens."""
+
     def __init__(
         self,
         *,
@@ -146,7 +164,9 @@ class Chat(google.protobuf.message.Message):
 
     MESSAGES_FIELD_NUMBER: builtins.int
     @property
-    def messages(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Message]: ...
+    def messages(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Message]:
+        """The conversation so far, oldest first."""
+
     def __init__(
         self,
         *,
@@ -158,13 +178,18 @@ global___Chat = Chat
 
 @typing.final
 class Message(google.protobuf.message.Message):
+    """One turn of a chat."""
+
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     ROLE_FIELD_NUMBER: builtins.int
     PARTS_FIELD_NUMBER: builtins.int
     role: builtins.str
+    """Such as "system", "user" or "assistant". It must not be empty."""
     @property
-    def parts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Part]: ...
+    def parts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Part]:
+        """The content, in order."""
+
     def __init__(
         self,
         *,
@@ -177,11 +202,14 @@ global___Message = Message
 
 @typing.final
 class Part(google.protobuf.message.Message):
+    """A piece of a message's content."""
+
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     TEXT_FIELD_NUMBER: builtins.int
     IMAGE_FIELD_NUMBER: builtins.int
     text: builtins.str
+    """A run of the message's text."""
     image: builtins.bytes
     """An encoded image file, such as a JPEG or a PNG."""
     def __init__(
@@ -205,8 +233,11 @@ class Tensor(google.protobuf.message.Message):
     SHAPE_FIELD_NUMBER: builtins.int
     DATA_FIELD_NUMBER: builtins.int
     data: builtins.bytes
+    """Four bytes for each value."""
     @property
-    def shape(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    def shape(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The size of each dimension."""
+
     def __init__(
         self,
         *,
@@ -248,17 +279,25 @@ class GenerateRequest(google.protobuf.message.Message):
     regex: builtins.str
     """Matched by the whole output. The syntax is that of Rust's regex crate."""
     @property
-    def prompt(self) -> global___Prompt: ...
+    def prompt(self) -> global___Prompt:
+        """What the model continues or answers."""
+
     @property
     def blend(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___WeightedAdapter]:
         """In place of `adapter`: the base weights plus each adapter's update times its weight."""
 
     @property
-    def sampling(self) -> global___Sampling: ...
+    def sampling(self) -> global___Sampling:
+        """How each token is drawn."""
+
     @property
-    def stopping(self) -> global___Stopping: ...
+    def stopping(self) -> global___Stopping:
+        """When the request ends."""
+
     @property
-    def choices(self) -> global___Choices: ...
+    def choices(self) -> global___Choices:
+        """The output is exactly one of these."""
+
     def __init__(
         self,
         *,
@@ -290,7 +329,9 @@ class Choices(google.protobuf.message.Message):
 
     OPTIONS_FIELD_NUMBER: builtins.int
     @property
-    def options(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def options(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The texts that the output may be."""
+
     def __init__(
         self,
         *,
@@ -302,12 +343,16 @@ global___Choices = Choices
 
 @typing.final
 class WeightedAdapter(google.protobuf.message.Message):
+    """One adapter of a blend."""
+
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     NAME_FIELD_NUMBER: builtins.int
     WEIGHT_FIELD_NUMBER: builtins.int
     name: builtins.str
+    """A registered name."""
     weight: builtins.float
+    """Multiplies the adapter's update. It may be negative."""
     def __init__(
         self,
         *,
@@ -352,15 +397,23 @@ class Sampling(google.protobuf.message.Message):
     temperature: builtins.float
     """0 is greedy."""
     top_p: builtins.float
+    """Keeps the fewest likeliest tokens whose probabilities add up to this. Above 0, and at most 1, which keeps all."""
     top_k: builtins.int
+    """Keeps this many of the likeliest tokens. 0 keeps all."""
     min_p: builtins.float
+    """Keeps the tokens that are at least this many times as likely as the best. From 0, which keeps all, to 1."""
     seed: builtins.int
     """With a seed, the random draws do not depend on what else is in the batch."""
     repetition_penalty: builtins.float
+    """For each token in the prompt or the output, divides a positive logit and multiplies a negative one. 1 is neutral."""
     presence_penalty: builtins.float
+    """Subtracted from the logit of each token that is already in the output."""
     frequency_penalty: builtins.float
+    """Subtracted from a token's logit once for each time that it is in the output."""
     @property
-    def logit_bias(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.float]: ...
+    def logit_bias(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.float]:
+        """Added to the logits of these token ids. Minus infinity bans a token."""
+
     def __init__(
         self,
         *,
@@ -397,6 +450,8 @@ global___Sampling = Sampling
 
 @typing.final
 class Stopping(google.protobuf.message.Message):
+    """When a request ends, and what its text includes."""
+
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     MAX_TOKENS_FIELD_NUMBER: builtins.int
@@ -408,6 +463,7 @@ class Stopping(google.protobuf.message.Message):
     max_tokens: builtins.int
     """Unset: up to the end of the context. 0 with `prompt_logprobs`: scoring only."""
     min_tokens: builtins.int
+    """Until the output has this many tokens, stop tokens cannot be sampled and stop strings do not count."""
     ignore_eos: builtins.bool
     """An end-of-sequence token can still be sampled, but does not end the request."""
     keep_special_tokens: builtins.bool
@@ -417,7 +473,9 @@ class Stopping(google.protobuf.message.Message):
         """The returned text ends before the first of these."""
 
     @property
-    def stop_token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    def stop_token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Tokens that end the request, besides the end-of-sequence tokens."""
+
     def __init__(
         self,
         *,
@@ -450,6 +508,7 @@ class GenerateResponse(google.protobuf.message.Message):
     text: builtins.str
     """Always whole characters, and never part of a stop string. Special tokens are left out unless asked for."""
     finish_reason: global___FinishReason.ValueType
+    """Why the request ended. Unspecified in every message but the last."""
     @property
     def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Every sampled token, including the one that ends the request."""
@@ -495,7 +554,9 @@ class TokenLogprob(google.protobuf.message.Message):
     TOP_FIELD_NUMBER: builtins.int
     TOKEN_FIELD_NUMBER: builtins.int
     token_id: builtins.int
+    """The token that is scored."""
     logprob: builtins.float
+    """The natural logarithm of its probability."""
     token: builtins.bytes
     """The token's own bytes, which may be part of a character."""
     @property
@@ -522,9 +583,11 @@ class Usage(google.protobuf.message.Message):
     CACHED_PROMPT_TOKENS_FIELD_NUMBER: builtins.int
     GENERATED_TOKENS_FIELD_NUMBER: builtins.int
     prompt_tokens: builtins.int
+    """The length of the prompt, with the tokens that stand for its images. For Embed, of all the inputs."""
     cached_prompt_tokens: builtins.int
     """The part of `prompt_tokens` that came from the prefix cache."""
     generated_tokens: builtins.int
+    """Every sampled token, including the one that ends the request."""
     def __init__(
         self,
         *,
@@ -547,13 +610,21 @@ class EmbedRequest(google.protobuf.message.Message):
     TENANT_FIELD_NUMBER: builtins.int
     BLEND_FIELD_NUMBER: builtins.int
     adapter: builtins.str
+    """A registered name. With neither this nor `blend`, the base model runs."""
     pooling: global___Pooling.ValueType
+    """How the final hidden states of a prompt's tokens become one vector."""
     normalize: builtins.bool
+    """Scales each vector to a Euclidean length of 1."""
     tenant: builtins.str
+    """Whose fair share this call counts against. Defaults to the adapter's name. An API key's tenant replaces it."""
     @property
-    def inputs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Prompt]: ...
+    def inputs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Prompt]:
+        """From 1 to 2,048 prompts. Each gives one vector, and counts as one request against the queue's limits."""
+
     @property
-    def blend(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___WeightedAdapter]: ...
+    def blend(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___WeightedAdapter]:
+        """In place of `adapter`: the base weights plus each adapter's update times its weight."""
+
     def __init__(
         self,
         *,
@@ -579,7 +650,9 @@ class EmbedResponse(google.protobuf.message.Message):
         """Shaped [inputs, hidden size]."""
 
     @property
-    def usage(self) -> global___Usage: ...
+    def usage(self) -> global___Usage:
+        """Summed over the inputs."""
+
     def __init__(
         self,
         *,
@@ -598,8 +671,11 @@ class TokenizeRequest(google.protobuf.message.Message):
     PROMPT_FIELD_NUMBER: builtins.int
     ADAPTER_FIELD_NUMBER: builtins.int
     adapter: builtins.str
+    """The adapter whose tokenizer and chat template to use. Empty for the base model's."""
     @property
-    def prompt(self) -> global___Prompt: ...
+    def prompt(self) -> global___Prompt:
+        """The prompt, as it would be sent to Generate."""
+
     def __init__(
         self,
         *,
@@ -617,7 +693,9 @@ class TokenizeResponse(google.protobuf.message.Message):
 
     TOKEN_IDS_FIELD_NUMBER: builtins.int
     @property
-    def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """With the special tokens that the tokenizer or the chat template adds."""
+
     def __init__(
         self,
         *,
@@ -634,8 +712,11 @@ class DetokenizeRequest(google.protobuf.message.Message):
     TOKEN_IDS_FIELD_NUMBER: builtins.int
     ADAPTER_FIELD_NUMBER: builtins.int
     adapter: builtins.str
+    """The adapter whose tokenizer to use. Empty for the base model's."""
     @property
-    def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The tokens to decode."""
+
     def __init__(
         self,
         *,
@@ -653,6 +734,7 @@ class DetokenizeResponse(google.protobuf.message.Message):
     TEXT_FIELD_NUMBER: builtins.int
     TOKENS_FIELD_NUMBER: builtins.int
     text: builtins.str
+    """Special tokens are kept. Bytes that form no character become U+FFFD."""
     @property
     def tokens(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
         """Each token's own bytes."""
@@ -692,18 +774,29 @@ class GetServerInfoResponse(google.protobuf.message.Message):
     GENERATED_TOKENS_FIELD_NUMBER: builtins.int
     EXECUTOR_RESTARTS_FIELD_NUMBER: builtins.int
     version: builtins.str
+    """The release of Lorakeet."""
     model: builtins.str
+    """The base model, as it was given to --model."""
     max_context_tokens: builtins.int
+    """The most tokens in one request, output included. 0 while no replica is ready."""
     running_requests: builtins.int
+    """Open requests that have a place in a replica's batch."""
     waiting_requests: builtins.int
+    """All other open requests."""
     prompt_tokens: builtins.int
-    """These three count from the server's start."""
+    """Prompt tokens since the server's start."""
     generated_tokens: builtins.int
+    """Generated tokens since the server's start."""
     executor_restarts: builtins.int
+    """How many replicas have been lost, and had to start again, since the server's start."""
     @property
-    def executors(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ExecutorInfo]: ...
+    def executors(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ExecutorInfo]:
+        """The executors of every replica."""
+
     @property
-    def replicas(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ReplicaInfo]: ...
+    def replicas(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ReplicaInfo]:
+        """The copies of the model that are ready."""
+
     def __init__(
         self,
         *,
@@ -724,6 +817,8 @@ global___GetServerInfoResponse = GetServerInfoResponse
 
 @typing.final
 class ReplicaInfo(google.protobuf.message.Message):
+    """One copy of the model, which one or more executors run together."""
+
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     RUNNING_REQUESTS_FIELD_NUMBER: builtins.int
@@ -734,11 +829,17 @@ class ReplicaInfo(google.protobuf.message.Message):
     ADAPTERS_IN_USE_FIELD_NUMBER: builtins.int
     DRAINING_FIELD_NUMBER: builtins.int
     running_requests: builtins.int
+    """Requests that have a place in its batch."""
     waiting_requests: builtins.int
+    """Requests that are routed to it and wait for a place."""
     kv_pages: builtins.int
+    """The size of its KV cache, in pages."""
     kv_pages_in_use: builtins.int
+    """Pages that requests hold. Those kept only for the prefix cache do not count."""
     resident_adapters: builtins.int
+    """Adapters in its device memory."""
     adapters_in_use: builtins.int
+    """Resident adapters that requests are using."""
     draining: builtins.bool
     """It is finishing its requests, and takes no more."""
     def __init__(
@@ -758,6 +859,8 @@ global___ReplicaInfo = ReplicaInfo
 
 @typing.final
 class ExecutorInfo(google.protobuf.message.Message):
+    """One process that runs the model, or a share of it."""
+
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     HOST_FIELD_NUMBER: builtins.int
@@ -767,14 +870,17 @@ class ExecutorInfo(google.protobuf.message.Message):
     REPLICA_FIELD_NUMBER: builtins.int
     RANK_FIELD_NUMBER: builtins.int
     host: builtins.str
+    """The name of its machine."""
     pid: builtins.int
+    """Its process id there."""
     device: builtins.str
     """Such as "cpu" or "cuda:0"."""
     kernels: builtins.str
     """The kernels in use, such as "triton", "avx2" or "reference"."""
     replica: builtins.int
-    """An index into `replicas`, and this executor's place in that one."""
+    """An index into `replicas`."""
     rank: builtins.int
+    """This executor's place in its replica, from 0."""
     def __init__(
         self,
         *,
@@ -797,6 +903,7 @@ class LoadAdapterRequest(google.protobuf.message.Message):
     SOURCE_FIELD_NUMBER: builtins.int
     PINNED_FIELD_NUMBER: builtins.int
     name: builtins.str
+    """The name that requests will use for the adapter."""
     source: builtins.str
     """A folder under one of the server's adapter roots, absolute or relative to one, or a Hugging Face id."""
     pinned: builtins.bool
@@ -818,7 +925,9 @@ class LoadAdapterResponse(google.protobuf.message.Message):
 
     ADAPTER_FIELD_NUMBER: builtins.int
     @property
-    def adapter(self) -> global___Adapter: ...
+    def adapter(self) -> global___Adapter:
+        """The adapter as it is now registered."""
+
     def __init__(
         self,
         *,
@@ -857,10 +966,13 @@ class UploadAdapterRequest(google.protobuf.message.Message):
     PINNED_FIELD_NUMBER: builtins.int
     FILE_SIZES_FIELD_NUMBER: builtins.int
     name: builtins.str
+    """The name that requests will use for the adapter."""
     file: builtins.str
     """A bare file name, such as "adapter_config.json"."""
     chunk: builtins.bytes
+    """The next bytes of `file`."""
     pinned: builtins.bool
+    """Keeps the adapter in device memory."""
     @property
     def file_sizes(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
         """Every file to be sent, with its size in bytes. An upload that differs from this is refused."""
@@ -884,7 +996,9 @@ class UploadAdapterResponse(google.protobuf.message.Message):
 
     ADAPTER_FIELD_NUMBER: builtins.int
     @property
-    def adapter(self) -> global___Adapter: ...
+    def adapter(self) -> global___Adapter:
+        """The adapter as it is now registered."""
+
     def __init__(
         self,
         *,
@@ -902,7 +1016,9 @@ class UpdateAdapterRequest(google.protobuf.message.Message):
     NAME_FIELD_NUMBER: builtins.int
     PINNED_FIELD_NUMBER: builtins.int
     name: builtins.str
+    """A registered name."""
     pinned: builtins.bool
+    """Whether to keep the adapter in device memory. Unset leaves that as it is."""
     def __init__(
         self,
         *,
@@ -921,7 +1037,9 @@ class UpdateAdapterResponse(google.protobuf.message.Message):
 
     ADAPTER_FIELD_NUMBER: builtins.int
     @property
-    def adapter(self) -> global___Adapter: ...
+    def adapter(self) -> global___Adapter:
+        """The adapter as it is now registered."""
+
     def __init__(
         self,
         *,
@@ -938,6 +1056,7 @@ class UnloadAdapterRequest(google.protobuf.message.Message):
 
     NAME_FIELD_NUMBER: builtins.int
     name: builtins.str
+    """A registered name."""
     def __init__(
         self,
         *,
@@ -964,8 +1083,9 @@ class ListAdaptersRequest(google.protobuf.message.Message):
     PAGE_SIZE_FIELD_NUMBER: builtins.int
     PAGE_TOKEN_FIELD_NUMBER: builtins.int
     page_size: builtins.int
-    """0: the server chooses."""
+    """The most adapters in the reply, up to 1,000. 0 lets the server choose."""
     page_token: builtins.str
+    """The previous reply's `next_page_token`. Empty for the first page."""
     def __init__(
         self,
         *,
@@ -985,7 +1105,9 @@ class ListAdaptersResponse(google.protobuf.message.Message):
     next_page_token: builtins.str
     """Empty on the last page."""
     @property
-    def adapters(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Adapter]: ...
+    def adapters(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Adapter]:
+        """Those that the caller may use, in order of name."""
+
     def __init__(
         self,
         *,
@@ -998,6 +1120,8 @@ global___ListAdaptersResponse = ListAdaptersResponse
 
 @typing.final
 class Adapter(google.protobuf.message.Message):
+    """What the server knows of an adapter. An unread or a refused one has no digest, rank or size."""
+
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     NAME_FIELD_NUMBER: builtins.int
@@ -1009,13 +1133,17 @@ class Adapter(google.protobuf.message.Message):
     STATE_FIELD_NUMBER: builtins.int
     ERROR_FIELD_NUMBER: builtins.int
     name: builtins.str
+    """The name that requests use for it."""
     digest: builtins.str
     """A hash of everything that affects the output."""
     rank: builtins.int
     """The largest rank of any module."""
     size_bytes: builtins.int
+    """The size of its weights, as they are packed for the device."""
     pinned: builtins.bool
+    """It is kept in device memory."""
     state: global___AdapterState.ValueType
+    """Where its weights are now."""
     error: builtins.str
     """Why it was refused, if it was."""
     @property

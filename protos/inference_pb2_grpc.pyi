@@ -43,11 +43,13 @@ class InferenceServiceStub:
         lorakeet.protos.inference_pb2.DetokenizeRequest,
         lorakeet.protos.inference_pb2.DetokenizeResponse,
     ]
+    """Returns the text of token ids."""
 
     GetServerInfo: grpc.UnaryUnaryMultiCallable[
         lorakeet.protos.inference_pb2.GetServerInfoRequest,
         lorakeet.protos.inference_pb2.GetServerInfoResponse,
     ]
+    """Reports the model, the replicas and the load."""
 
 class InferenceServiceAsyncStub:
     """Runs the model. Cancelling a call, or passing its deadline, stops its work and frees its memory."""
@@ -74,11 +76,13 @@ class InferenceServiceAsyncStub:
         lorakeet.protos.inference_pb2.DetokenizeRequest,
         lorakeet.protos.inference_pb2.DetokenizeResponse,
     ]
+    """Returns the text of token ids."""
 
     GetServerInfo: grpc.aio.UnaryUnaryMultiCallable[
         lorakeet.protos.inference_pb2.GetServerInfoRequest,
         lorakeet.protos.inference_pb2.GetServerInfoResponse,
     ]
+    """Reports the model, the replicas and the load."""
 
 class InferenceServiceServicer(metaclass=abc.ABCMeta):
     """Runs the model. Cancelling a call, or passing its deadline, stops its work and frees its memory."""
@@ -112,14 +116,16 @@ class InferenceServiceServicer(metaclass=abc.ABCMeta):
         self,
         request: lorakeet.protos.inference_pb2.DetokenizeRequest,
         context: _ServicerContext,
-    ) -> typing.Union[lorakeet.protos.inference_pb2.DetokenizeResponse, collections.abc.Awaitable[lorakeet.protos.inference_pb2.DetokenizeResponse]]: ...
+    ) -> typing.Union[lorakeet.protos.inference_pb2.DetokenizeResponse, collections.abc.Awaitable[lorakeet.protos.inference_pb2.DetokenizeResponse]]:
+        """Returns the text of token ids."""
 
     @abc.abstractmethod
     def GetServerInfo(
         self,
         request: lorakeet.protos.inference_pb2.GetServerInfoRequest,
         context: _ServicerContext,
-    ) -> typing.Union[lorakeet.protos.inference_pb2.GetServerInfoResponse, collections.abc.Awaitable[lorakeet.protos.inference_pb2.GetServerInfoResponse]]: ...
+    ) -> typing.Union[lorakeet.protos.inference_pb2.GetServerInfoResponse, collections.abc.Awaitable[lorakeet.protos.inference_pb2.GetServerInfoResponse]]:
+        """Reports the model, the replicas and the load."""
 
 def add_InferenceServiceServicer_to_server(servicer: InferenceServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...
 
@@ -143,6 +149,7 @@ class AdapterServiceStub:
         lorakeet.protos.inference_pb2.UpdateAdapterRequest,
         lorakeet.protos.inference_pb2.UpdateAdapterResponse,
     ]
+    """Pins or unpins an adapter."""
 
     UnloadAdapter: grpc.UnaryUnaryMultiCallable[
         lorakeet.protos.inference_pb2.UnloadAdapterRequest,
@@ -154,6 +161,7 @@ class AdapterServiceStub:
         lorakeet.protos.inference_pb2.ListAdaptersRequest,
         lorakeet.protos.inference_pb2.ListAdaptersResponse,
     ]
+    """Lists the adapters, a page at a time."""
 
 class AdapterServiceAsyncStub:
     """Manages adapters while the server runs. A reply means that the change is checked, stored and live."""
@@ -174,6 +182,7 @@ class AdapterServiceAsyncStub:
         lorakeet.protos.inference_pb2.UpdateAdapterRequest,
         lorakeet.protos.inference_pb2.UpdateAdapterResponse,
     ]
+    """Pins or unpins an adapter."""
 
     UnloadAdapter: grpc.aio.UnaryUnaryMultiCallable[
         lorakeet.protos.inference_pb2.UnloadAdapterRequest,
@@ -185,6 +194,7 @@ class AdapterServiceAsyncStub:
         lorakeet.protos.inference_pb2.ListAdaptersRequest,
         lorakeet.protos.inference_pb2.ListAdaptersResponse,
     ]
+    """Lists the adapters, a page at a time."""
 
 class AdapterServiceServicer(metaclass=abc.ABCMeta):
     """Manages adapters while the server runs. A reply means that the change is checked, stored and live."""
@@ -210,7 +220,8 @@ class AdapterServiceServicer(metaclass=abc.ABCMeta):
         self,
         request: lorakeet.protos.inference_pb2.UpdateAdapterRequest,
         context: _ServicerContext,
-    ) -> typing.Union[lorakeet.protos.inference_pb2.UpdateAdapterResponse, collections.abc.Awaitable[lorakeet.protos.inference_pb2.UpdateAdapterResponse]]: ...
+    ) -> typing.Union[lorakeet.protos.inference_pb2.UpdateAdapterResponse, collections.abc.Awaitable[lorakeet.protos.inference_pb2.UpdateAdapterResponse]]:
+        """Pins or unpins an adapter."""
 
     @abc.abstractmethod
     def UnloadAdapter(
@@ -225,6 +236,7 @@ class AdapterServiceServicer(metaclass=abc.ABCMeta):
         self,
         request: lorakeet.protos.inference_pb2.ListAdaptersRequest,
         context: _ServicerContext,
-    ) -> typing.Union[lorakeet.protos.inference_pb2.ListAdaptersResponse, collections.abc.Awaitable[lorakeet.protos.inference_pb2.ListAdaptersResponse]]: ...
+    ) -> typing.Union[lorakeet.protos.inference_pb2.ListAdaptersResponse, collections.abc.Awaitable[lorakeet.protos.inference_pb2.ListAdaptersResponse]]:
+        """Lists the adapters, a page at a time."""
 
 def add_AdapterServiceServicer_to_server(servicer: AdapterServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...
