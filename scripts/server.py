@@ -12,17 +12,20 @@ from typing import Self
 import psutil
 
 LORAKEET = [sys.executable, "-P", "-m", "lorakeet"]
+STOP_SECONDS = 20
+BLOCK_BYTES = 512  # the unit of st_blocks
 
 
 class Process:
+    """A child process whose output goes to a log. Leaving its `with` block stops it."""
+
     def __init__(
         self, *arguments: object, env: dict[str, str] | None = None, program: Sequence[object] = LORAKEET
     ) -> None:
+        command = [str(word) for word in (*program, *arguments)]
         self._log = tempfile.NamedTemporaryFile(suffix=".log")  # noqa: SIM115  Closed by __exit__.
         self.started = time.perf_counter()
-        self.process = subprocess.Popen(
-            list(map(str, [*program, *arguments])), stdout=self._log, stderr=self._log, env=env
-        )
+        self.process = subprocess.Popen(command, stdout=self._log, stderr=self._log, env=env)
 
     def __enter__(self) -> Self:
         return self
@@ -30,7 +33,7 @@ class Process:
     def __exit__(self, *_: object) -> None:
         self.process.terminate()
         try:
-            self.process.wait(20)
+            self.process.wait(STOP_SECONDS)
         finally:
             self.process.kill()
             self._log.close()
@@ -40,10 +43,12 @@ class Process:
         return Path(self._log.name).read_text()
 
     def wait_for(self, pattern: str, seconds: float = 240) -> re.Match[str]:
+        """Waits until a regex matches in the log. If the process exits or the time runs out first, this raises."""
         deadline = time.monotonic() + seconds
         while True:
-            exited = self.process.poll() is not None
-            if match := re.search(pattern, self.log):
+            exited = self.process.poll() is not None  # Asked before reading, so that its last lines are seen.
+            match = re.search(pattern, self.log)
+            if match:
                 return match
             if exited or time.monotonic() > deadline:
                 self.process.kill()
@@ -60,12 +65,20 @@ class Server(Process):
         self.ready_seconds = time.perf_counter() - self.started
 
     def shared_bytes(self) -> int:
-        """The memory that staged adapters really take."""
-        links = Path(f"/proc/{self.process.pid}/fd").iterdir()
-        return next(512 * link.stat().st_blocks for link in links if "memfd:lorakeet" in str(link.resolve()))
+        """Returns the memory that staged adapters really take, which leaves out the holes in the shared file."""
+        for descriptor in Path(f"/proc/{self.process.pid}/fd").iterdir():
+            if "memfd:lorakeet" in str(descriptor.resolve()):
+                return BLOCK_BYTES * descriptor.stat().st_blocks
+        raise RuntimeError("the server has no shared memory")
 
     def peak_bytes(self) -> list[int]:
-        """The most resident memory that the scheduler has had, then each of its children."""
-        family = [self.process, *psutil.Process(self.process.pid).children()]
-        statuses = (Path(f"/proc/{member.pid}/status").read_text() for member in family)
-        return [1024 * int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) for status in statuses]
+        """Returns the most resident memory that the scheduler has had, and then the same for each of its children."""
+        children = psutil.Process(self.process.pid).children()
+        pids = [self.process.pid] + [child.pid for child in children]
+        return [_peak_resident_bytes(pid) for pid in pids]
+
+
+def _peak_resident_bytes(pid: int) -> int:
+    status = Path(f"/proc/{pid}/status").read_text()
+    kibibytes = re.findall(r"VmHWM:\s*(\d+)", status)[0]
+    return 1024 * int(kibibytes)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from lorakeet.loading.spec import HEAD, Kind, ModelSpec
-from scripts.load_test import Job
+from scripts.load.jobs import Job
 
 
 @dataclass(frozen=True)

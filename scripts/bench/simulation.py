@@ -28,7 +28,7 @@ from lorakeet.scheduler.engine.streams import Stream
 from lorakeet.scheduler.policy import router
 from lorakeet.scheduler.policy.planner import Planner
 from lorakeet.scheduler.policy.request import Adapter, Request, StepOutput
-from scripts.load_test import zipf_weights
+from scripts.load.jobs import zipf_weights
 
 ADAPTERS = 10_000
 POOL_ADAPTERS = 200  # that one replica holds

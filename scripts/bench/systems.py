@@ -1,4 +1,4 @@
-"""The systems under test. Each is a context manager that gives a function from jobs to output tokens a second."""
+"""The systems under test. Lorakeet and its peers each turn a list of jobs into output tokens a second."""
 
 import http.client
 import json
@@ -10,94 +10,69 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 import uvloop
 
 from lorakeet.loading.spec import ModelSpec
 from scripts.bench.tenants import WORK
-from scripts.load_test import Job, run_jobs
+from scripts.load.jobs import Job
+from scripts.load.sending import run_jobs
 from scripts.server import Server
 
 Rate = Callable[[Sequence[Job]], float]
+"""Runs jobs, all at once, and returns the output tokens a second."""
+
+LLAMA_CONTEXT = 32768  # tokens, shared by all requests
+LLAMA_START_SECONDS = 120
+LLAMA_CALL_SECONDS = 3000
 
 
 def lorakeet_rate(server: Server, jobs: Sequence[Job], concurrency: int | None = None) -> float:
-    outcomes, seconds = uvloop.run(run_jobs({"server": server.address}, jobs, concurrency or len(jobs)))
-    return _rate(jobs, sum(outcome.tokens for outcome in outcomes), seconds)
+    run = uvloop.run(run_jobs({"server": server.address}, jobs, concurrency or len(jobs)))
+    tokens = sum(outcome.tokens for outcome in run.outcomes)
+    return _checked_rate(jobs, tokens, run.seconds)
 
 
 @contextmanager
 def llama_cpp(spec: ModelSpec, adapters: Path, count: int, kind: str = "F16") -> Iterator[Rate]:
-    from scripts.bench import to_gguf
+    """Runs llama.cpp's server, with the model as GGUF of this `kind`, and the first `count` adapters of a folder."""
+    binary = _build_llama_cpp()
+    names = [f"a{index}" for index in range(count)]
+    base_file = _base_as_gguf(spec, adapters.parent / f"{kind}.gguf", kind)
+    adapter_files = [_adapter_as_gguf(spec, adapters / name, adapters.parent / f"{name}.gguf") for name in names]
+    port = _free_port()
 
-    binary, base = WORK / "llama.cpp/bin/llama-server", adapters.parent / f"{kind}.gguf"
-    if not binary.exists():
-        script = Path(__file__).with_name("build_llama_cpp.sh")
-        subprocess.run([script, WORK / "llama.cpp"], env=os.environ | {"PYTHON": sys.executable}, check=True)
-    if not base.exists():
-        to_gguf.write_base(spec, base, kind)
-    files = [adapters.parent / f"a{index}.gguf" for index in range(count)]
-    for file in files:
-        if not file.exists():
-            to_gguf.write_adapter(spec, adapters / file.stem, file)
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    command = [str(binary), "-m", str(base_file)]
+    command += ["--lora", ",".join(str(file) for file in adapter_files), "--lora-init-without-apply"]
+    command += ["-np", str(count), "-c", str(LLAMA_CONTEXT), "-kvu", "--cache-ram", "0"]
+    command += ["-t", str(torch.get_num_threads())]
+    command += ["--host", "127.0.0.1", "--port", str(port)]
 
-    def call(method: str, path: str, body: object = None) -> dict:
-        with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=3000)) as connection:
-            connection.request(method, path, body and json.dumps(body), {"Content-Type": "application/json"})
-            return json.load(connection.getresponse())
-
-    def complete(job: Job) -> int:
-        scales = [{"id": index, "scale": int(file.stem == job.adapter)} for index, file in enumerate(files)]
-        options = {"n_predict": job.output_tokens, "temperature": 0, "ignore_eos": True, "cache_prompt": False}
-        return call("POST", "/completion", {"prompt": job.prompt, "lora": scales, **options})["tokens_predicted"]
-
-    def rate(jobs: Sequence[Job]) -> float:
-        started = time.perf_counter()
-        with ThreadPoolExecutor(len(jobs)) as threads:
-            return _rate(jobs, sum(threads.map(complete, jobs)), time.perf_counter() - started)
-
-    command = [binary, "-m", base, "--lora", ",".join(map(str, files)), "--lora-init-without-apply", "-np", count]
-    command += [
-        "-c",
-        32768,
-        "-kvu",
-        "-t",
-        torch.get_num_threads(),
-        "--cache-ram",
-        0,
-        "--host",
-        "127.0.0.1",
-        "--port",
-        port,
-    ]
-    with (
-        (WORK / "llama.log").open("w") as log,
-        subprocess.Popen(list(map(str, command)), stdout=log, stderr=log) as server,
-    ):
+    log_path = WORK / "llama.log"
+    with log_path.open("w") as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
         try:
-            for _ in range(600):
-                with suppress(OSError):
-                    if call("GET", "/health").get("status") == "ok":
-                        break
-                if server.poll() is not None:
-                    raise RuntimeError(f"llama-server stopped: see {log.name}")
-                time.sleep(0.2)
-            yield rate
+            _wait_for_llama(process, port, log_path)
+            yield partial(_llama_rate, port, names)
         finally:
-            server.kill()
+            process.kill()
 
 
 @contextmanager
 def peft(spec: ModelSpec, adapters: Path, count: int) -> Iterator[Rate]:
-    """In this process: in float32 on a CPU, where that is faster than bfloat16."""
+    """Runs PEFT in this process, with the first `count` adapters of a folder."""
     from peft import PeftModel
     from transformers import AutoModelForCausalLM
 
-    device, dtype = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
+    if torch.cuda.is_available():
+        device = "cuda"
+        dtype = torch.bfloat16
+    else:
+        device = "cpu"
+        dtype = torch.float32  # On a CPU this is faster than bfloat16.
     base = AutoModelForCausalLM.from_pretrained(spec.folder, dtype=dtype, device_map=device)
     model = PeftModel.from_pretrained(base, adapters / "a0", "a0", autocast_adapter_dtype=False)
     for index in range(1, count):
@@ -106,16 +81,89 @@ def peft(spec: ModelSpec, adapters: Path, count: int) -> Iterator[Rate]:
 
     def rate(jobs: Sequence[Job]) -> float:
         started = time.perf_counter()
-        prompts, length = torch.tensor([job.prompt for job in jobs], device=device), jobs[0].output_tokens
-        options = {"min_new_tokens": length, "max_new_tokens": length, "do_sample": False, "pad_token_id": 0}
-        names = [job.adapter or "__base__" for job in jobs]
-        output = model.generate(prompts, attention_mask=torch.ones_like(prompts), adapter_names=names, **options).cpu()
-        return _rate(jobs, output.numel() - prompts.numel(), time.perf_counter() - started)
+        prompts = torch.tensor([job.prompt for job in jobs], device=device)
+        output = model.generate(
+            prompts,
+            attention_mask=torch.ones_like(prompts),
+            adapter_names=[job.adapter or "__base__" for job in jobs],
+            min_new_tokens=jobs[0].output_tokens,
+            max_new_tokens=jobs[0].output_tokens,
+            do_sample=False,
+            pad_token_id=0,
+        )
+        output = output.cpu()  # This waits for a GPU to finish.
+        return _checked_rate(jobs, output.numel() - prompts.numel(), time.perf_counter() - started)
 
     yield rate
 
 
-def _rate(jobs: Sequence[Job], tokens: int, seconds: float) -> float:
-    if tokens != (wanted := sum(job.output_tokens for job in jobs)):
+def _checked_rate(jobs: Sequence[Job], tokens: int, seconds: float) -> float:
+    wanted = sum(job.output_tokens for job in jobs)
+    if tokens != wanted:
         raise RuntimeError(f"{tokens} of {wanted} tokens came back")
     return tokens / seconds
+
+
+def _build_llama_cpp() -> Path:
+    binary = WORK / "llama.cpp/bin/llama-server"
+    if not binary.exists():
+        script = Path(__file__).with_name("build_llama_cpp.sh")
+        subprocess.run([script, WORK / "llama.cpp"], env=os.environ | {"PYTHON": sys.executable}, check=True)
+    return binary
+
+
+def _base_as_gguf(spec: ModelSpec, file: Path, kind: str) -> Path:
+    from scripts.bench import to_gguf
+
+    if not file.exists():
+        to_gguf.write_base(spec, file, kind)
+    return file
+
+
+def _adapter_as_gguf(spec: ModelSpec, folder: Path, file: Path) -> Path:
+    from scripts.bench import to_gguf
+
+    if not file.exists():
+        to_gguf.write_adapter(spec, folder, file)
+    return file
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def _wait_for_llama(process: subprocess.Popen[bytes], port: int, log_path: Path) -> None:
+    deadline = time.monotonic() + LLAMA_START_SECONDS
+    while time.monotonic() < deadline:
+        with suppress(OSError):
+            if _call_llama(port, "GET", "/health").get("status") == "ok":
+                return
+        if process.poll() is not None:
+            raise RuntimeError(f"llama-server stopped: see {log_path}")
+        time.sleep(0.2)
+
+
+def _llama_rate(port: int, adapter_names: Sequence[str], jobs: Sequence[Job]) -> float:
+    def complete(job: Job) -> int:
+        scales = [{"id": index, "scale": 1 if name == job.adapter else 0} for index, name in enumerate(adapter_names)]
+        body = {
+            "prompt": job.prompt,
+            "lora": scales,
+            "n_predict": job.output_tokens,
+            "temperature": 0,
+            "ignore_eos": True,
+            "cache_prompt": False,
+        }
+        return _call_llama(port, "POST", "/completion", json.dumps(body))["tokens_predicted"]
+
+    started = time.perf_counter()
+    with ThreadPoolExecutor(len(jobs)) as threads:
+        tokens = sum(threads.map(complete, jobs))
+        return _checked_rate(jobs, tokens, time.perf_counter() - started)
+
+
+def _call_llama(port: int, method: str, path: str, body: str | None = None) -> dict[str, Any]:
+    with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=LLAMA_CALL_SECONDS)) as connection:
+        connection.request(method, path, body, {"Content-Type": "application/json"})
+        return json.load(connection.getresponse())

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from tqdm import trange
 
 from lorakeet.loading.spec import ModelSpec, is_visual
-from scripts.load_test import Job
+from scripts.load.jobs import Job
 
 PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 WORKLOADS = ("single", "base", "identical", "distinct")

@@ -136,7 +136,9 @@ def test_a_client_that_stops_reading_sits_out_and_loses_nothing(server):
 
         def sits_out():
             """Plans in flight still land after it leaves its row, and the socket's buffers take a while to fill."""
-            before, _, after = client.server_info(), time.sleep(0.3), client.server_info()
+            before = client.server_info()
+            time.sleep(0.3)
+            after = client.server_info()
             is_idle = not after.running_requests and not after.replicas[0].kv_pages_in_use
             return is_idle and after.waiting_requests == 1 and after.generated_tokens == before.generated_tokens
 
