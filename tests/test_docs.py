@@ -6,7 +6,7 @@ import shlex
 import shutil
 import subprocess
 import sys
-from contextlib import ExitStack
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -16,71 +16,117 @@ from lorakeet.scheduler.services.access import Access
 from scripts.server import Process
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-SERVERS = ("serve", "scheduler", "executor", "gateway")
+README = ROOT / "README.md"
+PAGES = [README, *sorted((ROOT / "docs").glob("*.md"))]
+DEFAULT_SERVER = "127.0.0.1:50051"
+DEFAULT_GATEWAY = "127.0.0.1:8000"
+# These run until they are stopped, so only their flags are checked.
+SERVER_COMMAND = re.compile(r"lorakeet (?P<name>serve|scheduler|executor|gateway) (?P<flags>.*)")
 # These install or measure. CI runs `make`'s targets and the wheel, and the Go example has a test of its own.
 ONLY_PARSED = ("make ", "pip ", "sudo ", "cd clients/", "go ", "python -m scripts.bench", "python -m scripts.soak")
 
 
 def examples(page):
+    """Returns the language and the code of each example on a page."""
     return re.findall(r"^```(python|sh|toml)\n(.*?)^```", page.read_text(), re.M | re.S)
 
 
+def readme_command(name):
+    """Returns the first line of the README's examples that runs this subcommand."""
+    lines = [line for _, code in examples(README) for line in code.splitlines()]
+    return next(line for line in lines if line.startswith(f"lorakeet {name}"))
+
+
+class Reader:
+    """Follows one page's examples in a folder like a clone's, with running servers in place of the default ports."""
+
+    def __init__(self, folder, server_address, gateway_address):
+        self.printed = []
+        self._folder = folder
+        self._server_address = server_address
+        self._gateway_address = gateway_address
+
+    def follow(self, language, code):
+        code = code.replace(DEFAULT_SERVER, self._server_address)
+        code = code.replace(DEFAULT_GATEWAY, self._gateway_address)
+        if language == "python":
+            self._execute(sys.executable, "-c", code)
+        elif language == "toml":
+            key_file = self._folder / "keys.toml"
+            key_file.write_text(code)
+            Access(key_file)
+        else:
+            for line in code.replace("\\\n", "").splitlines():
+                self._follow_shell(line)
+
+    def _follow_shell(self, line):
+        server_command = SERVER_COMMAND.search(line)
+        lacks_grpcurl = line.startswith("grpcurl") and not shutil.which("grpcurl")
+        if server_command:
+            name = server_command["name"]
+            main.commands[name].make_context(name, shlex.split(server_command["flags"], comments=True))
+        elif line.startswith(ONLY_PARSED) or lacks_grpcurl:
+            subprocess.run(["bash", "-nc", line], check=True)
+        else:
+            self._execute("bash", "-c", line)
+
+    def _execute(self, *command):
+        env = {"LORAKEET_SERVER": self._server_address, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+        done = subprocess.run(command, env=os.environ | env, capture_output=True, text=True)
+        assert done.returncode == 0, f"{command[-1]}\n{done.stderr[-2000:]}"
+        self.printed.append(done.stdout)
+
+
 @pytest.fixture(scope="module")
-def world(tmp_path_factory):
-    """A folder like a clone's, and what stands in for the default ports."""
+def clone(tmp_path_factory):
     folder = tmp_path_factory.mktemp("docs")
     for name in ("src", "docs", "scripts"):
         (folder / name).symlink_to(ROOT / name)
     (folder / "secret").touch()
-    lines = [line for _, code in examples(PAGES[0]) for line in code.splitlines()]
-    serve, gateway = (
-        next(line for line in lines if line.startswith(f"lorakeet {name}")) for name in ("serve", "gateway")
-    )
-    with ExitStack() as stack:
-        serve = serve.replace(" src/", f" {folder}/src/").replace(" state", f" {folder}/state")
-        server = stack.enter_context(Process(*shlex.split(serve)[1:], "--listen", "127.0.0.1:0"))
-        ports = {"127.0.0.1:50051": server.wait_for(r"Serving .* on (\S+)\.\n")[1]}
-        gateway = gateway.replace("127.0.0.1:50051", ports["127.0.0.1:50051"]).replace(":8000", ":0")
-        ports["127.0.0.1:8000"] = stack.enter_context(Process(*shlex.split(gateway)[1:])).wait_for(r"http://(\S+)/v1")[
-            1
-        ]
-        yield folder, ports
+    return folder
+
+
+@pytest.fixture(scope="module")
+def server_address(clone):
+    command = readme_command("serve").replace(" src/", f" {clone}/src/").replace(" state", f" {clone}/state")
+    arguments = shlex.split(command)[1:]
+    with Process(*arguments, "--listen", "127.0.0.1:0") as server:
+        yield server.wait_for(r"Serving .* on (\S+)\.\n")[1]
+
+
+@pytest.fixture(scope="module")
+def gateway_address(server_address):
+    command = readme_command("gateway").replace(DEFAULT_SERVER, server_address).replace(":8000", ":0")
+    arguments = shlex.split(command)[1:]
+    with Process(*arguments) as gateway:
+        yield gateway.wait_for(r"http://(\S+)/v1")[1]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_examples(page, world, monkeypatch):
-    (folder, ports), printed = world, []
-    monkeypatch.chdir(folder)
-    env = {"LORAKEET_SERVER": ports["127.0.0.1:50051"], "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-
-    def execute(*command):
-        done = subprocess.run(command, env=os.environ | env, capture_output=True, text=True)
-        assert done.returncode == 0, f"{command[-1]}\n{done.stderr[-2000:]}"
-        printed.append(done.stdout)
-
+def test_examples(page, clone, server_address, gateway_address, monkeypatch):
+    monkeypatch.chdir(clone)
+    reader = Reader(clone, server_address, gateway_address)
     for language, code in examples(page):
-        for default, actual in ports.items():
-            code = code.replace(default, actual)
-        if language == "python":
-            execute(sys.executable, "-c", code)
-        elif language == "toml":
-            (folder / "keys.toml").write_text(code)
-            Access(folder / "keys.toml")
-        for line in code.replace("\\\n", "").splitlines() if language == "sh" else ():
-            if found := re.search(rf"lorakeet ({'|'.join(SERVERS)}) (.*)", line):
-                main.commands[found[1]].make_context(found[1], shlex.split(found[2], comments=True))
-            elif line.startswith(ONLY_PARSED) or (line.startswith("grpcurl") and not shutil.which("grpcurl")):
-                subprocess.run(["bash", "-nc", line], check=True)
-            else:
-                execute("bash", "-c", line)
-    if page == PAGES[0]:
-        assert sum("A parrot named Polly." in text for text in printed) == 3
+        reader.follow(language, code)
+    if page == README:
+        answers = [text for text in reader.printed if "A parrot named Polly." in text]
+        assert len(answers) == 3
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", page.read_text()):
-        assert (file := page.parent / target if target else page).exists()
+        file = page.parent / target if target else page
+        assert file.exists()
         if anchor:
-            assert anchor in [line.lstrip("# ").lower().replace(" ", "-") for line in file.read_text().splitlines()]
+            anchors = [line.lstrip("# ").lower().replace(" ", "-") for line in file.read_text().splitlines()]
+            assert anchor in anchors
+
+
+def test_every_public_field_and_rpc_has_a_comment():
+    """docs/api.md promises this. Only an enum's unspecified value may go without one."""
+    lines = [line.strip() for line in (ROOT / "protos/inference.proto").read_text().splitlines()]
+    for line_above, line in pairwise(lines):
+        is_field = re.search(r" = [1-9]\d*;$", line)
+        if is_field or line.startswith("rpc "):
+            assert line_above.startswith("//"), line

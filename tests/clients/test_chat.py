@@ -7,14 +7,18 @@ from lorakeet.cli import main
 from tests.support.calls import ask
 from tests.support.commands import run
 
+SLOW_MODULES = {"torch", "grpc", "numpy", "pydantic", "transformers", "rich"}
+
 
 def test_switching_keeps_the_conversation_and_comparing_shows_each(server):
-    options, history = {"temperature": 0, "max_tokens": 5}, [{"role": "user", "content": "one"}]
+    options = {"temperature": 0, "max_tokens": 5}
+    history = [{"role": "user", "content": "one"}]
     first = ask(server, history, **options).text
     history += [{"role": "assistant", "content": first}, {"role": "user", "content": "two"}]
     second = ask(server, history, adapter="r4", **options).text
     history += [{"role": "assistant", "content": second}, {"role": "user", "content": "three"}]
     compared = sum(ask(server, history, adapter=name, **options).usage.generated_tokens for name in ("", "qv"))
+
     lines = "one\n/adapter missing\n/adapter r4\ntwo\n/adapters\n/compare base qv\nthree\n/quit\nnever\n"
     done = run("chat", "--server", server.address, "--temperature", 0, "--max-tokens", 5, input=lines)
     assert done.exit_code == 0
@@ -24,12 +28,18 @@ def test_switching_keeps_the_conversation_and_comparing_shows_each(server):
 
 
 def test_every_help_has_an_example_and_imports_nothing_slow():
-    commands = [
-        [],
-        *([name] for name in main.commands),
-        *(["adapters", name] for name in main.commands["adapters"].commands),
-    ]
+    commands = [[]]
+    commands += [[name] for name in main.commands]
+    commands += [["adapters", name] for name in main.commands["adapters"].commands]
     for command in commands:
         assert "Example: lorakeet" in run(*command, "--help").output, command
-    probe = "import sys, lorakeet.cli; print({'torch', 'grpc', 'numpy', 'transformers', 'rich'} & sys.modules.keys())"
+
+    probe = f"""
+import sys
+from click.testing import CliRunner
+from lorakeet.cli import main
+for command in {commands}:
+    assert CliRunner().invoke(main, [*command, "--help"]).exit_code == 0
+print({SLOW_MODULES} & sys.modules.keys())
+"""
     assert subprocess.check_output([sys.executable, "-c", probe], text=True) == "set()\n"

@@ -1,3 +1,5 @@
+"""The Python client, sync and asyncio."""
+
 import asyncio
 import inspect
 import subprocess
@@ -17,12 +19,12 @@ from tests.support.calls import GREEDY, ask, join, refused
 
 
 def test_it_works_with_nothing_but_grpcio_and_protobuf(server, tmp_path):
-    for module in (lorakeet, grpc, google.protobuf, typing_extensions):  # grpcio needs the last.
-        source = Path(module.__file__).parent if module.__package__ else Path(module.__file__)
-        (link := tmp_path / "google/protobuf" if module is google.protobuf else tmp_path / source.name).parent.mkdir(
-            exist_ok=True
-        )
-        link.symlink_to(source)
+    (tmp_path / "google").mkdir()
+    for package in (lorakeet, grpc, google.protobuf):
+        link = tmp_path / package.__name__.replace(".", "/")
+        link.symlink_to(Path(package.__file__).parent)
+    (tmp_path / "typing_extensions.py").symlink_to(typing_extensions.__file__)  # grpcio needs it.
+
     code = f"from lorakeet.clients import Client; print(Client({server.address!r}).tokenize([5]))"
     assert subprocess.check_output([sys.executable, "-S", "-c", code], cwd=tmp_path, text=True) == "[5]\n"
 
@@ -43,8 +45,9 @@ def test_leaving_the_loop_cancels(server):
             before = (await client.server_info()).generated_tokens
             async for _ in client.generate([5], **GREEDY):
                 break
-            while (info := await client.server_info()).running_requests:
-                pass
+            info = await client.server_info()
+            while info.running_requests:
+                info = await client.server_info()
             return info.generated_tokens - before
 
     assert asyncio.run(leave()) < tiny.CONTEXT / 2
@@ -53,16 +56,17 @@ def test_leaving_the_loop_cancels(server):
 def test_both_clients_take_the_same_arguments():
     def arguments(kind):
         methods = inspect.getmembers(kind, inspect.isfunction)
-        return {name: inspect.signature(method).parameters for name, method in methods if name[0] != "_"}
+        return {name: inspect.signature(method).parameters for name, method in methods if not name.startswith("_")}
 
     assert arguments(Client) == arguments(AsyncClient)
 
 
 def test_every_request_field_is_an_option():
-    fields = {
-        name for kind in (pb.GenerateRequest, pb.Sampling, pb.Stopping) for name in kind.DESCRIPTOR.fields_by_name
-    }
-    assert GenerateOptions.__optional_keys__ == fields - {"prompt", "sampling", "stopping"} | {"images"}
+    fields = set()
+    for message in (pb.GenerateRequest, pb.Sampling, pb.Stopping):
+        fields.update(message.DESCRIPTOR.fields_by_name)
+    flat_fields = fields - {"prompt", "sampling", "stopping"}
+    assert GenerateOptions.__optional_keys__ == flat_fields | {"images"}
 
 
 def test_misspelt_options_are_errors(server):
@@ -85,4 +89,6 @@ def test_asyncio(server, plain_adapters):
                 await anext(client.chat("fox", adapter="async"))
             return [response async for response in client.chat("fox", **options)]
 
-    assert join(asyncio.run(converse())).text == ask(server, [{"role": "user", "content": "fox"}], **options).text
+    answer = join(asyncio.run(converse()))
+    expected = ask(server, [{"role": "user", "content": "fox"}], **options)
+    assert answer.text == expected.text

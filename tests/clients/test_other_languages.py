@@ -15,8 +15,12 @@ DEBIAN_GO_LIBRARIES = Path("/usr/share/gocode")
 
 
 def need(*programs):
-    if missing := [program for program in programs if not shutil.which(program)]:
-        (pytest.fail if os.environ.get("LORAKEET_TEST_ALL_TOOLS") else pytest.skip)(f"not installed: {missing}")
+    missing = [program for program in programs if not shutil.which(program)]
+    if not missing:
+        return
+    if os.environ.get("LORAKEET_TEST_ALL_TOOLS"):
+        pytest.fail(f"not installed: {missing}")
+    pytest.skip(f"not installed: {missing}")
 
 
 def output(*command, **options):
@@ -31,7 +35,7 @@ def expected(server):
 
 
 def copy_example(language, target):
-    """With the one file that it may use."""
+    """Copies an example, and inference.proto, which is the only other file that it may use."""
     (target.parents[1] / "protos").mkdir()
     shutil.copy(ROOT / "protos/inference.proto", target.parents[1] / "protos")
     return shutil.copytree(ROOT / "clients" / language, target, ignore=shutil.ignore_patterns("node_modules"))
@@ -39,25 +43,23 @@ def copy_example(language, target):
 
 def test_go(server, expected, tmp_path):
     need("go", "buf", "protoc-gen-go", "protoc-gen-go-grpc")
-    folder, env = copy_example("go", tmp_path / "src/lorakeet"), dict(os.environ)
+    folder = copy_example("go", tmp_path / "src/lorakeet")
+    env = dict(os.environ)
     output("buf", "generate", cwd=folder)
     if (DEBIAN_GO_LIBRARIES / "src/google.golang.org/grpc").exists():
         env |= {"GO111MODULE": "off", "GOPATH": f"{tmp_path}:{DEBIAN_GO_LIBRARIES}"}
     else:
         output("go", "mod", "tidy", cwd=folder)
-    assert (
-        output("go", "run", ".", "-server", server.address, "-adapter", "r4", "the fox", cwd=folder, env=env)
-        == f"{expected}\n"
-    )
+    printed = output("go", "run", ".", "-server", server.address, "-adapter", "r4", "the fox", cwd=folder, env=env)
+    assert printed == f"{expected}\n"
 
 
 def test_node(server, expected, tmp_path):
     need("node", "npm")
-    output("npm", "install", "--no-audit", "--no-fund", cwd=(folder := copy_example("node", tmp_path / "clients/node")))
-    assert (
-        output("node", "chat.js", "--server", server.address, "--adapter", "r4", "the fox", cwd=folder)
-        == f"{expected}\n"
-    )
+    folder = copy_example("node", tmp_path / "clients/node")
+    output("npm", "install", "--no-audit", "--no-fund", cwd=folder)
+    printed = output("node", "chat.js", "--server", server.address, "--adapter", "r4", "the fox", cwd=folder)
+    assert printed == f"{expected}\n"
 
 
 def test_grpcurl_by_reflection(server, expected):
@@ -76,5 +78,8 @@ def test_buf_finds_no_fault_and_no_break_since_the_release(tmp_path):
     output("buf", "lint", cwd=ROOT)
     released = shutil.copytree(Path(__file__).with_name("released"), tmp_path / "released")
     output("buf", "breaking", "--against", released, cwd=ROOT)
-    (file := released / "inference.proto").write_text(file.read_text().replace("request_id = 9", "request_id = 99"))
+
+    # A changed field number must be found, or the check above proves nothing.
+    file = released / "inference.proto"
+    file.write_text(file.read_text().replace("request_id = 9", "request_id = 99"))
     assert subprocess.run(["buf", "breaking", "--against", released], cwd=ROOT, capture_output=True).returncode == 100

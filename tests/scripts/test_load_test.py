@@ -1,3 +1,5 @@
+"""scripts/load_test.py, against a real server."""
+
 import json
 
 from click.testing import CliRunner
@@ -7,7 +9,7 @@ from scripts import load_test
 
 def run(server, tmp_path, *flags):
     arguments = ["--server", server.address, "--json", tmp_path / "report.json", "--seed", 1, *flags]
-    done = CliRunner().invoke(load_test.main, list(map(str, arguments)))
+    done = CliRunner().invoke(load_test.main, [str(argument) for argument in arguments])
     assert done.exit_code == 0, done.output
     return json.loads((tmp_path / "report.json").read_text())
 
@@ -27,7 +29,8 @@ def test_poisson_arrivals(server, tmp_path):
     report = run(
         server, tmp_path, "--requests", 20, "--rate", 200, "--adapters", "all", "--output-tokens", "lognormal:4:0.5"
     )
-    assert (report["overall"]["requests"], report["overall"]["errors"]) == (20, {})
+    assert report["overall"]["requests"] == 20
+    assert report["overall"]["errors"] == {}
 
 
 def test_a_trace(server, tmp_path):
@@ -35,8 +38,10 @@ def test_a_trace(server, tmp_path):
         {"at": 0, "prompt": "fox", "output_tokens": 3},
         {"at": 0.1, "prompt_tokens": 9, "output_tokens": 4, "adapter": "qv"},
     ]
-    (trace := tmp_path / "trace.jsonl").write_text("\r\n".join(map(json.dumps, lines)), "utf-8-sig")
+    trace = tmp_path / "trace.jsonl"
+    trace.write_text("\r\n".join(json.dumps(line) for line in lines), "utf-8-sig")
     report = run(server, tmp_path, "--trace", trace)
     assert {name: row["output_tokens"] for name, row in report["by_adapter"].items()} == {"base": 3, "qv": 4}
     trace.write_text('{"output_tokens": 3}\n{"tokens": 1}')
-    assert "line 2" in CliRunner().invoke(load_test.main, ["--server", server.address, "--trace", str(trace)]).output
+    refused = CliRunner().invoke(load_test.main, ["--server", server.address, "--trace", str(trace)])
+    assert "line 2" in refused.output

@@ -11,72 +11,105 @@ from contextlib import ExitStack
 from pathlib import Path
 from unittest import mock
 
+import click
 import pytest
 
+from lorakeet.cli import main
 from lorakeet.clients import Client
 from scripts.server import Process
 from tests.support.calls import join
 from tests.support.commands import run
 
 UNITS = Path(__file__).parents[2] / "scripts/systemd"
+CONFIG = """\
+model = "m"
+max-queue = 1
+max_stops = 1
+max_images = 1
+kv_memory = "1MiB"
+pipeline_layers = [1, 2]
+allow_hub_adapters = true
+[adapter]
+sql = "./sql"
+[executor]
+device = "cpu"
+"""
 
 
 @pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="systemd is not installed")
 def test_the_units_verify():
     units = [UNITS / name for name in ("lorakeet.target", "lorakeet-scheduler.service", "lorakeet-executor@0.service")]
     done = subprocess.run(["systemd-analyze", "verify", *units], capture_output=True, text=True)
-    assert (done.returncode, done.stdout + done.stderr) == (0, "")
+    assert done.returncode == 0
+    assert done.stdout + done.stderr == ""
+
+
+def write_config(folder, model):
+    """Copies the units' config file, with a test's own model and paths."""
+    config = (UNITS / "lorakeet.toml").read_text()
+    config = config.replace('"127.0.0.1:50051"', f'"unix:{folder}/public"')
+    config = re.sub(r'model = ".*"', f'model = "{model}"', config)
+    config = re.sub(r"/(var/lib|run)/lorakeet", str(folder / "own"), config)
+    (folder / "lorakeet.toml").write_text(config)
+
+
+class Unit:
+    """Runs a unit's command line as systemd would, and listens for its notifications."""
+
+    def __init__(self, name, folder, stack):
+        command = re.search(r"^ExecStart=(.*)", (UNITS / name).read_text(), re.M)[1]
+        command = command.replace("/etc/lorakeet", str(folder))
+        socket_path = str(folder / name.removeprefix("lorakeet-").removesuffix(".service"))
+        self._listener = stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
+        self._listener.bind(socket_path)
+        self._listener.settimeout(60)
+        env = {
+            "NOTIFY_SOCKET": socket_path,
+            "WATCHDOG_USEC": "3000000",
+            "PATH": f"{Path(sys.executable).parent}:{os.defpath}",
+        }
+        self.process = stack.enter_context(Process(program=shlex.split(command), env=os.environ | env)).process
+
+    def wait_for(self, state):
+        notifications = (self._listener.recv(100) for _ in range(120))
+        assert state in notifications
 
 
 def test_their_command_lines_notify_and_serve(tied, tmp_path):
-    config = (UNITS / "lorakeet.toml").read_text().replace('"127.0.0.1:50051"', f'"unix:{tmp_path}/public"')
-    config = re.sub(
-        r"/(var/lib|run)/lorakeet", str(tmp_path / "own"), re.sub(r'model = ".*"', f'model = "{tied}"', config)
-    )
-    (tmp_path / "lorakeet.toml").write_text(config)
+    write_config(tmp_path, tied)
     with ExitStack() as stack:
-        listeners, processes = [], []
-        for unit in ("lorakeet-scheduler.service", "lorakeet-executor@.service"):
-            command = re.search(r"^ExecStart=(.*)", (UNITS / unit).read_text(), re.M)[1].replace(
-                "/etc/lorakeet", str(tmp_path)
-            )
-            listeners.append(listener := stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)))
-            listener.bind(path := str(tmp_path / str(len(listeners))))
-            listener.settimeout(60)
-            env = {
-                "NOTIFY_SOCKET": path,
-                "WATCHDOG_USEC": "3000000",
-                "PATH": f"{Path(sys.executable).parent}:{os.defpath}",
-            }
-            processes.append(stack.enter_context(Process(program=shlex.split(command), env=os.environ | env)))
+        scheduler = Unit("lorakeet-scheduler.service", tmp_path, stack)
+        executor = Unit("lorakeet-executor@.service", tmp_path, stack)
+        scheduler.wait_for(b"READY=1")
+        executor.wait_for(b"READY=1")
 
-        def wait_for(listener, state):
-            assert state in (listener.recv(100) for _ in range(120))
-
-        for listener in listeners:
-            wait_for(listener, b"READY=1")
         with Client(f"unix:{tmp_path}/public") as client:
-            assert len(join(client.generate([5], max_tokens=3, ignore_eos=True)).token_ids) == 3
-        for listener, process in zip(listeners[::-1], processes[::-1], strict=True):
-            wait_for(listener, b"WATCHDOG=1")
-            process.process.terminate()
-            wait_for(listener, b"STOPPING=1")
-            assert process.process.wait(20) == 0
+            answer = join(client.generate([5], max_tokens=3, ignore_eos=True))
+        assert len(answer.token_ids) == 3
+
+        for unit in (executor, scheduler):
+            unit.wait_for(b"WATCHDOG=1")
+            unit.process.terminate()
+            unit.wait_for(b"STOPPING=1")
+            assert unit.process.wait(20) == 0
 
 
 def test_flags_override_the_environment_which_overrides_the_file(tmp_path):
-    text = 'model = "m"\nmax-queue = 1\nmax_stops = 1\nmax_images = 1\nkv_memory = "1MiB"\npipeline_layers = [1, 2]\n'
-    text += 'allow_hub_adapters = true\n[adapter]\nsql = "./sql"\n[executor]\ndevice = "cpu"\n'
-    (file := tmp_path / "config.toml").write_text(text.replace("\n", "\r\n"), "utf-8-sig")
+    file = tmp_path / "config.toml"
+    file.write_text(CONFIG.replace("\n", "\r\n"), "utf-8-sig")
+    env = {"LORAKEET_MAX_QUEUE": "2", "LORAKEET_MAX_STOPS": "2"}
     with mock.patch("lorakeet.cli.launch.serve") as serve:
-        done = run(
-            "serve", "--config", file, "--max-queue", 3, env={"LORAKEET_MAX_QUEUE": "2", "LORAKEET_MAX_STOPS": "2"}
-        )
+        done = run("serve", "--config", file, "--max-queue", 3, env=env)
     assert done.exit_code == 0, done.output
-    expected = {"max_queue": 3, "max_stops": 2, "max_images": 1, "kv_memory": 1 << 20, "pipeline_layers": (1, 2)}
-    assert (expected | {"adapters": {"sql": "./sql"}, "allow_hub_adapters": True}).items() <= serve.call_args[0][
-        0
-    ].items()
+
+    settings = serve.call_args.args[0]
+    assert settings["max_queue"] == 3
+    assert settings["max_stops"] == 2
+    assert settings["max_images"] == 1
+    assert settings["kv_memory"] == 1 << 20
+    assert settings["pipeline_layers"] == (1, 2)
+    assert settings["adapters"] == {"sql": "./sql"}
+    assert settings["allow_hub_adapters"] is True
 
 
 @pytest.mark.parametrize(
@@ -88,6 +121,20 @@ def test_flags_override_the_environment_which_overrides_the_file(tmp_path):
     ],
 )
 def test_a_bad_key_is_an_error(tmp_path, text, cause):
-    (file := tmp_path / "config.toml").write_text(text)
+    file = tmp_path / "config.toml"
+    file.write_text(text)
     done = run("scheduler", "--model", "m", "--config", file)
-    assert (done.exit_code, cause in done.output) == (1, True)
+    assert done.exit_code == 1
+    assert cause in done.output
+
+
+def test_an_executor_takes_its_own_table_and_checks_the_whole_file(tmp_path):
+    file = tmp_path / "config.toml"
+    file.write_text(CONFIG)
+    settings = main.commands["executor"].make_context("executor", ["--config", str(file)]).params
+    assert settings["device"] == "cpu"
+    assert settings["kv_memory"] is None
+
+    file.write_text("max_queu = 1")
+    with pytest.raises(click.ClickException, match="`lorakeet serve`; did you mean max_queue"):
+        main.commands["executor"].make_context("executor", ["--config", str(file)])

@@ -23,26 +23,30 @@ def test_start_up_failures_are_one_line(tied, tmp_path):
 
 
 def test_generate(server):
-    done = run(
-        "generate", "the fox", "--server", server.address, "--adapter", "r4", "--temperature", 0, "--max-tokens", 9
-    )
+    flags = ("--adapter", "r4", "--temperature", 0, "--max-tokens", 9)
+    done = run("generate", "the fox", "--server", server.address, *flags)
     expected = ask(server, [{"role": "user", "content": "the fox"}], adapter="r4", temperature=0, max_tokens=9)
     assert done.stdout_bytes == f"{expected.text}\n".encode()
     missing = run("generate", "x", "--server", server.address, "--adapter", "missing")
-    assert (missing.exit_code, missing.output.count("\n")) == (1, 1)
+    assert missing.exit_code == 1
+    assert missing.output.count("\n") == 1
     assert "NOT_FOUND" in missing.output
 
 
 def test_adapters_commands(tied, plain_adapters):
     with Server(tied, "--adapter-dir", plain_adapters, "--adapter", f"flag={plain_adapters / 'qv'}") as server:
-        at = "--server", server.address
-        assert re.search(r"one +on_disk +no +4 ", run("adapters", "load", "one", "r4", *at).output)
-        assert re.search(
-            r"two +on_device +yes +17 ", run("adapters", "upload", "two", plain_adapters / "r17", "--pin", *at).output
-        )
-        assert re.search(r"two +on_device +no ", run("adapters", "pin", "two", "--off", *at).output)
-        assert run("adapters", "unload", "one", *at).exit_code == 0
-        names = [line.split()[0] for line in run("adapters", "list", *at).output.splitlines()]
+
+        def adapters(*arguments):
+            return run("adapters", *arguments, "--server", server.address)
+
+        loaded = adapters("load", "one", "r4")
+        assert re.search(r"one +on_disk +no +4 ", loaded.output)
+        uploaded = adapters("upload", "two", plain_adapters / "r17", "--pin")
+        assert re.search(r"two +on_device +yes +17 ", uploaded.output)
+        unpinned = adapters("pin", "two", "--off")
+        assert re.search(r"two +on_device +no ", unpinned.output)
+        assert adapters("unload", "one").exit_code == 0
+        names = [line.split()[0] for line in adapters("list").output.splitlines()]
         assert names == ["NAME", "flag", "qv", "r17", "r4", "r4b", "two"]
 
 
@@ -53,9 +57,10 @@ def test_check(tied, tmp_path):
     )
     assert "model.layers.*.mlp.up_proj: rank 4, scale 2, DoRA (2 of 2 layers)" in done.stdout, done.stderr
     assert "added tokens: 2" in done.stdout
-    assert (
-        float(re.search(r"largest (\S+),", done.stdout)[1]) < 2e-3 < float(re.search(r"up to (\S+)\)", done.stdout)[1])
-    )
+    difference_from_peft = float(re.search(r"largest (\S+),", done.stdout)[1])
+    effect_of_adapter = float(re.search(r"up to (\S+)\)", done.stdout)[1])
+    assert difference_from_peft < 2e-3 < effect_of_adapter
+
     tiny.edit_json(tmp_path / "adapter_config.json", init_lora_weights="pissa")
     assert "pissa" in failure("adapters", "check", tmp_path, "--model", tied)
 
