@@ -56,26 +56,27 @@ def test_a_call_needs_a_certificate_and_a_key(guarded):
     for options in ({}, {"ca_cert": guarded.files["ca_cert"]}):
         with Client(guarded.address, api_key=ADMIN, **options) as client, refused("UNAVAILABLE"):
             client.server_info()
+    calls = [
+        lambda client: client.server_info(),
+        lambda client: client.list_adapters(),
+        lambda client: join(client.generate([5])),
+        lambda client: client.embed([[5]]),
+        lambda client: client.tokenize("a"),
+        lambda client: client.detokenize([5]),
+        lambda client: client.pin_adapter("r4"),
+        lambda client: client.unload_adapter("r4"),
+        lambda client: client.load_adapter("x", "r4"),
+    ]
     for key in (None, "wrong"):
         client = guarded.client(key)
-        calls = [
-            client.server_info,
-            client.list_adapters,
-            lambda c=client: join(c.generate([5])),
-            lambda c=client: c.embed([[5]]),
-        ]
-        calls += [
-            lambda c=client: c.tokenize("a"),
-            lambda c=client: c.detokenize([5]),
-            lambda c=client: c.pin_adapter("r4"),
-        ]
-        for call in (*calls, lambda c=client: c.unload_adapter("r4"), lambda c=client: c.load_adapter("x", "r4")):
+        for call in calls:
             with refused("UNAUTHENTICATED", "API key"):
-                call()
+                call(client)
 
 
 def test_a_key_sees_uses_and_manages_only_its_adapters(guarded, plain_adapters):
-    acme, guest = guarded.client(ACME), guarded.client(GUEST)
+    acme = guarded.client(ACME)
+    guest = guarded.client(GUEST)
     assert [adapter.name for adapter in acme.list_adapters()] == ["r4", "r4b"]
     assert join(guest.generate([5], adapter="qv", max_tokens=1)).token_ids
     assert acme.load_adapter("acme-copy", "r4").digest == acme.upload_adapter("acme-sent", plain_adapters / "r4").digest
@@ -103,7 +104,8 @@ def test_tenants_share_no_prefixes_and_cannot_pose_as_each_other(guarded):
 
 
 def test_limits(guarded):
-    acme, guest = guarded.client(ACME), guarded.client(GUEST)
+    acme = guarded.client(ACME)
+    guest = guarded.client(GUEST)
     with refused("RESOURCE_EXHAUSTED", "--max-tenant-queue"):
         acme.embed([[5]] * 4)
     with refused("INVALID_ARGUMENT", "--max-prompt"):
@@ -129,9 +131,10 @@ def test_metrics_status_and_logs(guarded):
     assert "secret prompt" not in guarded.log
     address = guarded.wait_for(r"Metrics are at (\S+)\.\n")[1]
     text = urllib.request.build_opener(urllib.request.ProxyHandler({})).open(address).read().decode()
-    samples = {
-        (s.name, *s.labels.values()): s.value for family in text_string_to_metric_families(text) for s in family.samples
-    }
+    samples = {}
+    for family in text_string_to_metric_families(text):
+        for sample in family.samples:
+            samples[sample.name, *sample.labels.values()] = sample.value
     assert samples["lorakeet_generated_tokens_total", "ops"] == 7
     assert min(samples["lorakeet_adapter_loads_total",], samples["lorakeet_time_to_first_token_seconds_count",]) >= 1
     assert samples["lorakeet_replicas",] == 1

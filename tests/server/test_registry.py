@@ -41,7 +41,8 @@ def live(tied, plain_adapters, tmp_path_factory):
     home = tmp_path_factory.mktemp("live")
     root = shutil.copytree(plain_adapters, home / "root")
     with Server(tied, "--adapter-dir", root, "--state-dir", home / "state", "--max-upload", "1MiB") as server:
-        server.root, server.state = root, home / "state"
+        server.root = root
+        server.state = home / "state"
         with Client(server.address) as server.client:
             yield server
         assert "Traceback" not in server.log
@@ -60,7 +61,8 @@ def test_subfolders_are_read_on_first_use(live, check):
     assert listed(live.client)["r17"].state == pb.ADAPTER_STATE_UNREAD
     with refused("INVALID_ARGUMENT", "broken", "no weights file"):
         ask(live, PROMPT, adapter="broken")
-    answer, adapters = check(live, "r17", "r17"), listed(live.client)
+    answer = check(live, "r17", "r17")
+    adapters = listed(live.client)
     assert (adapters["r17"].state, adapters["r17"].rank) == (pb.ADAPTER_STATE_ON_DEVICE, 17)
     assert answer.adapter_digests == [adapters["r17"].digest]
     assert adapters["broken"].state == pb.ADAPTER_STATE_REFUSED
@@ -111,7 +113,8 @@ def test_load_reads_only_under_the_roots(live, plain_adapters):
 
 def test_a_failed_upload_leaves_the_old_version_and_no_litter(live, check, plain_adapters):
     live.client.upload_adapter("kept", plain_adapters / "r4")
-    before, good = stored(live.state), list(upload_requests("kept", plain_adapters / "r17", False))
+    before = stored(live.state)
+    good = list(upload_requests("kept", plain_adapters / "r17", False))
     header = pb.UploadAdapterRequest
     cases = [
         (good[:-1], "INVALID_ARGUMENT", "ended after"),
@@ -160,12 +163,14 @@ def test_a_failed_upload_leaves_the_old_version_and_no_litter(live, check, plain
 
 
 def test_listing_in_pages(live):
-    names, request = [], pb.ListAdaptersRequest(page_size=2)
+    names = []
+    request = pb.ListAdaptersRequest(page_size=2)
     with grpc.insecure_channel(live.address) as channel:
         while not names or request.page_token:
             page = AdapterServiceStub(channel).ListAdapters(request)
             assert 0 < len(page.adapters) <= 2
-            names, request.page_token = names + [adapter.name for adapter in page.adapters], page.next_page_token
+            names += [adapter.name for adapter in page.adapters]
+            request.page_token = page.next_page_token
     assert names == sorted(listed(live.client))
 
 
@@ -215,12 +220,11 @@ def test_an_adapter_that_overflows_fails_alone(live, check):
 
 
 def test_adapters_and_pins_survive_kill_9(tied, plain_adapters, check, tmp_path):
-    root, state = shutil.copytree(plain_adapters, tmp_path / "root"), tmp_path / "new/state"
+    root = shutil.copytree(plain_adapters, tmp_path / "root")
+    state = tmp_path / "new/state"
     with Server(tied, "--adapter-dir", root, "--state-dir", state) as server, Client(server.address) as client:
-        loaded, uploaded = (
-            client.load_adapter("loaded", "r4", pinned=True),
-            client.upload_adapter("uploaded", root / "r17"),
-        )
+        loaded = client.load_adapter("loaded", "r4", pinned=True)
+        uploaded = client.upload_adapter("uploaded", root / "r17")
         assert (loaded.pinned, loaded.state) == (True, pb.ADAPTER_STATE_ON_DEVICE)
         client.pin_adapter("qv")
         client.upload_adapter("gone", root / "r4b")
@@ -326,7 +330,8 @@ def test_what_cannot_fit_is_refused_with_both_sizes(tight, check):
 
 
 def test_every_answer_is_its_versions_while_names_change_under_load(tied, plain_adapters, tmp_path):
-    sources, budgets = ["r4", "r4b", "qv"], ("--adapter-memory", "150KiB", "--adapter-host-memory", "150KiB")
+    sources = ["r4", "r4b", "qv"]
+    budgets = "--adapter-memory", "150KiB", "--adapter-host-memory", "150KiB"
     with (
         Server(
             tied, "--adapter-dir", plain_adapters, "--state-dir", tmp_path, "--kv-memory", "128KiB", *budgets
@@ -338,11 +343,13 @@ def test_every_answer_is_its_versions_while_names_change_under_load(tied, plain_
 
         def act(seed):
             rng = random.Random(seed)
-            name, source = rng.choice("xyz"), rng.choice(sources)
+            name = rng.choice("xyz")
+            source = rng.choice(sources)
             with Client(server.address, timeout=rng.uniform(0.002, 0.05)) as hurried:
                 caller = hurried if rng.random() < 0.25 else client
+                roll = rng.random()
                 try:
-                    if (roll := rng.random()) < 0.15:
+                    if roll < 0.15:
                         caller.load_adapter(name, source, pinned=rng.random() < 0.2)
                     elif roll < 0.25:
                         caller.upload_adapter(name, plain_adapters / source)

@@ -6,7 +6,7 @@ import random
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import ExifTags, Image
 
 from lorakeet.common.errors import InvalidArgumentError
 from lorakeet.models.tiling import Tiling
@@ -20,12 +20,16 @@ SETTINGS = [{}, vision.TILING, vision.TILING | {"use_thumbnail": False, "min_til
 
 @pytest.mark.parametrize("settings", SETTINGS)
 def test_layouts_equal_the_processors_and_none_passes_the_stated_worst_case(settings):
-    theirs, tiling, rng = vision.make_processor(**settings).image_processor, Tiling(**settings), random.Random(0)
+    theirs = vision.make_processor(**settings).image_processor
+    tiling = Tiling(**settings)
+    rng = random.Random(0)
     sides = [1, 2, 15, 16, 17, 48, 80, 127, 128, 181, 256, 512, 724, 725, 1024, 2560, 4000, 8000, 65535]
-    sizes = [*itertools.product(sides, sides), *((rng.randint(1, 3000), rng.randint(1, 3000)) for _ in range(500))]
+    sizes = list(itertools.product(sides, sides))
+    sizes += [(rng.randint(1, 3000), rng.randint(1, 3000)) for _ in range(500)]
     names = "downsample_factor min_tiles max_tiles min_image_tokens max_image_tokens encoder_patch_size tile_size"
     limits = {name: getattr(theirs, name) for name in [*names.split(), "max_pixels_tolerance"]}
-    limits |= {} if tiling.do_image_splitting else {"min_tiles": 1, "max_tiles": 1}
+    if not tiling.do_image_splitting:
+        limits |= {"min_tiles": 1, "max_tiles": 1}
     for size in sizes:
         layout = tiling.layout(*size)
         _, rows, columns, height, width = theirs._get_split_layout(*size, **limits)
@@ -39,7 +43,8 @@ def test_layouts_equal_the_processors_and_none_passes_the_stated_worst_case(sett
 @pytest.mark.parametrize("settings", [*SETTINGS[:3], vision.TILING | {"resample": 3}])
 @pytest.mark.parametrize("size", [(1, 1), (500, 3), (3, 200), (97, 131), (640, 480), (1300, 700)])
 def test_ids_and_pixels_equal_the_processors(settings, size):
-    processor, image = vision.make_processor(**settings), picture(*size)
+    processor = vision.make_processor(**settings)
+    image = picture(*size)
     expected = processor(text="a<image>b", images=[image], return_tensors="pt")
     text, pieces = cut(decode(encoded(image), 1), Tiling(**settings))
     assert processor.tokenizer.encode(f"a{text}b", add_special_tokens=False) == expected.input_ids[0].tolist()
@@ -63,8 +68,9 @@ def test_formats_and_modes(kind, mode):
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
 def test_exif_rotation(kind):
-    upright, exif = picture(9, 7).resize((90, 70), Image.BILINEAR), Image.Exif()
-    exif[0x0112] = 6
+    upright = picture(9, 7).resize((90, 70), Image.BILINEAR)
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6  # To be turned clockwise.
     data = encoded(upright.transpose(Image.Transpose.ROTATE_90), kind, exif=exif, quality=95)
     assert np.abs(decode(data, 1).int().numpy() - np.array(upright)).mean() < 3
 

@@ -1,3 +1,5 @@
+"""Vocabularies, streamed text, and adapters' changes to the tokenizer."""
+
 import json
 
 import pytest
@@ -25,7 +27,8 @@ def test_streamed_text_equals_decoding_all_at_once(ids, keep_special):
 
 @given(st.text(LETTERS, max_size=20), st.lists(st.text(LETTERS, min_size=1, max_size=3), min_size=1, max_size=3))
 def test_no_piece_splits_a_character_or_leaks_a_stop_string(text, stops):
-    stream, sent = TextStream(VOCABULARY, stops, False, starts_text=False), ""
+    stream = TextStream(VOCABULARY, stops, keep_special=False, starts_text=False)
+    sent = ""
     ids = VOCABULARY.encode(text, special=False)
     for count, token in enumerate(ids, 1):
         sent += stream.push(token)
@@ -41,7 +44,8 @@ def test_no_piece_splits_a_character_or_leaks_a_stop_string(text, stops):
 def test_sentencepiece_spaces_and_byte_fallback():
     pieces = ["<unk>", "▁", "▁a", "a", "t", "h", "e", "<0xC3>", "<0xA9>"]
     model = tokenizers.models.BPE({piece: id_ for id_, piece in enumerate(pieces)}, [("▁", "a")], byte_fallback=True)
-    backend, steps = tokenizers.Tokenizer(model), tokenizers.decoders
+    backend = tokenizers.Tokenizer(model)
+    steps = tokenizers.decoders
     backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
     backend.decoder = steps.Sequence([steps.Replace("▁", " "), steps.ByteFallback(), steps.Fuse(), steps.Strip(" ", 1)])
     vocabulary = Vocabulary(backend)
@@ -50,7 +54,8 @@ def test_sentencepiece_spaces_and_byte_fallback():
     assert vocabulary.decode(ids) == backend.decode(ids) == "a é a"
     assert vocabulary.token_bytes(99) == b""
     for starts_text, expected in ((True, "a é a"), (False, " a é a")):
-        assert "".join(map(TextStream(vocabulary, [], False, starts_text).push, ids)) == expected
+        stream = TextStream(vocabulary, [], keep_special=False, starts_text=starts_text)
+        assert "".join(map(stream.push, ids)) == expected
 
 
 def test_an_adapters_copy_of_the_tokenizer_costs_nothing(tied):

@@ -19,13 +19,15 @@ def without_a_tokenizer(base, folder):
 
 
 def test_sentencepiece(tied, tmp_path):
-    folder, model = without_a_tokenizer(tied, tmp_path / "model"), io.BytesIO()
+    folder = without_a_tokenizer(tied, tmp_path / "model")
+    model = io.BytesIO()
     options = {"model_type": "bpe", "byte_fallback": True, "normalization_rule_name": "identity", "minloglevel": 2}
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter([tiny.CORPUS] * 9), model_writer=model, vocab_size=tiny.VOCAB, **options
     )
     (folder / "tokenizer.model.v3").write_bytes(model.getvalue())
-    tokenizer, text = Tokenizers(ModelSpec.from_pretrained(folder)).base, "the lazy fox, é"
+    tokenizer = Tokenizers(ModelSpec.from_pretrained(folder)).base
+    text = "the lazy fox, é"
     expected = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue()).encode(text, add_bos=True)
     assert tokenizer.vocabulary.encode(text, special=True) == expected
     assert tokenizer.vocabulary.decode(expected[1:]) == text
@@ -33,7 +35,8 @@ def test_sentencepiece(tied, tmp_path):
 
 
 def test_tekken(tied, tmp_path):
-    folder, pieces = without_a_tokenizer(tied, tmp_path / "model"), [*(bytes([byte]) for byte in range(256)), b"ox"]
+    folder = without_a_tokenizer(tied, tmp_path / "model")
+    pieces = [bytes([byte]) for byte in range(256)] + [b"ox"]
     config = {"pattern": r"\s?\S+|\s+", "default_vocab_size": 260, "default_num_special_tokens": 3, "version": "v7"}
     vocab = [{"rank": rank, "token_bytes": base64.b64encode(piece).decode()} for rank, piece in enumerate(pieces)]
     special = [{"rank": at, "token_str": name, "is_control": True} for at, name in enumerate(["<unk>", "<s>", "</s>"])]
