@@ -78,7 +78,9 @@ class Scheduler:
         self._access = Access(config.api_keys)
         # The model is found before the event loop starts, so that Ctrl-C ends a download.
         self._spec = ModelSpec.from_pretrained(config.model, config.load_format)
-        self._shards = plan_shards(self._spec, config.tensor_parallel, config.pipeline_parallel, config.pipeline_layers)
+        self._shards = plan_shards(
+            self._spec.architecture, config.tensor_parallel, config.pipeline_parallel, config.pipeline_layers
+        )
         self._stats = Stats()
         self._gate = Gate(config)
         self._guides = DecodingGuides(config, self._spec)
@@ -190,7 +192,7 @@ class Scheduler:
     async def _open_registry(
         self, core: Core, state: StateFolder, adapter_dirs: AdapterDirs, tokenizers: Tokenizers
     ) -> Registry:
-        reader = AdapterReader(self._shards, core.dtype, tokenizers)
+        reader = AdapterReader(self._spec, self._shards, core.dtype, tokenizers)
         registry = Registry(reader, adapter_dirs, state.catalog, state.blobs, core.residency)
         await registry.open(self._config.adapters)
         return registry
@@ -209,7 +211,7 @@ class Scheduler:
         config = self._config
         prompts = Prompts(config.max_prompt)
         chats = ChatRenderer(prompts)
-        inputs = Inputs(self._spec, prompts, chats, Attachments(core.memory), config.max_images)
+        inputs = Inputs(self._spec.architecture, prompts, chats, Attachments(core.memory), config.max_images)
         for part in (chats, prompts, inputs, self._guides):
             self._teardown.callback(part.close)
         try:

@@ -18,9 +18,10 @@ import click
 import torch
 from safetensors.torch import save_file
 
-from lorakeet.executor.process.caches import RunnerOptions
+from lorakeet.executor.process.options import RunnerOptions
 from lorakeet.link.plan import Plan, Sampling
-from lorakeet.loading.spec import Kind, ModelSpec
+from lorakeet.loading.spec import ModelSpec
+from lorakeet.models.modules import Kind
 from scripts.bench import systems
 from scripts.bench.ceilings import Costs
 from scripts.bench.steps import LocalExecutor
@@ -46,12 +47,12 @@ def write_model(folder: Path, shape: dict[str, int], device: str) -> ModelSpec:
     config = {"model_type": "llama", "dtype": "bfloat16", "max_position_embeddings": 2048, "tie_word_embeddings": False}
     (folder / "config.json").write_text(json.dumps(config | shape))
     make_tokenizer().save_pretrained(folder)
-    spec, tensors = ModelSpec.from_pretrained(folder), {}
-    for name, module in spec.modules.items():
+    spec = ModelSpec.from_pretrained(folder)
+    tensors = {}
+    for name, module in spec.architecture.modules.items():
         noise = torch.randn(module.weight_shape, dtype=torch.bfloat16, device=device)
-        tensors[f"{name}.weight"] = (
-            1 + noise / 10 if module.kind is Kind.NORM else noise / noise.shape[1] ** 0.5
-        ).cpu()
+        weight = 1 + noise / 10 if module.kind is Kind.NORM else noise / noise.shape[1] ** 0.5
+        tensors[f"{name}.weight"] = weight.cpu()
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return spec
 

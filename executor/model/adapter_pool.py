@@ -1,17 +1,17 @@
 """Copies adapters into the pages that the scheduler chose."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import groupby
 
 import torch
 from torch import Tensor
 
 from lorakeet.kernels.interface import Kernels
 from lorakeet.kernels.pool import LINE, Field, PagedPool
-from lorakeet.link.plan import Capacity, Install
+from lorakeet.link.plan import Capacity, Handle, Install
 from lorakeet.link.shared_memory import Memory
-from lorakeet.loading.spec import EMBEDDING, HEAD, ModelSpec
+from lorakeet.models.architecture import Architecture
 
 
 @dataclass(frozen=True)
@@ -21,22 +21,33 @@ class Resident:
     rank: int
     added_tokens: int
     directory: Tensor
-    embedding: list[int]  # its entry in that
-    head: list[int]
-    embedding_rows: Tensor
+    embedding_entry: list[int]  # the embedding's row of the directory
+    head_entry: list[int]
+    embedding_rows: Tensor  # the token ids that it lists, on the device
     head_rows: Tensor
 
 
+@dataclass
+class Run:
+    """Lines of an adapter that go to neighbouring pages, and so can be copied at once."""
+
+    source: int  # the first line in the adapter
+    target: int  # the first line in the pool
+    count: int
+
+
 class AdapterPool:
-    def __init__(self, spec: ModelSpec, kernels: Kernels, capacity: Capacity) -> None:
+    def __init__(self, architecture: Architecture, kernels: Kernels, capacity: Capacity) -> None:
         page_lines = capacity.adapter_page_bytes // (LINE * kernels.dtype.itemsize)
-        slots = capacity.adapter_slots + 1
+        slots = capacity.adapter_slots + 1  # Slot 0 is the base model's.
         self.pool = PagedPool(
-            kernels.allocate((capacity.adapter_pages, page_lines, LINE), kernels.dtype),
-            kernels.allocate((slots, capacity.adapter_pages), torch.int32),
-            kernels.allocate((slots, len(spec.modules), len(Field)), torch.int32),
+            storage=kernels.allocate((capacity.adapter_pages, page_lines, LINE), kernels.dtype),
+            page_table=kernels.allocate((slots, capacity.adapter_pages), torch.int32),
+            directory=kernels.allocate((slots, len(architecture.modules), len(Field)), torch.int32),
         )
-        self._spec, self._device = spec, kernels.device
+        self._embedding_index = architecture.directory_index[architecture.embedding.name]
+        self._head_index = architecture.directory_index[architecture.head.name]
+        self._device = kernels.device
         self._residents: dict[int, Resident] = {}
         self._copy_stream = torch.cuda.Stream() if self._device.type == "cuda" else None
 
@@ -44,48 +55,67 @@ class AdapterPool:
         return self._residents[slot]
 
     def largest_rank(self, slots: Iterable[int]) -> int:
-        """At least 1 if any slot is an adapter's."""
+        """It is at least 1 if any slot is an adapter's."""
         return max((max(1, self._residents[slot].rank) for slot in slots if slot), default=0)
 
     def install(self, install: Install, memory: Memory) -> None:
         """The slot's whole directory is rewritten, so nothing of its last adapter can be reached."""
-        image, pinned = install.images[0], self._copy_stream is not None
-        self._copy_weights(install, memory)
+        (handles,) = install.handles
+        pinned = self._copy_stream is not None
+        self._copy_weights(handles.weights, install.pages, memory)
+
         pages = torch.tensor(install.pages, dtype=torch.int32, pin_memory=pinned)
         self.pool.page_table[install.slot, : len(pages)].copy_(pages, non_blocking=True)
-        handles = image.embedding_rows, image.head_rows
-        rows = [memory.read(handle, pinned).to(self._device, non_blocking=True) for handle in handles]
-        self._describe(install.slot, memory.read(image.directory, pinned), image.added_tokens, rows)
+        directory = memory.read(handles.directory, pinned)
+        self.pool.directory[install.slot].copy_(directory, non_blocking=True)
+
+        self._residents[install.slot] = Resident(
+            rank=int(directory[:, Field.RANK].max()),
+            added_tokens=handles.added_tokens,
+            directory=directory,
+            embedding_entry=directory[self._embedding_index].tolist(),
+            head_entry=directory[self._head_index].tolist(),
+            embedding_rows=memory.read(handles.embedding_rows, pinned).to(self._device, non_blocking=True),
+            head_rows=memory.read(handles.head_rows, pinned).to(self._device, non_blocking=True),
+        )
 
     def install_dummy(self, slot: int, rank: int) -> None:
         """An adapter that changes nothing, but makes a step take the shape that `rank` gives it."""
-        nothing, directory = torch.empty(0, dtype=torch.int64), torch.zeros(self.pool.directory.shape[1:])
-        self._residents[slot] = Resident(rank, 0, directory, [], [], nothing, nothing)
-
-    def _describe(self, slot: int, directory: Tensor, added_tokens: int, rows: list[Tensor]) -> None:
-        self.pool.directory[slot].copy_(directory, non_blocking=True)
-        embedding, head = (directory[self._spec.modules[name].part].tolist() for name in (EMBEDDING, HEAD))
+        no_ids = torch.empty(0, dtype=torch.int64)
         self._residents[slot] = Resident(
-            int(directory[:, Field.RANK].max()), added_tokens, directory, embedding, head, *rows
+            rank=rank,
+            added_tokens=0,
+            directory=torch.zeros(self.pool.directory.shape[1:]),
+            embedding_entry=[],
+            head_entry=[],
+            embedding_rows=no_ids,
+            head_rows=no_ids,
         )
 
-    def _copy_weights(self, install: Install, memory: Memory) -> None:
-        handle, lines = install.images[0].weights, self.pool.storage.view(-1, LINE)
-        runs = _line_runs(install.pages, self.pool.page_lines, handle.shape[0])
+    def _copy_weights(self, handle: Handle, pages: Sequence[int], memory: Memory) -> None:
+        lines = self.pool.storage.view(-1, LINE)
+        runs = _runs(pages, self.pool.page_lines, total_lines=handle.shape[0])
         if self._copy_stream is None:
-            for source, target, count in runs:
-                memory.read_into(lines[target : target + count], handle, source * lines[0].nbytes)
+            for run in runs:
+                memory.read_into(lines[run.target : run.target + run.count], handle, run.source * lines[0].nbytes)
             return
         # No plan in flight uses these pages, so the copy may overlap the step that is still running.
         weights = memory.read(handle, pinned=True)
         with torch.cuda.stream(self._copy_stream):
-            for source, target, count in runs:
-                lines[target : target + count].copy_(weights[source : source + count], non_blocking=True)
+            for run in runs:
+                source = weights[run.source : run.source + run.count]
+                lines[run.target : run.target + run.count].copy_(source, non_blocking=True)
         torch.cuda.current_stream().wait_stream(self._copy_stream)
 
 
-def _line_runs(pages: Sequence[int], page_lines: int, total: int) -> Iterator[tuple[int, int, int]]:
-    """For each run of neighbouring pages: its first line in the adapter, its first in the pool, and its length."""
-    for _, group in groupby(enumerate(pages[: -(-total // page_lines)]), lambda pair: pair[1] - pair[0]):
-        (index, page), *rest = group
-        yield index * page_lines, page * page_lines, min((1 + len(rest)) * page_lines, total - index * page_lines)
+def _runs(pages: Sequence[int], page_lines: int, total_lines: int) -> list[Run]:
+    runs: list[Run] = []
+    for index, page in enumerate(pages[: math.ceil(total_lines / page_lines)]):
+        source = index * page_lines
+        target = page * page_lines
+        count = min(page_lines, total_lines - source)
+        if runs and runs[-1].target + runs[-1].count == target:
+            runs[-1].count += count
+        else:
+            runs.append(Run(source, target, count))
+    return runs

@@ -1,115 +1,192 @@
-"""The layers that models are made of. Each applies its tokens' adapters itself."""
+"""The class that runs each part of `lorakeet.models.parts`. Kernels apply each token's adapter as they go."""
 
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from lorakeet.executor.model.weights import Weights
-from lorakeet.kernels.interface import UNLIMITED, Activation, Heads
+from lorakeet.kernels.interface import UNLIMITED, Heads
 from lorakeet.kernels.step import Step
-from lorakeet.loading.spec import Kind
+from lorakeet.models import parts
+from lorakeet.models.modules import Scope, Unit, members
+
+# Each stateful branch's pages, by the branch's path.
+Caches = Mapping[str, Tensor]
 
 
 @dataclass(frozen=True)
 class PagedState:
-    """A layer's declaration of what it keeps for each page of tokens."""
+    """What a branch keeps for each page of tokens."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
 
 
 class Linear:
-    def __init__(self, weights: Weights, name: str) -> None:
-        self._kernels, self._parallel = weights.kernels, weights.parallel
-        self._products = weights.linear(name)
-        self._is_partial = weights.spec.parts_of(name)[0].kind is Kind.ROW
-        self._kernels.records &= len(self._products) == 1 and self._parallel.shard.size == 1
+    def __init__(self, weights: Weights, unit: Unit) -> None:
+        self._kernels = weights.kernels
+        self._parallel = weights.parallel
+        self._products = weights.linear(unit)
+        self._is_partial_sum = members(unit)[0].is_summed_over_ranks
+        if len(self._products) > 1 or weights.shard.size > 1:
+            self._kernels.records = False  # Joining products and summing over ranks both call torch.
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
         outputs = [self._kernels.linear(x, weight, slices, step.segments) for weight, slices in self._products]
         y = outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)
-        return self._parallel.all_reduce(y) if self._is_partial else y
+        if self._is_partial_sum:
+            return self._parallel.all_reduce(y)
+        return y
 
 
 class Norm:
-    """An RMS norm, or a layer norm if the module has a bias."""
-
-    def __init__(self, weights: Weights, name: str, eps: float | None = None) -> None:
-        self._kernels, self._norm = weights.kernels, weights.norm(name, weights.spec.norm_eps if eps is None else eps)
+    def __init__(self, weights: Weights, part: parts.Norm, scope: Scope) -> None:
+        self._kernels = weights.kernels
+        self._norm = weights.norm(part, scope)
 
     def __call__(self, residual: Tensor, update: Tensor | None, step: Step) -> Tensor:
-        """Adds `update` to `residual` in place first."""
+        """Adds `update` to `residual` in place, and returns the sum normalised."""
         return self._kernels.add_norm(residual, update, self._norm, step.segments)
 
+    def of_each_head(self, heads: Tensor, step: Step) -> None:
+        """Normalises in place."""
+        self._kernels.norm_heads(heads, self._norm, step.segments)
 
-class Attention:
-    def __init__(self, weights: Weights, name: str, window: int, out: str = "o_proj", head_norms: bool = False) -> None:
-        spec, ranks, self._kernels = weights.spec, weights.parallel.shard.size, weights.kernels
-        heads, kv_heads, dim = spec.heads // ranks, max(1, spec.kv_heads // ranks), spec.head_dim
-        # A causal window counts the token itself. A bidirectional one reaches that far each way.
-        reach = (window - spec.causal) if window else UNLIMITED
-        self._heads = Heads(
-            count=heads,
-            dim=dim,
-            scale=dim**-0.5,
-            rope=0,
-            behind=reach,
-            ahead=0 if spec.causal else reach,
-            kv_scales=weights.kv_scales(name),
-        )
-        self._qkv, self._out = Linear(weights, f"{name}.qkv_proj"), Linear(weights, f"{name}.{out}")
-        columns = {"q": slice(heads * dim), "k": slice(heads * dim, (heads + kv_heads) * dim)} if head_norms else {}
-        self._norms = [(cut, weights.norm(f"{name}.{x}_layernorm", spec.norm_eps)) for x, cut in columns.items()]
-        self.state = PagedState(self._kernels.kv_page_shape(kv_heads, dim), weights.kv_dtype)
 
-    def __call__(self, x: Tensor, cache: Tensor, step: Step) -> Tensor:
+class Branch(ABC):
+    """What a residual block computes. One that declares a `state` finds its pages at `caches[self.path]`."""
+
+    def __init__(self, weights: Weights, part: Any, scope: Scope) -> None:
+        self._kernels = weights.kernels
+        self.path = scope.inside(part.name).path
+        self.state: PagedState | None = None
+
+    @abstractmethod
+    def __call__(self, x: Tensor, caches: Caches, step: Step) -> Tensor: ...
+
+
+class Attention(Branch):
+    def __init__(self, weights: Weights, part: parts.Attention, scope: Scope) -> None:
+        super().__init__(weights, part, scope)
+        heads = part.heads.of_one_rank(weights.shard.size if scope.sharded else 1)
+        rope = weights.architecture.ropes.index(part.rope) if part.rope else None
+        self._heads = replace(kernel_heads(part, rope), count=heads.query, kv_scales=weights.kv_scales(part, scope))
+        self._qkv = Linear(weights, part.qkv(scope))
+        self._output = Linear(weights, part.output(scope))
+        self.state = PagedState(self._kernels.kv_page_shape(heads.kv, heads.dim), weights.kv_dtype)
+
+        q_columns = slice(0, heads.query * heads.dim)
+        k_columns = slice(q_columns.stop, q_columns.stop + heads.kv * heads.dim)
+        self._head_norms: list[tuple[Norm, slice]] = []
+        for norm, columns in ((part.q_norm, q_columns), (part.k_norm, k_columns)):
+            if norm:
+                self._head_norms.append((Norm(weights, norm, part.head_scope(scope)), columns))
+
+    def __call__(self, x: Tensor, caches: Caches, step: Step) -> Tensor:
         qkv = self._qkv(x, step)
-        for columns, norm in self._norms:
-            self._kernels.norm_heads(qkv[:, columns], norm, step.segments)
-        return self._out(self._kernels.attention(qkv, cache, self._heads, step), step)
+        for norm, columns in self._head_norms:
+            norm.of_each_head(qkv[:, columns], step)
+        attended = self._kernels.attention(qkv, caches[self.path], self._heads, step)
+        return self._output(attended, step)
 
 
-class ShortConv:
-    def __init__(self, weights: Weights, name: str) -> None:
-        self._kernels, self._taps = weights.kernels, weights.taps(f"{name}.conv")
-        self._in, self._out = Linear(weights, f"{name}.in_proj"), Linear(weights, f"{name}.out_proj")
-        taps, width = self._taps.weight.shape  # A rejected draft must not have overwritten what came before it.
-        self.state = PagedState((max(1, taps - 1 + weights.draft_tokens), width), self._kernels.activation_dtype)
-
-    def __call__(self, x: Tensor, state: Tensor, step: Step) -> Tensor:
-        return self._out(self._kernels.short_conv(self._in(x, step), state, self._taps, step), step)
-
-
-class GatedMLP:
-    def __init__(self, weights: Weights, gate_up: str, down: str) -> None:
-        self._kernels = weights.kernels
-        self._gate_up, self._down = Linear(weights, gate_up), Linear(weights, down)
-
-    def __call__(self, x: Tensor, step: Step) -> Tensor:
-        return self._down(self._kernels.gated_activation(self._gate_up(x, step), Activation.SILU, step.segments), step)
-
-
-class GeluMLP:
-    def __init__(self, weights: Weights, up: str, down: str, activation: str) -> None:
-        self._kernels = weights.kernels
-        self._activation = Activation.GELU if activation == "gelu" else Activation.GELU_TANH
-        self._up, self._down = Linear(weights, up), Linear(weights, down)
-
-    def __call__(self, x: Tensor, step: Step) -> Tensor:
-        return self._down(self._kernels.activate(self._up(x, step), self._activation, step.segments), step)
+def kernel_heads(part: parts.Attention, rope: int | None) -> Heads:
+    """What the kernels need to know of a whole attention part. `rope` is its table's place in the step."""
+    if part.window is None:
+        reach = UNLIMITED
+    elif part.causal:
+        reach = part.window - 1  # A causal window counts the token itself.
+    else:
+        reach = part.window
+    return Heads(
+        count=part.heads.query,
+        dim=part.heads.dim,
+        scale=part.softmax_scale,
+        softcap=part.softcap,
+        rope=rope,
+        behind=reach,
+        ahead=0 if part.causal else reach,
+    )
 
 
-@dataclass(frozen=True)
-class Block:
-    """One layer of a language model: tokens are mixed, then channels."""
+class ShortConv(Branch):
+    def __init__(self, weights: Weights, part: parts.ShortConv, scope: Scope) -> None:
+        super().__init__(weights, part, scope)
+        self._input = Linear(weights, part.input(scope))
+        self._convolution = weights.convolution(part.convolution(scope))
+        self._output = Linear(weights, part.output(scope))
+        # A draft that is rejected must not have overwritten the inputs that came before it.
+        kept_tokens = max(1, part.conv_width - 1 + weights.draft_tokens)
+        channels = self._convolution.weight.shape[1]
+        self.state = PagedState((kept_tokens, channels), self._kernels.activation_dtype)
 
-    mixer_norm: Norm
-    mixer: Attention | ShortConv
-    mlp_norm: Norm
-    mlp: GatedMLP
+    def __call__(self, x: Tensor, caches: Caches, step: Step) -> Tensor:
+        mixed = self._kernels.short_conv(self._input(x, step), caches[self.path], self._convolution, step)
+        return self._output(mixed, step)
 
-    def __call__(self, residual: Tensor, update: Tensor | None, state: Tensor, step: Step) -> Tensor:
-        """Returns its last update to the residual, which the next norm adds."""
-        update = self.mixer(self.mixer_norm(residual, update, step), state, step)
-        return self.mlp(self.mlp_norm(residual, update, step), step)
+
+class GatedMLP(Branch):
+    def __init__(self, weights: Weights, part: parts.GatedMLP, scope: Scope) -> None:
+        super().__init__(weights, part, scope)
+        self._gate_up = Linear(weights, part.gate_up(scope))
+        self._activation = part.activation
+        self._down = Linear(weights, part.down(scope))
+
+    def __call__(self, x: Tensor, caches: Caches, step: Step) -> Tensor:
+        inner = self._kernels.gated_activation(self._gate_up(x, step), self._activation, step.segments)
+        return self._down(inner, step)
+
+
+class MLP(Branch):
+    def __init__(self, weights: Weights, part: parts.MLP, scope: Scope) -> None:
+        super().__init__(weights, part, scope)
+        self._up = Linear(weights, part.up(scope))
+        self._activation = part.activation
+        self._down = Linear(weights, part.down(scope))
+
+    def __call__(self, x: Tensor, caches: Caches, step: Step) -> Tensor:
+        inner = self._kernels.activate(self._up(x, step), self._activation, step.segments)
+        return self._down(inner, step)
+
+
+BRANCHES: dict[type[parts.Branch], type[Branch]] = {
+    parts.Attention: Attention,
+    parts.ShortConv: ShortConv,
+    parts.GatedMLP: GatedMLP,
+    parts.MLP: MLP,
+}
+
+
+class Residual:
+    def __init__(self, weights: Weights, part: parts.Residual, scope: Scope) -> None:
+        self._norm = Norm(weights, part.norm, scope)
+        self.branch = BRANCHES[type(part.branch)](weights, part.branch, scope)
+        self._post_norm = Norm(weights, part.post_norm, scope) if part.post_norm else None
+
+    def __call__(self, residual: Tensor, update: Tensor | None, caches: Caches, step: Step) -> Tensor:
+        """Adds the last block's `update` to `residual`, and returns its own for the next norm to add."""
+        update = self.branch(self._norm(residual, update, step), caches, step)
+        if self._post_norm:
+            return self._post_norm(update, None, step)
+        return update
+
+
+class Layer:
+    def __init__(self, weights: Weights, stack: parts.Stack, index: int) -> None:
+        self.index = index
+        self.blocks = [Residual(weights, part, stack.scope_of(index)) for part in stack.layers[index]]
+
+    @property
+    def states(self) -> dict[str, PagedState]:
+        return {block.branch.path: block.branch.state for block in self.blocks if block.branch.state}
+
+    def __call__(self, residual: Tensor, update: Tensor | None, caches: Caches, step: Step) -> Tensor:
+        """Returns its last update, which is not yet added to `residual`."""
+        for block in self.blocks:
+            update = block(residual, update, caches, step)
+        assert update is not None
+        return update

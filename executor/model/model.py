@@ -1,57 +1,71 @@
 """An executor's share of a model: an embedding, a range of layers, a head, and perhaps an image encoder."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
 from lorakeet.executor.model.eagle import Eagle
-from lorakeet.executor.model.layers import Norm
-from lorakeet.executor.model.lfm2 import lfm2_layer
-from lorakeet.executor.model.llama import llama_layer
+from lorakeet.executor.model.layers import Caches, Layer, Norm
 from lorakeet.executor.model.rotary import Rotary
 from lorakeet.executor.model.vision import ImageEncoder
 from lorakeet.executor.model.vocabulary import Embedding, Head
 from lorakeet.executor.model.weights import Weights
+from lorakeet.kernels.interface import Weight
 from lorakeet.kernels.step import Step
-from lorakeet.loading.eagle import Draft
-from lorakeet.loading.spec import EMBEDDING
-
-LAYERS = {"llama": llama_layer, "lfm2": lfm2_layer}
+from lorakeet.loading.eagle import DraftCheckpoint
 
 
 class Model:
-    def __init__(self, weights: Weights, draft: Draft | None = None) -> None:
-        spec, shard = weights.spec, weights.parallel.shard
-        self.spec, self.parallel = spec, weights.parallel
-        self.rotary = Rotary(spec.rope, weights.kernels.device)
-        self.query_group = spec.heads // max(spec.kv_heads, shard.size)
-        # The largest tensors come first, so that their passing copies do not add to the peak of memory.
-        self.embed = Embedding(weights) if shard.is_first else None
-        self.head = Head(weights, self.embed) if shard.is_last and spec.generates else None
-        self.layers = [LAYERS[spec.family](weights, index) for index in shard.layers]
-        self.norm = Norm(weights, spec.final_norm) if shard.is_last else None
-        self.encoder = ImageEncoder(weights, spec.vision) if shard.is_first and spec.vision else None
-        self.states = [layer.mixer.state for layer in self.layers]
-        self.taps = draft.taps if draft else ()
-        self.eagle = self._load_eagle(weights, draft) if draft and weights.parallel.leads else None
+    def __init__(self, weights: Weights, draft: DraftCheckpoint | None = None) -> None:
+        architecture = weights.architecture
+        shard = weights.shard
+        self.architecture = architecture
+        self.parallel = weights.parallel
+        self.rotary = Rotary(architecture.ropes, weights.kernels.device)
+        self.query_group = max(
+            (attention.heads.of_one_rank(shard.size).group for attention in architecture.attentions), default=1
+        )
 
-    def forward(self, residual: Tensor, states: Sequence[Tensor], tapped: Tensor, step: Step) -> Tensor:
+        # The largest tensors come first, so that their passing copies do not add to the peak of memory.
+        self.embed: Embedding | None = None
+        self.head: Head | None = None
+        if shard.is_first:
+            self.embed = Embedding(weights)
+        if shard.is_last and architecture.generates:
+            self.head = Head(weights, self.embed)
+
+        self.layers = [Layer(weights, architecture.stack, index) for index in shard.layers]
+        self.states = {path: state for layer in self.layers for path, state in layer.states.items()}
+        self.norm: Norm | None = None
+        if shard.is_last:
+            self.norm = Norm(weights, architecture.final_norm, architecture.scope)
+
+        self.encoder: ImageEncoder | None = None
+        if shard.is_first and architecture.vision:
+            self.encoder = ImageEncoder(weights, architecture.vision)
+
+        self.draft_layers = draft.draft.draft_layers if draft else ()
+        self.eagle: Eagle | None = None
+        if draft and self.parallel.leads:
+            embedding = None if draft.draft.has_own_embedding else self._whole_embedding(weights)
+            self.eagle = Eagle(draft, weights.kernels, embedding)
+
+    def forward(self, residual: Tensor, caches: Caches, draft_inputs: Tensor, step: Step) -> Tensor:
         """Works on [tokens, hidden] in place. Returns the head's input, or in an earlier stage what is left to add.
 
-        `tapped` is [tokens, taps, hidden], and gets the inputs of the layers that a draft model reads.
+        `draft_inputs` is [tokens, len(draft_layers), hidden], and gets the inputs of those layers.
         """
         update = None
-        for index, layer, state in zip(self.parallel.shard.layers, self.layers, states, strict=True):
-            for place in (place for place, tap in enumerate(self.taps) if tap == index):
-                torch.add(residual, 0 if update is None else update, out=tapped[:, place])
-            update = layer(residual, update, state, step)
+        for layer in self.layers:
+            for place, index in enumerate(self.draft_layers):
+                if index == layer.index:
+                    torch.add(residual, 0 if update is None else update, out=draft_inputs[:, place])
+            update = layer(residual, update, caches, step)
         assert update is not None
-        return self.norm(residual, update, step) if self.norm else update
+        if self.norm:
+            return self.norm(residual, update, step)
+        return update
 
-    def _load_eagle(self, weights: Weights, draft: Draft) -> Eagle:
-        embedding = None
-        if "embed_tokens.weight" not in draft.tensors:
-            whole = self.embed.table if self.embed and weights.parallel.shard.size == 1 else None
-            embedding = whole or weights.kernels.pack(weights.checkpoint.tensor(f"{EMBEDDING}.weight"))
-        return Eagle(draft, weights.kernels, embedding, self.spec.vocab_size)
+    def _whole_embedding(self, weights: Weights) -> Weight:
+        if self.embed and weights.shard.size == 1:
+            return self.embed.table
+        return weights.kernels.pack(weights.checkpoint.weight(self.architecture.embedding))

@@ -1,7 +1,8 @@
-"""LFM2-VL's SigLIP2 tower and projector. Tiles are packed without padding, and each attends only to itself."""
+"""Runs an image encoder. Tiles are packed without padding, and each attends only to itself."""
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -10,98 +11,120 @@ from torch import Tensor
 from torch.nn import functional
 
 from lorakeet.executor.model.adapter_pool import AdapterPool
-from lorakeet.executor.model.layers import GeluMLP, Linear, Norm
+from lorakeet.executor.model.layers import MLP, Caches, Layer, Linear, Norm
 from lorakeet.executor.model.weights import Weights
-from lorakeet.kernels.interface import UNLIMITED, Heads
 from lorakeet.kernels.pool import Field
 from lorakeet.kernels.step import PAGE_TOKENS, Step, StepBuffers, upload
 from lorakeet.link.plan import Chunk
-from lorakeet.loading.spec import POSITIONS, PROJECTOR, TOWER, Vision
-
-PROJECTOR_EPS = 1e-5
+from lorakeet.models.vision import Vision
 
 
-class Picture(NamedTuple):
-    slot: int
+class TilePixels(NamedTuple):
+    slot: int  # of its request's adapter
     pixels: Tensor  # [height, width, 3] uint8
 
 
-class TowerLayer:
-    def __init__(self, weights: Weights, name: str, vision: Vision) -> None:
-        self._kernels = weights.kernels
-        dim = vision.hidden_size // vision.heads
-        self._heads = Heads(count=vision.heads, dim=dim, scale=dim**-0.5, ahead=UNLIMITED)
-        self._attention_norm = Norm(weights, f"{name}.layer_norm1", vision.norm_eps)
-        self._qkv = Linear(weights, f"{name}.self_attn.qkv_proj")
-        self._out = Linear(weights, f"{name}.self_attn.out_proj")
-        self._mlp_norm = Norm(weights, f"{name}.layer_norm2", vision.norm_eps)
-        self._mlp = GeluMLP(weights, f"{name}.mlp.fc1", f"{name}.mlp.fc2", vision.activation)
+class Grid(NamedTuple):
+    """A tile's size in patches."""
 
-    def __call__(self, residual: Tensor, update: Tensor, scratch: Tensor, step: Step) -> Tensor:
-        qkv = self._qkv(self._attention_norm(residual, update, step), step)
-        update = self._out(self._kernels.attention(qkv, scratch, self._heads, step), step)
-        return self._mlp(self._mlp_norm(residual, update, step), step)
+    rows: int
+    columns: int
 
 
 class ImageEncoder:
     def __init__(self, weights: Weights, vision: Vision) -> None:
-        self._kernels, self._vision, tiling = weights.kernels, vision, vision.tiling
-        self._mean, self._spread = torch.tensor([tiling.image_mean, tiling.image_std], device=self._kernels.device)
-        self._patches = Linear(weights, f"{TOWER}.embeddings.patch_embedding")
-        self._positions, self._positions_part = (
-            weights.floats(f"{POSITIONS}.weight"),
-            weights.spec.modules[POSITIONS].part,
-        )
-        self._layers = [TowerLayer(weights, f"{TOWER}.encoder.layers.{at}", vision) for at in range(vision.layers)]
-        self._norm = Norm(weights, f"{TOWER}.post_layernorm", vision.norm_eps)
-        self._projector_norm = (
-            Norm(weights, f"{PROJECTOR}.layer_norm", PROJECTOR_EPS) if vision.projector_norm else None
-        )
-        self._projector = GeluMLP(
-            weights, f"{PROJECTOR}.linear_1", f"{PROJECTOR}.linear_2", vision.projector_activation
-        )
+        weights = replace(weights, fp8_cache=False)  # The tower's keys and values last for only one layer.
+        self._kernels = weights.kernels
+        self._tiling = vision.tiling
+        self._pixel_mean = torch.tensor(vision.tiling.pixel_mean, device=self._kernels.device)
+        self._pixel_std = torch.tensor(vision.tiling.pixel_std, device=self._kernels.device)
 
-    def __call__(self, pictures: Sequence[Picture], adapters: AdapterPool, depth: int | None = None) -> Tensor:
-        """[tokens, the language model's width]. All layers use the same memory, so a warm-up needs a `depth` of 1."""
-        vision, kernels, patch = self._vision, self._kernels, self._vision.tiling.encoder_patch_size
-        grids = [(len(picture.pixels) // patch, picture.pixels.shape[1] // patch) for picture in pictures]
-        slots, counts = [picture.slot for picture in pictures], list(map(math.prod, grids))
-        step = self._step(slots, counts, adapters)
-        page_shape = kernels.kv_page_shape(vision.heads, vision.hidden_size // vision.heads)
-        scratch = torch.empty(sum(map(_pages, counts)), *page_shape, dtype=kernels.dtype, device=kernels.device)
+        self._patch_embedding = Linear(weights, vision.patch_embedding)
+        self._positions = weights.float_weight(vision.position_embedding)
+        self._positions_entry = weights.directory_index(vision.position_embedding)
+        self._layers = [Layer(weights, vision.stack, index) for index in range(len(vision.layers))]
+        self._final_norm = Norm(weights, vision.final_norm, vision.tower_scope)
 
-        pixels = [_in_squares((picture.pixels - self._mean) / self._spread, patch) for picture in pictures]
-        positions = [self._resized_positions(slot, grid, adapters) for slot, grid in zip(slots, grids, strict=True)]
-        residual = torch.cat(positions).to(kernels.activation_dtype)
-        update = self._patches(torch.cat(pixels).to(kernels.activation_dtype), step)
+        self._projector_norm: Norm | None = None
+        if vision.projector_norm:
+            self._projector_norm = Norm(weights, vision.projector_norm, vision.projector_scope)
+        self._projector = MLP(weights, vision.projector, vision.projector_scope)
+
+    def __call__(self, tiles: Sequence[TilePixels], adapters: AdapterPool, depth: int | None = None) -> Tensor:
+        """[tokens, the decoder's width]. All layers use the same memory, so a warm-up needs a `depth` of only 1."""
+        patches = self._run_tower(tiles, adapters, depth)
+        factor = self._tiling.downsample_factor
+        tokens = [_in_squares(tile_patches, factor) for tile_patches in patches]
+        step = self._step(tiles, [len(tile_tokens) for tile_tokens in tokens], adapters)
+        joined = torch.cat(tokens)
+        if self._projector_norm:
+            joined = self._projector_norm(joined, None, step)
+        return self._projector(joined, {}, step)
+
+    def _run_tower(self, tiles: Sequence[TilePixels], adapters: AdapterPool, depth: int | None) -> list[Tensor]:
+        """Returns [rows, columns, the tower's width] for each tile."""
+        side = self._tiling.encoder_patch_size
+        grids = [Grid(tile.pixels.shape[0] // side, tile.pixels.shape[1] // side) for tile in tiles]
+        counts = [grid.rows * grid.columns for grid in grids]
+        step = self._step(tiles, counts, adapters)
+        caches = self._scratch_caches(sum(_pages(count) for count in counts))
+
+        dtype = self._kernels.activation_dtype
+        patches = [_in_squares((tile.pixels - self._pixel_mean) / self._pixel_std, side) for tile in tiles]
+        positions = [
+            self._resized_positions(tile.slot, grid, adapters) for tile, grid in zip(tiles, grids, strict=True)
+        ]
+        residual = torch.cat(positions).to(dtype)
+        update = self._patch_embedding(torch.cat(patches).to(dtype), step)
         for layer in self._layers[:depth]:
-            update = layer(residual, update, scratch, step)
-        tiles = self._norm(residual, update, step).split(counts)
+            update = layer(residual, update, caches, step)
+        by_tile = self._final_norm(residual, update, step).split(counts)
+        return [features.unflatten(0, grid) for features, grid in zip(by_tile, grids, strict=True)]
 
-        factor = vision.tiling.downsample_factor
-        joined = torch.cat([_in_squares(t.unflatten(0, grid), factor) for t, grid in zip(tiles, grids, strict=True)])
-        step = self._step(slots, [count // factor**2 for count in counts], adapters)
-        return self._projector(self._projector_norm(joined, None, step) if self._projector_norm else joined, step)
+    def _scratch_caches(self, pages: int) -> Caches:
+        """Layers whose pages have one shape share them, since each overwrites them before it attends."""
+        states = {path: state for layer in self._layers for path, state in layer.states.items()}
+        scratch = {
+            state: torch.empty(pages, *state.shape, dtype=state.dtype, device=self._kernels.device)
+            for state in set(states.values())
+        }
+        return {path: scratch[state] for path, state in states.items()}
 
-    def _step(self, slots: list[int], counts: list[int], adapters: AdapterPool) -> Step:
-        """Each tile is a row, with pages of its own."""
-        pages, total = np.array([_pages(count) for count in counts]), sum(counts)
-        table = upload((pages.cumsum() - pages)[:, None] + np.arange(pages.max()), np.int32, self._kernels.device)
-        spans = [Chunk(slot, row, 0, count, 0, 0) for row, (slot, count) in enumerate(zip(slots, counts, strict=True))]
-        shape = self._kernels.step_shape(total, len(spans), adapters.largest_rank(slots), 1, total)
-        return StepBuffers(adapters.pool, table, total, rope_widths=()).prepare(spans, shape)
+    def _step(self, tiles: Sequence[TilePixels], counts: list[int], adapters: AdapterPool) -> Step:
+        """Each tile is a row of `count` tokens, with pages of its own."""
+        pages = np.array([_pages(count) for count in counts])
+        first_pages = pages.cumsum() - pages
+        page_table = upload(first_pages[:, None] + np.arange(pages.max()), np.int32, self._kernels.device)
+        chunks = [
+            Chunk(slot=tile.slot, row=row, start=0, count=count, scored=0, samples=0)
+            for row, (tile, count) in enumerate(zip(tiles, counts, strict=True))
+        ]
+        tokens = sum(counts)
+        rank = adapters.largest_rank(tile.slot for tile in tiles)
+        shape = self._kernels.step_shape(tokens, len(chunks), rank, group=1, max_tokens=tokens)
+        return StepBuffers(adapters.pool, page_table, tokens, rope_widths=()).prepare(chunks, shape)
 
-    def _resized_positions(self, slot: int, grid: tuple[int, int], adapters: AdapterPool) -> Tensor:
-        table, side = self._positions, math.isqrt(len(self._positions))
-        if slot and (address := int(adapters[slot].directory[self._positions_part, Field.DENSE])):
-            table = table + adapters.pool.read(slot, address, len(table), table.shape[1])
+    def _resized_positions(self, slot: int, grid: Grid, adapters: AdapterPool) -> Tensor:
+        table = self._adapted_positions(slot, adapters)
+        side = math.isqrt(len(table))
         # Resizing is linear, so each axis is a small matrix, and the wide table goes through two products.
-        down, across = (_resizing(side, length, table.device) for length in grid)
-        return (across @ (down @ table.view(side, -1)).view(grid[0], side, -1)).flatten(0, 1)
+        vertical = _resizing(side, grid.rows, table.device)
+        horizontal = _resizing(side, grid.columns, table.device)
+        rows = (vertical @ table.view(side, -1)).view(grid.rows, side, -1)
+        return (horizontal @ rows).flatten(0, 1)
+
+    def _adapted_positions(self, slot: int, adapters: AdapterPool) -> Tensor:
+        if not slot:
+            return self._positions
+        address = int(adapters[slot].directory[self._positions_entry, Field.DENSE])
+        if not address:
+            return self._positions
+        count, width = self._positions.shape
+        return self._positions + adapters.pool.read(slot, address, count, width)
 
 
 def _resizing(old: int, new: int, device: torch.device) -> Tensor:
-    """[new, old]"""
+    """The [new, old] matrix of antialiased bilinear resizing along one axis."""
     identity = torch.eye(old)[None, :, None]
     resized = functional.interpolate(identity, (1, new), mode="bilinear", align_corners=False, antialias=True)
     return upload(resized[0, :, 0].T.numpy(), np.float32, device)
@@ -110,8 +133,9 @@ def _resizing(old: int, new: int, device: torch.device) -> Tensor:
 def _in_squares(image: Tensor, side: int) -> Tensor:
     """From [height, width, channels] to one row for each square, flattened as row, column, channel."""
     height, width, channels = image.shape
-    return image.reshape(height // side, side, width // side, side, channels).transpose(1, 2).flatten(2).flatten(0, 1)
+    squares = image.reshape(height // side, side, width // side, side, channels).transpose(1, 2)
+    return squares.flatten(2).flatten(0, 1)
 
 
 def _pages(tokens: int) -> int:
-    return -(-tokens // PAGE_TOKENS)
+    return math.ceil(tokens / PAGE_TOKENS)

@@ -10,50 +10,66 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from lorakeet.executor.model.adapter_pool import AdapterPool
+from lorakeet.executor.model.adapter_pool import AdapterPool, Resident
 from lorakeet.executor.model.weights import Weights
 from lorakeet.kernels.interface import Slices
 from lorakeet.kernels.pool import Field
 from lorakeet.kernels.step import Span, adapter_runs, make_segments
-from lorakeet.loading.spec import EMBEDDING, HEAD
+from lorakeet.models.sharding import Shard
 
 
 class Embedding:
     def __init__(self, weights: Weights) -> None:
-        self._kernels, self._parallel, self._part = (
-            weights.kernels,
-            weights.parallel,
-            weights.spec.modules[EMBEDDING].part,
-        )
-        self.table = weights.table(EMBEDDING)
+        architecture = weights.architecture
+        self._kernels = weights.kernels
+        self._parallel = weights.parallel
+        self._shard = weights.shard
+        self._scale = architecture.embedding_scale
+        self._entry = weights.directory_index(architecture.embedding)
+        self.table = weights.token_table(architecture.embedding)
 
     def __call__(self, ids: Tensor, spans: Sequence[Span], adapters: AdapterPool) -> Tensor:
-        shard = self._parallel.shard
-        if shard.size > 1:
-            mine = (ids >= shard.vocabulary.start) & (ids < (shard.vocabulary.stop or math.inf))
-            ids = (ids - shard.vocabulary.start) * mine
+        if self._shard.size == 1:
+            return self._look_up(ids, spans, adapters)
+        # Every rank looks up the tokens that it has, and gives zeros for the others.
+        own_ids = self._shard.token_ids(torch.iinfo(ids.dtype).max)
+        is_own = (ids >= own_ids.start) & (ids < own_ids.stop)
+        hidden = self._look_up((ids - own_ids.start) * is_own, spans, adapters)
+        return self._parallel.all_reduce(hidden * is_own[:, None])
+
+    def _look_up(self, ids: Tensor, spans: Sequence[Span], adapters: AdapterPool) -> Tensor:
         hidden = self._kernels.lookup(self.table, ids.clamp(max=self.table.outputs - 1))
         for slot, first, end in adapter_runs((span.slot, span.count) for span in spans):
-            if any(adapters[slot].embedding):
+            if any(adapters[slot].embedding_entry):
                 tokens = slice(first, end)
                 hidden[tokens] = self._adapt(hidden[tokens].float(), ids[tokens], adapters, slot)
-        return self._parallel.all_reduce(hidden * mine[:, None]) if shard.size > 1 else hidden
+        if self._scale != 1:
+            hidden *= self._scale
+        return hidden
 
     def _adapt(self, hidden: Tensor, ids: Tensor, adapters: AdapterPool, slot: int) -> Tensor:
-        adapter, pool = adapters[slot], adapters.pool
-        entry, vocab, width = adapter.embedding, self.table.outputs, self.table.inputs
+        adapter = adapters[slot]
+        entry = adapter.embedding_entry
+        pool = adapters.pool
+        base_tokens = self.table.outputs
+        width = self.table.inputs
+
         if entry[Field.DENSE]:
-            hidden = hidden + pool.read_rows(slot, entry[Field.DENSE], ids.clamp(max=vocab - 1), width)
+            hidden = hidden + pool.read_rows(slot, entry[Field.DENSE], ids.clamp(max=base_tokens - 1), width)
         if entry[Field.ROWS]:
-            listed = adapter.embedding_rows
-            at = torch.searchsorted(listed, ids.long()).clamp(max=len(listed) - 1)
-            changes = pool.read_rows(slot, entry[Field.ROWS], at, width)
-            hidden = hidden * (ids < vocab)[:, None] + changes * (listed[at] == ids)[:, None]
-        if rank := entry[Field.RANK]:
-            size = vocab + adapter.added_tokens * (self._parallel.shard.vocabulary.stop is None)
-            low = pool.read_columns(slot, entry[Field.A], rank, size, ids)
-            scale = pool.directory[slot, self._part, Field.SCALE].view(torch.float32)
-            hidden = hidden + self._kernels.multiply(low, pool.read(slot, entry[Field.B], rank, width).T) * scale
+            listed_ids = adapter.embedding_rows
+            places = torch.searchsorted(listed_ids, ids.long()).clamp(max=len(listed_ids) - 1)
+            is_listed = listed_ids[places] == ids
+            is_in_base = ids < base_tokens
+            changes = pool.read_rows(slot, entry[Field.ROWS], places, width)
+            hidden = hidden * is_in_base[:, None] + changes * is_listed[:, None]
+        if entry[Field.RANK]:
+            rank = entry[Field.RANK]
+            tokens = base_tokens + _own_added_tokens(self._shard, adapter)
+            shrunk = pool.read_columns(slot, entry[Field.A], rank, tokens, ids)
+            b = pool.read(slot, entry[Field.B], rank, width).T
+            scale = pool.directory[slot, self._entry, Field.SCALE].view(torch.float32)
+            hidden = hidden + self._kernels.multiply(shrunk, b) * scale
         if entry[Field.GAIN]:
             hidden = hidden * (1 + pool.read(slot, entry[Field.GAIN], 1, width))
         return hidden
@@ -61,41 +77,70 @@ class Embedding:
 
 class Head:
     def __init__(self, weights: Weights, embedding: Embedding | None) -> None:
-        self._kernels, self._parallel, self._spec = weights.kernels, weights.parallel, weights.spec
-        self._weight = embedding.table if embedding and weights.spec.tied else weights.table(HEAD)
-        self._slices = Slices(weights.spec.modules[HEAD].part, (self._weight.outputs,))
+        """`embedding` is this executor's, if it has one."""
+        architecture = weights.architecture
+        self._architecture = architecture
+        self._kernels = weights.kernels
+        self._parallel = weights.parallel
+        self._shard = weights.shard
+        if embedding and architecture.tied:
+            self._weight = embedding.table
+        else:
+            self._weight = weights.token_table(architecture.head)
+        self._slices = Slices(weights.directory_index(architecture.head), (self._weight.outputs,))
 
     def __call__(self, hidden: Tensor, slots: Sequence[int], adapters: AdapterPool) -> Tensor:
         """Float32 logits [rows, the largest of their vocabularies]. An id that a row lacks is at minus infinity."""
-        added = max((adapters[slot].added_tokens for slot in set(slots) if slot), default=0)
-        logits, ranks, vocab = (
-            self._own_logits(hidden, slots, adapters, added),
-            self._parallel.shard.size,
-            self._spec.vocab_size,
-        )
-        if ranks > 1:
-            pieces = self._parallel.all_gather(
-                functional.pad(logits, (0, -(-vocab // ranks) + added - logits.shape[1]))
-            )
-            widths = [vocab * (rank + 1) // ranks - vocab * rank // ranks for rank in range(ranks)]
-            widths[-1] += added
-            logits = torch.cat([piece[:, :width] for piece, width in zip(pieces, widths, strict=True)], 1)
-        scale = self._spec.logit_scale
-        return logits if scale == 1 else (logits * scale).where(logits != -math.inf, -math.inf)
+        added_tokens = max((adapters[slot].added_tokens for slot in set(slots) if slot), default=0)
+        logits = self._own_logits(hidden, slots, adapters, added_tokens)
+        if self._shard.size > 1:
+            logits = self._gather(logits, self._architecture.vocab_size + added_tokens)
+        return self._scale_and_cap(logits)
 
-    def _own_logits(self, hidden: Tensor, slots: Sequence[int], adapters: AdapterPool, added: int) -> Tensor:
-        adapted = [slot if slot and any(adapters[slot].head) else 0 for slot in slots]
-        segments = make_segments(adapters.pool, adapted, adapters.largest_rank(adapted))
+    def _own_logits(self, hidden: Tensor, slots: Sequence[int], adapters: AdapterPool, added_tokens: int) -> Tensor:
+        # An adapter that leaves the head alone runs here as the base model.
+        head_slots = [slot if slot and any(adapters[slot].head_entry) else 0 for slot in slots]
+        segments = make_segments(adapters.pool, head_slots, adapters.largest_rank(head_slots))
         logits = self._kernels.linear(hidden, self._weight, self._slices, segments).float()
-        vocab, pool, has_added = self._weight.outputs, adapters.pool, self._parallel.shard.vocabulary.stop is None
-        if added and has_added:
-            logits = functional.pad(logits, (0, added), value=-math.inf)
-        for slot, first, end in adapter_runs((slot, 1) for slot in adapted):
-            entry, ids, rows = adapters[slot].head, adapters[slot].head_rows, slice(first, end)
-            if entry[Field.ROWS]:
-                listed = pool.read(slot, entry[Field.ROWS], len(ids), self._weight.inputs)
-                changes = self._kernels.multiply(hidden[rows].float(), listed)
-                shift, size = entry[Field.SHIFT], vocab + adapters[slot].added_tokens * has_added
-                start = pool.read(slot, shift, 1, size)[:, ids] if shift else torch.zeros_like(changes)
-                logits[rows, ids] = logits[rows, ids].where(ids < vocab, start) + changes
+        if added_tokens and self._shard.has_added_tokens:
+            logits = functional.pad(logits, (0, added_tokens), value=-math.inf)
+        for slot, first, end in adapter_runs((slot, 1) for slot in head_slots):
+            if adapters[slot].head_entry[Field.ROWS]:
+                self._apply_listed_rows(logits[first:end], hidden[first:end], adapters, slot)
         return logits
+
+    def _apply_listed_rows(self, logits: Tensor, hidden: Tensor, adapters: AdapterPool, slot: int) -> None:
+        """A base token's listed row adds to its logit. An added token's starts from its shift, or else from 0."""
+        adapter = adapters[slot]
+        entry = adapter.head_entry
+        ids = adapter.head_rows
+        base_tokens = self._weight.outputs
+
+        rows = adapters.pool.read(slot, entry[Field.ROWS], len(ids), self._weight.inputs)
+        changes = self._kernels.multiply(hidden.float(), rows)
+        if entry[Field.SHIFT]:
+            tokens = base_tokens + _own_added_tokens(self._shard, adapter)
+            shifts = adapters.pool.read(slot, entry[Field.SHIFT], 1, tokens)[:, ids]
+        else:
+            shifts = torch.zeros_like(changes)
+        logits[:, ids] = logits[:, ids].where(ids < base_tokens, shifts) + changes
+
+    def _gather(self, own_logits: Tensor, vocab_size: int) -> Tensor:
+        """The collective needs pieces of one width, so each is padded, and cut again afterwards."""
+        widths = [len(shard.token_ids(vocab_size)) for shard in self._parallel.stage_shards]
+        pieces = self._parallel.all_gather(functional.pad(own_logits, (0, max(widths) - own_logits.shape[1])))
+        return torch.cat([piece[:, :width] for piece, width in zip(pieces, widths, strict=True)], 1)
+
+    def _scale_and_cap(self, logits: Tensor) -> Tensor:
+        scale = self._architecture.logit_scale
+        softcap = self._architecture.logit_softcap
+        if scale == 1 and softcap is None:
+            return logits
+        adjusted = logits * scale
+        if softcap is not None:
+            adjusted = softcap * torch.tanh(adjusted / softcap)
+        return adjusted.where(logits != -math.inf, -math.inf)
+
+
+def _own_added_tokens(shard: Shard, adapter: Resident) -> int:
+    return adapter.added_tokens if shard.has_added_tokens else 0

@@ -1,6 +1,8 @@
 """Hands layers their weights, cut for this rank and packed for the back end."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,79 +11,127 @@ from lorakeet.executor.model.parallel import Parallel
 from lorakeet.kernels.interface import FP8_CACHE, Convolution, Kernels, Norm, Slices, Weight
 from lorakeet.kernels.quantized import Quantized, quantize_int8
 from lorakeet.loading.checkpoint import Checkpoint
-from lorakeet.loading.spec import Module
+from lorakeet.models import parts
+from lorakeet.models.architecture import Architecture
+from lorakeet.models.modules import Module, Scope, Unit, members
+from lorakeet.models.sharding import Shard
+
+Matrix = Tensor | Quantized
 
 
+class Product(NamedTuple):
+    """The arguments of one call of `Kernels.linear`."""
+
+    weight: Weight
+    slices: Slices
+
+
+@dataclass(frozen=True)
 class Weights:
-    def __init__(
-        self,
-        kernels: Kernels,
-        parallel: Parallel,
-        *,
-        quantize: bool = False,
-        fp8_cache: bool = False,
-        draft_tokens: int = 0,
-        on_module: Callable[[], object] = lambda: None,
-    ) -> None:
-        self.spec, self._shard = parallel.shard.spec, parallel.shard
-        self.draft_tokens = draft_tokens
-        self.kernels = kernels
-        self.parallel = parallel
-        self.kv_dtype = FP8_CACHE if fp8_cache else kernels.dtype
-        self.checkpoint = Checkpoint(self.spec)
-        self._quantize, self._on_module = quantize, on_module
+    checkpoint: Checkpoint
+    kernels: Kernels
+    parallel: Parallel
+    _: KW_ONLY
+    quantize: bool = False
+    fp8_cache: bool = False
+    draft_tokens: int = 0
+    on_module: Callable[[], object] = lambda: None  # for a progress bar
 
-    def linear(self, name: str) -> list[tuple[Weight, Slices]]:
-        """A fused layer's parts are stacked into one product, unless they are quantized in different ways."""
-        parts = self.spec.parts_of(name)
-        matrices = [self._matrix(part)[self._shard.cut(part)] for part in parts]
-        quantized = [matrix for matrix in matrices if isinstance(matrix, Quantized)]
-        if len(parts) > 1 and not quantized:
-            return [self._pack(torch.cat([m for m in matrices if isinstance(m, Tensor)]), parts, matrices)]
-        if len(parts) > 1 and all(map(quantized[0].is_like, matrices)):
-            return [self._pack(Quantized.stack(quantized), parts, matrices)]
-        return [self._pack(matrix, [part], [matrix]) for part, matrix in zip(parts, matrices, strict=True)]
+    @property
+    def shard(self) -> Shard:
+        return self.parallel.shard
 
-    def table(self, name: str) -> Weight:
-        matrix = self._matrix(self.spec.modules[name])[self._shard.vocabulary, :]
+    @property
+    def architecture(self) -> Architecture:
+        return self.shard.architecture
+
+    @property
+    def kv_dtype(self) -> torch.dtype:
+        return FP8_CACHE if self.fp8_cache else self.kernels.dtype
+
+    def directory_index(self, module: Module) -> int:
+        return self.architecture.directory_index[module.name]
+
+    def linear(self, unit: Unit) -> list[Product]:
+        """A fused layer's modules are stacked into one product, unless they are quantized in different ways."""
+        modules = members(unit)
+        matrices = [self._own_share(module) for module in modules]
+        stacked = _stack(matrices)
+        if stacked is not None:
+            return [self._product(stacked, modules, widths=[len(matrix) for matrix in matrices])]
+        return [
+            self._product(matrix, [module], widths=[len(matrix)])
+            for module, matrix in zip(modules, matrices, strict=True)
+        ]
+
+    def token_table(self, module: Module) -> Weight:
+        """This rank's rows of the embedding or the head."""
+        ids = self.shard.token_ids(self.architecture.vocab_size)
+        matrix = self._matrix(module)[ids.start : ids.stop, :]
         if isinstance(matrix, Quantized) and not matrix.groups.equal(matrix.groups.sort().values):
             matrix = matrix.widen()  # Its rows are looked up, which needs their columns in order.
         return self.kernels.pack(matrix)
 
-    def norm(self, name: str, eps: float) -> Norm:
-        return Norm(self.floats(f"{name}.weight"), self._float_bias(name), eps, self.spec.modules[name].part)
+    def norm(self, norm: parts.Norm, scope: Scope) -> Norm:
+        module = norm.module(scope)
+        weight = self.float_weight(module)
+        if isinstance(norm, parts.RMSNorm):
+            weight += norm.offset
+        return Norm(weight, self._float_bias(module), norm.eps, self.directory_index(module))
 
-    def taps(self, name: str) -> Convolution:
-        module, bias = self.spec.modules[name], self._float_bias(name)
-        channels, _ = self._shard.cut(module)
-        weight = self.floats(f"{name}.weight")[channels, 0].T.contiguous()
-        return Convolution(weight, None if bias is None else bias[channels], module.part)
+    def convolution(self, module: Module) -> Convolution:
+        channels = self.shard.cut(module).outputs
+        weight = self.float_weight(module)[channels, 0].T.contiguous()
+        bias = self._float_bias(module)
+        if bias is not None:
+            bias = bias[channels]
+        return Convolution(weight, bias, self.directory_index(module))
 
-    def kv_scales(self, attention: str) -> Tensor | None:
-        if self.kv_dtype != FP8_CACHE:
+    def kv_scales(self, attention: parts.Attention, scope: Scope) -> Tensor | None:
+        if not self.fp8_cache:
             return None
-        return self.checkpoint.kv_scales(attention)[:, self._shard.kv_heads].to(self.kernels.device).contiguous()
+        scales = self.checkpoint.kv_scales.read(attention, scope)
+        return scales[:, self.shard.units_of(attention.heads.kv)].to(self.kernels.device).contiguous()
 
-    def floats(self, name: str) -> Tensor:
-        if name.endswith(".weight"):
-            self._on_module()
-        return self.checkpoint.tensor(name).to(self.kernels.device, torch.float32, copy=True)
+    def float_weight(self, module: Module) -> Tensor:
+        """A whole weight, as a float32 copy on the device."""
+        self.on_module()
+        return self.checkpoint.weight(module).to(self.kernels.device, torch.float32, copy=True)
 
-    def _float_bias(self, name: str) -> Tensor | None:
-        return self.floats(f"{name}.bias") if self.spec.modules[name].has_bias else None
+    def _float_bias(self, module: Module) -> Tensor | None:
+        if not module.has_bias:
+            return None
+        return self.checkpoint.bias(module).to(self.kernels.device, torch.float32, copy=True)
 
-    def _matrix(self, module: Module) -> Tensor | Quantized:
-        self._on_module()
-        matrix = self.checkpoint.matrix(f"{module.name}.weight")
-        return quantize_int8(matrix) if self._quantize and isinstance(matrix, Tensor) else matrix
+    def _matrix(self, module: Module) -> Matrix:
+        self.on_module()
+        matrix = self.checkpoint.matrix(module)
+        if self.quantize and isinstance(matrix, Tensor):
+            return quantize_int8(matrix)
+        return matrix
 
-    def _pack(
-        self, matrix: Tensor | Quantized, parts: Sequence[Module], pieces: Sequence[Tensor | Quantized]
-    ) -> tuple[Weight, Slices]:
+    def _own_share(self, module: Module) -> Matrix:
+        cut = self.shard.cut(module)
+        return self._matrix(module)[cut.outputs, cut.inputs]
+
+    def _product(self, matrix: Matrix, modules: Sequence[Module], widths: Sequence[int]) -> Product:
         biases = [
-            self.checkpoint.tensor(f"{part.name}.bias")[self._shard.cut(part)[0]]
-            for part in parts
-            if part.has_bias and self._shard.adds_bias(part)
+            self.checkpoint.bias(module)[self.shard.cut(module).outputs]
+            for module in modules
+            if module.has_bias and self.shard.adds_bias(module)
         ]
         weight = self.kernels.pack(matrix, torch.cat(biases) if biases else None)
-        return weight, Slices(parts[0].part, tuple(map(len, pieces)))
+        return Product(weight, Slices(self.directory_index(modules[0]), tuple(widths)))
+
+
+def _stack(matrices: Sequence[Matrix]) -> Matrix | None:
+    """One matrix with all their rows, if they are stored alike."""
+    if len(matrices) == 1:
+        return matrices[0]
+    plain = [matrix for matrix in matrices if isinstance(matrix, Tensor)]
+    quantized = [matrix for matrix in matrices if isinstance(matrix, Quantized)]
+    if not quantized:
+        return torch.cat(plain)
+    if all(quantized[0].is_like(matrix) for matrix in matrices):
+        return Quantized.stack(quantized)
+    return None

@@ -1,4 +1,4 @@
-"""Sizes the KV cache and the adapter pool for this machine, and warms the runner up."""
+"""Sizes the KV cache, the adapter pool and the image features for this machine."""
 
 import logging
 import math
@@ -9,11 +9,13 @@ import torch
 from lorakeet.common.errors import StartupError
 from lorakeet.common.sizes import available_host_memory, exact_size, format_size
 from lorakeet.executor.model.model import Model
-from lorakeet.executor.model.vision import Picture
+from lorakeet.executor.model.parallel import Parallel
+from lorakeet.executor.process.options import RunnerOptions
+from lorakeet.executor.process.warm_up import WARM_RANK, run_largest_step
 from lorakeet.executor.step.runner import Runner
 from lorakeet.kernels.interface import Kernels
 from lorakeet.kernels.step import PAGE_TOKENS
-from lorakeet.link.plan import Admission, Capacity, Chunk, Plan, Sampling
+from lorakeet.link.plan import Capacity
 
 log = logging.getLogger(__name__)
 
@@ -27,77 +29,118 @@ KV_SHARE = {"cpu": 0.25, "cuda": 0.8}
 ADAPTER_SHARE = {"cpu": 0.15, "cuda": 0.2}
 IMAGE_SHARE = 0.02
 GPU_RESERVE = 0.05  # of all its memory, for graphs and fragmentation
-WARM_RANK = 16
-UNSET = 1 << 62
+LARGER_THAN_ANY_SIZE = 1 << 62
 
 
 @dataclass(frozen=True)
-class RunnerOptions:
-    """The operator's choices, with 0 for none."""
+class Budget:
+    """What the caches must fit in, in bytes. Every rank of a replica has the same one."""
 
-    max_context: int = 0
-    max_batch_tokens: int = 0
-    kv_memory: int = 0
-    adapter_memory: int = 0
-    image_memory: int = 0
-    quantize: bool = False
-    fp8_cache: bool = False
-    draft_tokens: int = 0
-    draft_model: str = ""
-    neighbours: int = 1  # executors on this host, this one included
+    device: str
+    free: int
+    kv_page: int
+    asked_for_kv: int  # or 0
+    asked_for_adapters: int
+    neighbours: int
+
+    @property
+    def own_share(self) -> float:
+        """Executors on one host share its memory, while each has a GPU to itself."""
+        if self.device == "cpu":
+            return self.free / self.neighbours
+        return self.free
 
 
-def start_runner(model: Model, kernels: Kernels, options: RunnerOptions) -> Runner:
-    device, parallel = kernels.device.type, model.parallel
-    states = [*model.states, *([model.eagle.state] if model.eagle else [])]
-    spec, page_bytes = model.spec, sum(math.prod(state.shape) * state.dtype.itemsize for state in states)
-    tokens, context = options.max_batch_tokens or BATCH_TOKENS[device], options.max_context or spec.max_positions
-    least = Capacity(min(MAX_ROWS, tokens), context, tokens, 1, PAGE_TOKENS, 1, 1, MIN_ADAPTER_PAGE)
-    least = replace(least, recurrent=bool(spec.conv_layers), bidirectional=not spec.causal, stages=parallel.stages)
-    if spec.vision:  # A token costs the tower about what it costs the language model.
-        least = replace(least, feature_pages=1, image_tokens=max(spec.vision.tiling.usual_tokens, tokens // 2))
-    free = _free_gpu_memory(Runner(model, kernels, least)) if device == "cuda" else available_host_memory()
-    # The scheduler hands out one set of pages for all ranks, so they all size their caches for the tightest.
-    free, page_bytes = parallel.least(free), -parallel.least(-page_bytes)
-    kv, pool = (parallel.least(size or UNSET) % UNSET for size in (options.kv_memory, options.adapter_memory))
-    options = replace(options, kv_memory=kv, adapter_memory=pool, neighbours=-parallel.least(-options.neighbours))
-    if spec.vision:
-        token_bytes = spec.hidden_size * kernels.activation_dtype.itemsize
-        pages = _feature_pages(spec.vision.tiling.most_tokens, token_bytes, options.image_memory, free)
-        least, free = replace(least, feature_pages=pages), free - pages * PAGE_TOKENS * token_bytes
-    capacity = _fit(least, options, page_bytes, free, device)
-    log.info(
-        "KV cache: %s for %d tokens. Adapter pool: %s. Context: %d tokens. Step: %d tokens.",
-        format_size(capacity.kv_pages * page_bytes),
-        capacity.kv_pages * PAGE_TOKENS,
-        format_size(capacity.adapter_pages * capacity.adapter_page_bytes),
-        capacity.max_context,
-        tokens,
+def fit_capacity(model: Model, kernels: Kernels, options: RunnerOptions) -> Capacity:
+    smallest = _smallest_capacity(model, kernels, options)
+    if kernels.device.type == "cuda":
+        free = _free_gpu_memory(Runner(model, kernels, smallest))
+    else:
+        free = available_host_memory()
+    budget = _agree_on_budget(model, kernels, options, free)
+
+    capacity = smallest
+    vision = model.architecture.vision
+    if vision:
+        page_bytes = PAGE_TOKENS * model.architecture.hidden_size * kernels.activation_dtype.itemsize
+        pages = _feature_pages(vision.tiling.most_tokens, page_bytes, options.image_memory, budget.free)
+        capacity = replace(capacity, feature_pages=pages)
+        budget = replace(budget, free=budget.free - pages * page_bytes)
+
+    asked = budget.asked_for_kv + budget.asked_for_adapters
+    if asked > budget.free:
+        raise StartupError(
+            f"--kv-memory and --adapter-memory ask for {exact_size(asked)}; {exact_size(budget.free)} is free"
+        )
+    adapter_memory = budget.asked_for_adapters or _default_adapter_memory(budget)
+    kv_memory = budget.asked_for_kv or _default_kv_memory(budget, capacity, adapter_memory)
+    capacity = _with_kv_cache(capacity, kv_memory, budget.kv_page, needed_tokens=options.max_context or 1)
+    capacity = _with_adapter_pool(capacity, adapter_memory)
+    _report(capacity, budget, full_context=smallest.max_context)
+    return capacity
+
+
+def _smallest_capacity(model: Model, kernels: Kernels, options: RunnerOptions) -> Capacity:
+    """The step's limits, with one page of each cache."""
+    architecture = model.architecture
+    batch_tokens = options.max_batch_tokens or BATCH_TOKENS[kernels.device.type]
+    capacity = Capacity(
+        rows=min(MAX_ROWS, batch_tokens),
+        max_context=options.max_context or architecture.max_positions,
+        max_batch_tokens=batch_tokens,
+        kv_pages=1,
+        kv_page_tokens=PAGE_TOKENS,
+        adapter_slots=1,
+        adapter_pages=1,
+        adapter_page_bytes=MIN_ADAPTER_PAGE,
+        recurrent=architecture.recurrent,
+        bidirectional=not architecture.causal,
+        stages=model.parallel.stages,
     )
-    if capacity.max_context < context:
-        log.warning("The KV cache limits the context to %d of the model's %d tokens.", capacity.max_context, context)
-    runner = Runner(model, kernels, capacity)
-    _warm_up(runner)
-    return runner
+    if architecture.vision is None:
+        return capacity
+    # A token costs the tower about what it costs the decoder.
+    image_tokens = max(architecture.vision.tiling.usual_tokens, batch_tokens // 2)
+    return replace(capacity, feature_pages=1, image_tokens=image_tokens)
 
 
-def _warm_up(runner: Runner) -> None:
-    """Compiles and captures ahead of the first request. A GPU has a graph for each size, with and without LoRA."""
-    if runner.kernels.device.type != "cuda":
-        _run_dummy_step(runner, 1, 1, rank=0)
-        if runner.kernels.name != "triton":  # Its interpreter would take minutes.
-            _run_largest_image(runner, rank=0)
-        return
-    for rank in (WARM_RANK, 0):
-        _run_largest_step(runner, rank)
-        for rows in range(runner.capacity.rows, 0, -1):
-            if rows <= 16 or rows % 16 == 0 or rows == runner.capacity.rows:
-                _run_dummy_step(runner, rows, 1, rank)
+def _free_gpu_memory(runner: Runner) -> int:
+    """What is left after the activations of the largest step, as measured."""
+    torch.cuda.reset_peak_memory_stats()
+    run_largest_step(runner, WARM_RANK)
+    activations = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info()
+    return max(0, free - activations - int(GPU_RESERVE * total))
 
 
-def _feature_pages(largest_tile: int, token_bytes: int, wished: int, free: int) -> int:
-    page_bytes, least = PAGE_TOKENS * token_bytes, -(-largest_tile // PAGE_TOKENS)
-    pages = wished // page_bytes if wished else max(least, int(IMAGE_SHARE * free) // page_bytes)
+def _agree_on_budget(model: Model, kernels: Kernels, options: RunnerOptions, free: int) -> Budget:
+    """The scheduler hands out one set of pages for all ranks, so they all size their caches for the tightest."""
+    states = list(model.states.values())
+    if model.eagle:
+        states.append(model.eagle.state)
+    kv_page = sum(math.prod(state.shape) * state.dtype.itemsize for state in states)
+    parallel = model.parallel
+    return Budget(
+        device=kernels.device.type,
+        free=parallel.minimum(free),
+        kv_page=parallel.maximum(kv_page),
+        asked_for_kv=_least_asked(parallel, options.kv_memory),
+        asked_for_adapters=_least_asked(parallel, options.adapter_memory),
+        neighbours=parallel.maximum(options.neighbours),
+    )
+
+
+def _least_asked(parallel: Parallel, size: int) -> int:
+    """The least size that any rank was given, or 0 if none was given one."""
+    least = parallel.minimum(size or LARGER_THAN_ANY_SIZE)
+    return 0 if least == LARGER_THAN_ANY_SIZE else least
+
+
+def _feature_pages(largest_tile: int, page_bytes: int, asked: int, free: int) -> int:
+    least = math.ceil(largest_tile / PAGE_TOKENS)
+    default = max(least, int(IMAGE_SHARE * free) // page_bytes)
+    pages = asked // page_bytes if asked else default
     if pages < least or pages * page_bytes > free:
         raise StartupError(
             f"--image-memory must be from {exact_size(least * page_bytes)}, which the largest tile takes, "
@@ -107,66 +150,48 @@ def _feature_pages(largest_tile: int, token_bytes: int, wished: int, free: int) 
     return pages
 
 
-def _fit(least: Capacity, options: RunnerOptions, page_bytes: int, free: int, device: str) -> Capacity:
-    if (wished := options.kv_memory + options.adapter_memory) > free:
-        raise StartupError(f"--kv-memory and --adapter-memory ask for {exact_size(wished)}; {exact_size(free)} is free")
-    share = free / options.neighbours if device == "cpu" else free
-    adapter_memory = options.adapter_memory or int(min(ADAPTER_SHARE[device] * share, (free - options.kv_memory) / 2))
-    usable = least.rows * -(-least.max_context // PAGE_TOKENS) * page_bytes
-    kv_memory = options.kv_memory or int(min(KV_SHARE[device] * share, free - adapter_memory, usable))
-    kv_pages = kv_memory // page_bytes
-    if kv_pages * PAGE_TOKENS < (needed := options.max_context or 1):
+def _default_adapter_memory(budget: Budget) -> int:
+    left_by_kv = budget.free - budget.asked_for_kv
+    return int(min(ADAPTER_SHARE[budget.device] * budget.own_share, left_by_kv / 2))
+
+
+def _default_kv_memory(budget: Budget, capacity: Capacity, adapter_memory: int) -> int:
+    all_rows_at_full_context = capacity.rows * math.ceil(capacity.max_context / PAGE_TOKENS) * budget.kv_page
+    left_by_adapters = budget.free - adapter_memory
+    return int(min(KV_SHARE[budget.device] * budget.own_share, left_by_adapters, all_rows_at_full_context))
+
+
+def _with_kv_cache(capacity: Capacity, memory: int, page_bytes: int, needed_tokens: int) -> Capacity:
+    pages = memory // page_bytes
+    needed_pages = math.ceil(needed_tokens / PAGE_TOKENS)
+    if pages < needed_pages:
         raise StartupError(
-            f"a KV cache of {exact_size(kv_memory)} is too small: a context of {max(needed, PAGE_TOKENS)} tokens needs "
-            f"{exact_size(-(-needed // PAGE_TOKENS) * page_bytes)}; raise --kv-memory or lower --max-context"
+            f"a KV cache of {exact_size(memory)} is too small: a context of {max(needed_tokens, PAGE_TOKENS)} tokens "
+            f"needs {exact_size(needed_pages * page_bytes)}; raise --kv-memory or lower --max-context"
         )
-    adapter_page = max(MIN_ADAPTER_PAGE, 1 << (max(1, adapter_memory - 1) // MAX_ADAPTER_PAGES).bit_length())
-    if not (adapter_pages := adapter_memory // adapter_page):
+    return replace(capacity, kv_pages=pages, max_context=min(capacity.max_context, pages * PAGE_TOKENS))
+
+
+def _with_adapter_pool(capacity: Capacity, memory: int) -> Capacity:
+    page_bytes = MIN_ADAPTER_PAGE
+    while page_bytes * MAX_ADAPTER_PAGES < memory:
+        page_bytes *= 2
+    pages = memory // page_bytes
+    if not pages:
         raise StartupError(f"--adapter-memory must be at least {format_size(MIN_ADAPTER_PAGE)}")
-    return replace(
-        least,
-        max_context=min(least.max_context, kv_pages * PAGE_TOKENS),
-        kv_pages=kv_pages,
-        adapter_slots=min(MAX_SLOTS, adapter_pages),
-        adapter_pages=adapter_pages,
-        adapter_page_bytes=adapter_page,
+    return replace(capacity, adapter_slots=min(MAX_SLOTS, pages), adapter_pages=pages, adapter_page_bytes=page_bytes)
+
+
+def _report(capacity: Capacity, budget: Budget, full_context: int) -> None:
+    log.info(
+        "KV cache: %s for %d tokens. Adapter pool: %s. Context: %d tokens. Step: %d tokens.",
+        format_size(capacity.kv_pages * budget.kv_page),
+        capacity.kv_pages * PAGE_TOKENS,
+        format_size(capacity.adapter_pages * capacity.adapter_page_bytes),
+        capacity.max_context,
+        capacity.max_batch_tokens,
     )
-
-
-def _free_gpu_memory(runner: Runner) -> int:
-    """What is left after the activations of the largest step, as measured."""
-    torch.cuda.reset_peak_memory_stats()
-    _run_largest_step(runner, WARM_RANK)
-    activations = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
-    torch.cuda.empty_cache()
-    free, total = torch.cuda.mem_get_info()
-    return max(0, free - activations - int(GPU_RESERVE * total))
-
-
-def _run_largest_step(runner: Runner, rank: int) -> None:
-    capacity = runner.capacity
-    _run_dummy_step(
-        runner, capacity.rows, min(capacity.max_context - 1, capacity.max_batch_tokens // capacity.rows), rank
-    )
-    if capacity.bidirectional:
-        _run_dummy_step(runner, 1, capacity.max_context, rank)
-    _run_largest_image(runner, rank)
-
-
-@torch.no_grad()
-def _run_largest_image(runner: Runner, rank: int) -> None:
-    """A strip one token high, with as many as any step can encode: no square tile is the worst case."""
-    if (vision := runner.model.spec.vision) and runner.model.encoder:
-        side, tokens = vision.tiling.token_side, max(vision.tiling.most_tokens, runner.capacity.image_tokens)
-        pixels = torch.zeros(side, side * tokens, 3, dtype=torch.uint8, device=runner.kernels.device)
-        runner.model.encoder([Picture(min(rank, 1), pixels)], runner.adapters, depth=1)
-
-
-def _run_dummy_step(runner: Runner, rows: int, count: int, rank: int) -> None:
-    """Every row's pages are page 0, which holds nothing yet."""
-    slot, samples = min(rank, 1), int(runner.model.spec.generates)
-    if slot:
-        runner.adapters.install_dummy(slot, rank)
-    admissions = [Admission(row, [0] * count, count, Sampling(temperature=1, logprobs=1)) for row in range(rows)]
-    chunks = [Chunk(slot, row, 0, count, (count - 1) * samples, samples) for row in range(rows)]
-    runner.execute(Plan(0, 0, admissions=admissions, chunks=chunks)).result()
+    if capacity.max_context < full_context:
+        log.warning(
+            "The KV cache limits the context to %d of the model's %d tokens.", capacity.max_context, full_context
+        )

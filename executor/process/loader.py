@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Iterable
 
 import torch
 from tqdm import tqdm
@@ -11,57 +12,108 @@ from lorakeet.common.sizes import available_host_memory, format_size
 from lorakeet.executor.model.model import Model
 from lorakeet.executor.model.parallel import Parallel
 from lorakeet.executor.model.weights import Weights
-from lorakeet.executor.process.caches import RunnerOptions, start_runner
+from lorakeet.executor.process.caches import fit_capacity
 from lorakeet.executor.process.device import open_kernels
+from lorakeet.executor.process.options import RunnerOptions
+from lorakeet.executor.process.warm_up import warm_up
 from lorakeet.executor.step.runner import Runner
 from lorakeet.kernels.cpu.backend import NativeKernels
 from lorakeet.kernels.interface import Kernels
-from lorakeet.loading.checkpoint import torch_dtype
+from lorakeet.loading.checkpoint import Checkpoint, torch_dtype
 from lorakeet.loading.eagle import read_draft
 from lorakeet.loading.source import weight_files
-from lorakeet.loading.spec import HEAD, Module
+from lorakeet.loading.spec import ModelSpec
+from lorakeet.models.modules import Module
 from lorakeet.models.sharding import Shard
 
 log = logging.getLogger(__name__)
 
 
-def load_runner(parallel: Parallel, kernels_choice: str, device: str, dtype: str, options: RunnerOptions) -> Runner:
-    shard, spec = parallel.shard, parallel.shard.spec
-    if options.max_context and not 2 <= options.max_context <= spec.max_positions:
-        raise StartupError(f"--max-context {options.max_context} must be from 2 to the model's {spec.max_positions}")
+def load_runner(
+    spec: ModelSpec, parallel: Parallel, kernels_choice: str, device: str, dtype: str, options: RunnerOptions
+) -> Runner:
+    max_positions = spec.architecture.max_positions
+    if options.max_context and not 2 <= options.max_context <= max_positions:
+        raise StartupError(f"--max-context {options.max_context} must be from 2 to the model's {max_positions}")
     kernels = open_kernels(kernels_choice, device, torch_dtype(dtype), options.neighbours)
-    draft = read_draft(options.draft_model, spec) if options.draft_model else None
-    kernels.records = spec.generates and draft is None
-    modules = [module for name, module in spec.modules.items() if shard.holds(name)]
-    modules = [m for m in modules if m.name != HEAD or (spec.generates and not (spec.tied and shard.is_first))]
-    _check_room(shard, modules, kernels, options)
-    share = f" Layers {shard.layers.start} to {shard.layers.stop - 1}, part {shard.rank + 1} of {shard.size}."
-    log.info("Loading the model as %s on %s.%s", dtype, device, share * (parallel.stages * shard.size > 1))
-    with tqdm(total=len(modules), desc="Loading weights", leave=False, disable=None, delay=2) as bar:
-        formats = {"quantize": options.quantize, "fp8_cache": options.fp8_cache}
-        weights = Weights(kernels, parallel, draft_tokens=options.draft_tokens, on_module=bar.update, **formats)
-        model = Model(weights, draft)
-    if weights.checkpoint.has_kv_scales != options.fp8_cache:
-        missing = "has no KV scales, so the FP8 cache uses 1"
-        log.info(
-            "The checkpoint %s.", missing if options.fp8_cache else "has KV scales, which only --kv-dtype fp8 needs"
-        )
+    _check_room(spec, parallel.shard, kernels, options)
+    log.info("Loading the model as %s on %s.%s", dtype, device, _describe_share(parallel))
+    model = _load_model(spec, parallel, kernels, options)
     if isinstance(kernels, NativeKernels):
         torch.set_num_threads(1)  # A second pool would spin on the kernels' cores.
-    return start_runner(model, kernels, options)
+    runner = Runner(model, kernels, fit_capacity(model, kernels, options))
+    warm_up(runner)
+    return runner
 
 
-def _check_room(shard: Shard, modules: list[Module], kernels: Kernels, options: RunnerOptions) -> None:
-    """By the least that the weights can take, so that a hopeless load ends in a message and not in a kill."""
-    spec = shard.spec
-    width: float = 1 if options.quantize else min(kernels.dtype.itemsize, torch_dtype(spec.dtype).itemsize)
-    if spec.quantization or spec.source.format == "gguf":
-        stored = sum(file.stat().st_size for file in weight_files(spec.source) if file.exists())
-        width = min(width, stored / sum(math.prod(module.weight_shape) for module in spec.modules.values()))
-    needed = int(width * sum(math.prod(module.weight_shape) for module in modules) / shard.size)
-    free = torch.cuda.mem_get_info()[0] if kernels.device.type == "cuda" else available_host_memory()
+def _load_model(spec: ModelSpec, parallel: Parallel, kernels: Kernels, options: RunnerOptions) -> Model:
+    draft = read_draft(options.draft_model, spec) if options.draft_model else None
+    # An embedding model's steps are all unlike, and a draft's inputs are copied out by torch.
+    kernels.records = spec.architecture.generates and draft is None
+    checkpoint = Checkpoint(spec)
+    _report_unused(spec, checkpoint, options)
+    total = len(_loaded_modules(parallel.shard))
+    with tqdm(total=total, desc="Loading weights", leave=False, disable=None, delay=2) as progress:
+        weights = Weights(
+            checkpoint,
+            kernels,
+            parallel,
+            quantize=options.quantize,
+            fp8_cache=options.fp8_cache,
+            draft_tokens=options.draft_tokens,
+            on_module=progress.update,
+        )
+        return Model(weights, draft)
+
+
+def _describe_share(parallel: Parallel) -> str:
+    shard = parallel.shard
+    if parallel.stages == shard.size == 1:
+        return ""
+    return f" Layers {shard.layers.start} to {shard.layers.stop - 1}, part {shard.rank + 1} of {shard.size}."
+
+
+def _report_unused(spec: ModelSpec, checkpoint: Checkpoint, options: RunnerOptions) -> None:
+    if spec.unread_options:
+        log.info("The model's config has fields that its family does not read: %s.", ", ".join(spec.unread_options))
+    has_kv_scales = bool(checkpoint.kv_scales.stored)
+    if options.fp8_cache and not has_kv_scales:
+        log.info("The checkpoint has no KV scales, so the FP8 cache uses 1.")
+    if has_kv_scales and not options.fp8_cache:
+        log.info("The checkpoint has KV scales, which only --kv-dtype fp8 needs.")
+
+
+def _loaded_modules(shard: Shard) -> list[Module]:
+    architecture = shard.architecture
+    shares_embedding = architecture.tied and shard.is_first
+    loads_head = architecture.generates and not shares_embedding
+    return [module for module in shard.modules.values() if loads_head or module is not architecture.head]
+
+
+def _check_room(spec: ModelSpec, shard: Shard, kernels: Kernels, options: RunnerOptions) -> None:
+    """Counts the least that the weights can take, so that a hopeless load ends in a message and not in a kill."""
+    own_values = _count_values(_loaded_modules(shard)) / shard.size
+    needed = int(own_values * _least_bytes_per_value(spec, kernels, options))
+    if kernels.device.type == "cuda":
+        free, _ = torch.cuda.mem_get_info()
+    else:
+        free = available_host_memory()
     if needed > free:
         raise StartupError(
             f"the model is too large for memory: its weights need {format_size(needed)}, and {format_size(free)} is "
             "free; use --quantize int8, a quantized checkpoint, or --tensor-parallel over more GPUs"
         )
+
+
+def _least_bytes_per_value(spec: ModelSpec, kernels: Kernels, options: RunnerOptions) -> float:
+    widths: list[float] = [kernels.dtype.itemsize, torch_dtype(spec.dtype).itemsize]
+    if options.quantize:
+        widths.append(1)
+    if spec.quantization or spec.source.format == "gguf":
+        stored_bytes = sum(file.stat().st_size for file in weight_files(spec.source) if file.exists())
+        widths.append(stored_bytes / _count_values(spec.architecture.modules.values()))
+    return min(widths)
+
+
+def _count_values(modules: Iterable[Module]) -> int:
+    return sum(math.prod(module.weight_shape) for module in modules)

@@ -15,12 +15,12 @@ from lorakeet.common.config import ExecutorConfig
 from lorakeet.common.errors import StartupError, first_line
 from lorakeet.common.lifecycle import notify
 from lorakeet.executor.model.parallel import Parallel
-from lorakeet.executor.process.caches import RunnerOptions
 from lorakeet.executor.process.device import pin_device, torch_device
 from lorakeet.executor.process.launch import Launch
 from lorakeet.executor.process.lifecycle import Lifecycle
 from lorakeet.executor.process.link import Link
 from lorakeet.executor.process.loader import load_runner
+from lorakeet.executor.process.options import RunnerOptions
 from lorakeet.executor.step.outputs import Outcome
 from lorakeet.executor.step.runner import Runner
 from lorakeet.link import wire
@@ -64,7 +64,7 @@ def _start(
     spec = _find_model(config, settings)
     dtype = settings.dtype if config.dtype == "auto" else config.dtype
     stages = len(settings.stage_layers)
-    shards = plan_shards(spec, settings.tensor_parallel, stages, settings.stage_layers)
+    shards = plan_shards(spec.architecture, settings.tensor_parallel, stages, settings.stage_layers)
 
     join = _join_message(launch, replica_size=len(shards))
     join.run = settings.run
@@ -83,7 +83,7 @@ def _start(
         parallel.connect(peer_listener, assignment.rendezvous, torch_device(device))
 
     options = _runner_options(config, settings, neighbours=launch.local_size or assignment.neighbours)
-    runner = load_runner(parallel, config.kernels, device, dtype, options)
+    runner = load_runner(spec, parallel, config.kernels, device, dtype, options)
     capacity = wire.encode_capacity(runner.capacity, device=device, kernels=runner.kernels.name)
     link.send(pb.AttachRequest(capacity=capacity))
     return runner

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lorakeet.executor.model.adapter_pool import AdapterPool
 from lorakeet.executor.model.model import Model
-from lorakeet.executor.model.vision import Picture
+from lorakeet.executor.model.vision import TilePixels
 from lorakeet.kernels.interface import Kernels
 from lorakeet.kernels.step import PAGE_TOKENS, upload
 from lorakeet.link.plan import Encoding, Placement
@@ -17,26 +17,33 @@ from lorakeet.link.shared_memory import Memory
 class Features:
     def __init__(self, model: Model, kernels: Kernels, pages: int) -> None:
         assert model.encoder
-        self._encoder, self._parallel, self._device = model.encoder, model.parallel, kernels.device
-        self._rows = kernels.allocate((pages * PAGE_TOKENS, model.spec.hidden_size), kernels.activation_dtype)
+        self._encoder = model.encoder
+        self._parallel = model.parallel
+        self._device = kernels.device
+        shape = (pages * PAGE_TOKENS, model.architecture.hidden_size)
+        self._table = kernels.allocate(shape, kernels.activation_dtype)
 
     def encode(self, encodings: Sequence[Encoding], adapters: AdapterPool, memory: Memory) -> None:
-        """A stage's ranks each have the whole tower, and share the tiles out."""
-        share, pinned = self._parallel.shard.part_of(len(encodings)), self._device.type == "cuda"
+        """Each rank of the stage encodes some of the tiles, and a sum gives all of them to every rank."""
         places = [place for encoding in encodings for place in _places(encoding.pages, 0, encoding.count)]
-        features = self._rows.new_zeros(len(places), self._rows.shape[1])
-        if mine := encodings[share]:
-            pictures = [
-                Picture(e.slot, memory.read(e.pixels, pinned).to(self._device, non_blocking=True)) for e in mine
-            ]
-            encoded, first = self._encoder(pictures, adapters), sum(e.count for e in encodings[: share.start])
+        features = self._table.new_zeros(len(places), self._table.shape[1])
+        share = self._parallel.shard.share_of(len(encodings))
+        tiles = [self._read_tile(encoding, memory) for encoding in encodings[share]]
+        if tiles:
+            encoded = self._encoder(tiles, adapters)
+            first = sum(encoding.count for encoding in encodings[: share.start])
             features[first : first + len(encoded)] = encoded
-        self._rows[upload(places, np.int64, self._device)] = self._parallel.all_reduce(features)
+        self._table[upload(places, np.int64, self._device)] = self._parallel.all_reduce(features)
 
     def read(self, placement: Placement) -> Tensor:
         places = _places(placement.pages, placement.offset, placement.count)
-        return self._rows[upload(places, np.int64, self._device)]
+        return self._table[upload(places, np.int64, self._device)]
+
+    def _read_tile(self, encoding: Encoding, memory: Memory) -> TilePixels:
+        pixels = memory.read(encoding.pixels, pinned=self._device.type == "cuda")
+        return TilePixels(encoding.slot, pixels.to(self._device, non_blocking=True))
 
 
 def _places(pages: Sequence[int], offset: int, count: int) -> list[int]:
+    """The table's rows for `count` of a tile's features, from its `offset` on."""
     return [pages[at // PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS for at in range(offset, offset + count)]

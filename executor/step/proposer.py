@@ -1,7 +1,8 @@
 """Runs the draft model after each step. Its entry at a position comes from the states there, and the next token."""
 
-from collections.abc import Sequence
-from itertools import accumulate, islice
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 from torch import Tensor
@@ -15,59 +16,99 @@ from lorakeet.kernels.step import PAGE_TOKENS, Step, StepBuffers, upload
 from lorakeet.link.plan import Capacity, Chunk
 
 
+@dataclass(frozen=True)
+class Proposal:
+    """The guesses that one row wants. They start from the last of its tokens that this step accepted."""
+
+    chunk_index: int
+    row: int
+    place: int  # of that token in the step
+    position: int  # of that token in its row
+    length: int
+
+
 class Proposer:
     def __init__(self, eagle: Eagle, kernels: Kernels, capacity: Capacity, rows: Rows, pool: PagedPool) -> None:
-        self._eagle, self._kernels, self._rows = eagle, kernels, rows
+        self._eagle = eagle
+        self._kernels = kernels
+        self._rows = rows
         self._cache = kernels.allocate((capacity.kv_pages, *eagle.state.shape), eagle.state.dtype)
-        self._buffers = StepBuffers(pool, rows.page_table, capacity.max_batch_tokens, [eagle.spec.rope.dim])
+        self._buffers = StepBuffers(pool, rows.page_table, capacity.max_batch_tokens, eagle.rotary.widths)
 
-    def propose(self, outcome: Outcome, taps: Tensor) -> None:
-        eagle, chunks = self._eagle, outcome.plan.chunks
-        step = self._step([chunk._replace(slot=0) for chunk in chunks])
-        following = self._rows.tokens[step.rows, (step.positions + 1).clamp(max=self._rows.tokens.shape[1] - 1)]
-        hidden, final = eagle.forward(following, eagle.project(taps, step), self._cache, step)
-        if not (starts := self._starts(outcome)):
+    def propose(self, outcome: Outcome, target_states: Tensor) -> None:
+        """Adds the step's tokens to the draft's cache, and puts the guesses that the plan wants in `outcome`."""
+        hidden, head_input = self._catch_up(outcome.plan.chunks, target_states)
+        proposals = list(self._wanted(outcome))
+        if not proposals:
             return
-        places = upload([token for _, token, _ in starts], np.int64, taps.device)
-        hidden, final, guesses = hidden[places], final[places], []
-        rows = [chunks[index].row for index, _, _ in starts]
-        # Each later guess needs an entry of its own, within the pages that its row has.
-        lengths = [
-            min(outcome.plan.proposals[row], PAGE_TOKENS * self._rows.page_counts[row] - position)
-            for row, (_, _, position) in zip(rows, starts, strict=True)
-        ]
-        live = list(range(len(starts)))
-        for depth in range(1, max(lengths) + 1):
-            step = self._step([Chunk(0, rows[at], starts[at][2], 1, 0, 0) for at in live])
-            ids = eagle.target_ids[eagle.logits(final, step).argmax(1)]
-            guesses.append((live, ids))
-            if kept := [place for place, at in enumerate(live) if lengths[at] > depth]:
-                live, keep = [live[place] for place in kept], upload(kept, np.int64, taps.device)
-                step = self._step([Chunk(0, rows[at], starts[at][2] + depth, 1, 0, 0) for at in live])
-                hidden, final = eagle.forward(ids[keep], hidden[keep], self._cache, step)
-        for members, ids in guesses:
-            for at, token in zip(members, ids.tolist(), strict=True):
-                outcome.proposals.setdefault(starts[at][0], []).append(token)
+        places = upload([proposal.place for proposal in proposals], np.int64, self._kernels.device)
+        # Every round is launched before any is read, since reading waits for the device.
+        rounds = list(self._guess(proposals, hidden[places], head_input[places]))
+        for guessing, ids in rounds:
+            for proposal, token in zip(guessing, ids.tolist(), strict=True):
+                outcome.proposals.setdefault(proposal.chunk_index, []).append(token)
 
-    @staticmethod
-    def _starts(outcome: Outcome) -> list[tuple[int, int, int]]:
-        """For each chunk that wants guesses: its index, and its last accepted token's place in the step and its row."""
+    def _catch_up(self, chunks: Sequence[Chunk], target_states: Tensor) -> tuple[Tensor, Tensor]:
+        step = self._step([chunk._replace(slot=0) for chunk in chunks])
+        tokens = self._rows.tokens
+        following = tokens[step.rows, (step.positions + 1).clamp(max=tokens.shape[1] - 1)]
+        return self._eagle.forward(following, self._eagle.project(target_states, step), self._cache, step)
+
+    def _wanted(self, outcome: Outcome) -> Iterator[Proposal]:
         plan = outcome.plan
         if not plan.proposals or outcome.tokens is None:
-            return []
-        sampled, written, starts = iter(outcome.sampled()), {write[:2]: write[2] for write in plan.token_writes}, []
-        for index, (chunk, end) in enumerate(zip(plan.chunks, accumulate(c.count for c in plan.chunks), strict=True)):
-            tokens, position = list(islice(sampled, chunk.samples)), chunk.start + chunk.count - chunk.samples
-            if tokens and chunk.row in plan.proposals:
-                accepted = next(
-                    at for at, token in enumerate(tokens) if written.get((chunk.row, position + at + 1)) != token
-                )
-                starts.append((index, end - chunk.samples + accepted, position + accepted))
-        return starts
+            return
+        sampled = iter(outcome.sampled())
+        drafted = {(row, position): token for row, position, token in plan.token_writes}
+        chunk_end = 0
+        for index, chunk in enumerate(plan.chunks):
+            chunk_end += chunk.count
+            tokens = list(islice(sampled, chunk.samples))
+            if not tokens or chunk.row not in plan.proposals:
+                continue
+            first_position = chunk.start + chunk.count - chunk.samples
+            accepted = 0
+            while drafted.get((chunk.row, first_position + accepted + 1)) == tokens[accepted]:
+                accepted += 1
+            position = first_position + accepted
+            # Each later guess needs an entry of its own, within the pages that its row has.
+            room = PAGE_TOKENS * self._rows.page_counts[chunk.row] - position
+            yield Proposal(
+                chunk_index=index,
+                row=chunk.row,
+                place=chunk_end - chunk.samples + accepted,
+                position=position,
+                length=min(plan.proposals[chunk.row], room),
+            )
 
-    def _step(self, spans: Sequence[Chunk]) -> Step:
-        tokens, spec = sum(span.count for span in spans), self._eagle.spec
-        shape = self._kernels.step_shape(tokens, len(spans), 0, spec.heads // spec.kv_heads, tokens)
-        step = self._buffers.prepare(spans, shape)
-        self._eagle.rotary.write(step.ropes[0], step.positions, step.rows, self._rows.prompt_lengths)
+    def _guess(
+        self, proposals: list[Proposal], hidden: Tensor, head_input: Tensor
+    ) -> Iterator[tuple[list[Proposal], Tensor]]:
+        """Each round yields the proposals that are still growing, and one more token for each."""
+        eagle = self._eagle
+        step = self._step_of_one_token(proposals, depth=0)
+        for depth in range(1, max(proposal.length for proposal in proposals) + 1):
+            ids = eagle.target_ids[eagle.logits(head_input, step).argmax(1)]
+            yield proposals, ids
+
+            unfinished = [index for index, proposal in enumerate(proposals) if proposal.length > depth]
+            if not unfinished:
+                return
+            proposals = [proposals[index] for index in unfinished]
+            kept = upload(unfinished, np.int64, self._kernels.device)
+            step = self._step_of_one_token(proposals, depth)
+            hidden, head_input = eagle.forward(ids[kept], hidden[kept], self._cache, step)
+
+    def _step_of_one_token(self, proposals: Sequence[Proposal], depth: int) -> Step:
+        chunks = [
+            Chunk(slot=0, row=proposal.row, start=proposal.position + depth, count=1, scored=0, samples=0)
+            for proposal in proposals
+        ]
+        return self._step(chunks)
+
+    def _step(self, chunks: Sequence[Chunk]) -> Step:
+        tokens = sum(chunk.count for chunk in chunks)
+        shape = self._kernels.step_shape(tokens, len(chunks), rank=0, group=self._eagle.query_group, max_tokens=tokens)
+        step = self._buffers.prepare(chunks, shape)
+        self._eagle.rotary.write(step, tokens, self._rows.prompt_lengths)
         return step

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from lorakeet.common.adapter_files import TEXT_FILES
 from lorakeet.common.errors import AdapterError, quoted
 from lorakeet.loading.checkpoint import Checkpoint, torch_dtype
-from lorakeet.lora.assemble import Contents
+from lorakeet.loading.spec import ModelSpec
 from lorakeet.lora.blend import blend, check_blendable
 from lorakeet.lora.digest import content_digest, visual_digest
 from lorakeet.lora.files import Files, read_text
-from lorakeet.lora.model import read_contents
+from lorakeet.lora.model import LoRAModel
 from lorakeet.lora.packing import PackedAdapter, pack
 from lorakeet.models.sharding import Shard
 from lorakeet.scheduler.text.tokenizer import Tokenizer, Tokenizers
@@ -41,7 +41,9 @@ class Profile:
 
 @dataclass(frozen=True)
 class Parsed:
-    contents: Contents
+    """An adapter that has been read and checked, and is not yet packed."""
+
+    model: LoRAModel
     digest: str
     tokenizer: Tokenizer
 
@@ -50,44 +52,59 @@ Loaded = tuple[Profile, PackedAdapter]
 
 
 class AdapterReader:
-    def __init__(self, shards: Sequence[Shard], dtype: str, tokenizers: Tokenizers) -> None:
-        self._shards, self._spec, self._dtype, self._tokenizers = shards, shards[0].spec, torch_dtype(dtype), tokenizers
-        self._base = Checkpoint(self._spec)
+    def __init__(self, spec: ModelSpec, shards: Sequence[Shard], dtype: str, tokenizers: Tokenizers) -> None:
+        self._spec = spec
+        self._shards = shards
+        self._dtype = torch_dtype(dtype)
+        self._tokenizers = tokenizers
+        self._base = Checkpoint(spec)
 
     def parse(self, files: Files) -> Parsed:
-        contents = read_contents(files, self._spec)
+        model = LoRAModel.from_files(files, self._spec)
         texts = {name: read_text(files, name) for name in TEXT_FILES if name in files}
-        tokenizer, warnings = self._tokenizers.for_adapter(texts, contents.vocab_size)
-        contents.warnings += warnings
-        return Parsed(contents, content_digest(contents, texts), tokenizer)
+        tokenizer, warnings = self._tokenizers.for_adapter(texts, model.overrides.vocab_size)
+        model.warnings += warnings
+        return Parsed(model, content_digest(model, texts), tokenizer)
 
     def pack(self, parsed: Parsed, digests: tuple[str, ...] = ()) -> Loaded:
-        contents = parsed.contents
-        packed = pack(contents, self._shards, self._base, self._dtype)
-        if not any(shard.directory.any() for shard in packed.shards):
+        """`digests` are those of a blend's adapters."""
+        model = parsed.model
+        packed = pack(model, self._shards, self._base, self._dtype)
+        if packed.is_empty:
             raise AdapterError("its tensors only repeat the base model's, so it would serve the base model")
-        summary = Summary(parsed.digest, contents.rank, packed.size, tuple(contents.warnings))
-        details = parsed.tokenizer, contents.vocab_size, contents.invocation_tokens, visual_digest(contents)
-        return Profile(summary, digests or (parsed.digest,), *details), packed
+        profile = Profile(
+            summary=Summary(parsed.digest, model.rank, packed.size, tuple(model.warnings)),
+            digests=digests or (parsed.digest,),
+            tokenizer=parsed.tokenizer,
+            vocab_size=model.overrides.vocab_size,
+            invocation_tokens=model.invocation_tokens,
+            visual_digest=visual_digest(model, self._spec.architecture),
+        )
+        return profile, packed
 
     def blend(self, parts: Sequence[tuple[str, Parsed, float]]) -> Loaded:
-        """Of each named adapter, with its weight."""
-        own_tokenizers: dict[str, Tokenizer] = {}
+        """Each part is an adapter's name, its contents and its weight."""
         for name, parsed, _ in parts:
             try:
-                check_blendable(parsed.contents, self._base)
+                check_blendable(parsed.model, self._base)
             except AdapterError as error:
                 raise AdapterError(f"adapter {quoted(name)} cannot be blended: {error}") from error
-            if parsed.tokenizer not in (self._tokenizers.base, *own_tokenizers.values()):
-                own_tokenizers[name] = parsed.tokenizer
-        if len(own_tokenizers) > 1:
-            raise AdapterError(
-                f"{quoted([*own_tokenizers])} cannot be blended: their tokenizers or chat templates differ"
-            )
+        tokenizer = self._common_tokenizer({name: parsed.tokenizer for name, parsed, _ in parts})
+
+        weights = [weight for _, _, weight in parts]
         digests = tuple(parsed.digest for _, parsed, _ in parts)
-        contents = blend([(parsed.contents, weight) for _, parsed, weight in parts])
-        digest = blend_digest(digests, [weight for _, _, weight in parts])
-        return self.pack(Parsed(contents, digest, next(iter(own_tokenizers.values()), self._tokenizers.base)), digests)
+        model = blend([parsed.model for _, parsed, _ in parts], weights)
+        return self.pack(Parsed(model, blend_digest(digests, weights), tokenizer), digests)
+
+    def _common_tokenizer(self, by_adapter: dict[str, Tokenizer]) -> Tokenizer:
+        """Adapters that have the base's tokenizer go with any other."""
+        distinct: dict[str, Tokenizer] = {}
+        for name, tokenizer in by_adapter.items():
+            if tokenizer not in (self._tokenizers.base, *distinct.values()):
+                distinct[name] = tokenizer
+        if len(distinct) > 1:
+            raise AdapterError(f"{quoted([*distinct])} cannot be blended: their tokenizers or chat templates differ")
+        return next(iter(distinct.values()), self._tokenizers.base)
 
 
 def blend_digest(digests: Sequence[str], weights: Sequence[float]) -> str:

@@ -20,7 +20,7 @@ GRAMMAR_THREADS = 2
 
 class DecodingGuides:
     def __init__(self, config: SchedulerConfig, spec: ModelSpec) -> None:
-        if config.speculate and not spec.generates:
+        if config.speculate and not spec.architecture.generates:
             raise StartupError("--speculate needs a model that generates")
         self.draft_tokens = MAX_DRAFT if config.speculate else 0
         self.draft_model = ""

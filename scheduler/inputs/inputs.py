@@ -10,19 +10,12 @@ from typing import NamedTuple
 
 from lorakeet.common.errors import InvalidArgumentError
 from lorakeet.link.plan import Handle
-from lorakeet.loading.spec import ModelSpec
-from lorakeet.models.tiling import PLACEHOLDER
+from lorakeet.models.architecture import Architecture
 from lorakeet.protos import inference_pb2 as pb
 from lorakeet.scheduler.chat.rendering import ChatRenderer
 from lorakeet.scheduler.inputs.attachments import PREPARERS, Attachment, Attachments
 from lorakeet.scheduler.inputs.embeddings import count_embeddings, read_embeddings
-from lorakeet.scheduler.inputs.images.placeholders import (
-    PlacedTile,
-    check_no_placeholders,
-    check_placeholders_in_text,
-    expand_placeholders,
-    place_tiles,
-)
+from lorakeet.scheduler.inputs.images.placeholders import PlacedTile, Placeholder
 from lorakeet.scheduler.inputs.images.tiles import cut_files
 from lorakeet.scheduler.policy.request import ImageTile
 from lorakeet.scheduler.text.prompts import Prompts, check_ids
@@ -51,10 +44,16 @@ class Inputs:
     """Prepares prompts. Each comes with the tokenizer and vocabulary size of the base model or of its adapter."""
 
     def __init__(
-        self, spec: ModelSpec, prompts: Prompts, chats: ChatRenderer, attachments: Attachments, max_images: int
+        self,
+        architecture: Architecture,
+        prompts: Prompts,
+        chats: ChatRenderer,
+        attachments: Attachments,
+        max_images: int,
     ) -> None:
         self.prompts = prompts
-        self._spec = spec
+        self._architecture = architecture
+        self._vision = architecture.vision
         self._chats = chats
         self._attachments = attachments
         self._max_images = max_images
@@ -69,7 +68,7 @@ class Inputs:
             return await self._encode_without_images(prompt, tokenizer, vocab_size)
 
         text = await self._text(prompt, tokenizer)
-        check_placeholders_in_text(text, images=len(image_files))
+        self._placeholder.check_text(text, images=len(image_files))
         async with self._attachments.turn():
             encoded = await self._encode_with_images(text, image_files, tokenizer, vocab_size, max_context=math.inf)
         return encoded.ids
@@ -81,7 +80,7 @@ class Inputs:
         """Prepares a prompt for a context of that many tokens, and holds its attachment until the block ends."""
         prepared = await self._prepare(prompt, tokenizer, vocab_size, max_context=context)
         # Some kinds of RoPE rotate by the prompt's length, so prompts of different classes must share no pages.
-        prompt_class = self._spec.rope.prompt_class(len(prepared.tokens))
+        prompt_class = self._architecture.prompt_class(len(prepared.tokens))
         if prompt_class:
             prepared.salt += f"RoPE {prompt_class}".encode()
         try:
@@ -93,11 +92,16 @@ class Inputs:
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
+    @property
+    def _placeholder(self) -> Placeholder:
+        assert self._vision
+        return Placeholder(self._vision.tiling.tokens.placeholder)
+
     async def _prepare(self, prompt: pb.Prompt, tokenizer: Tokenizer, vocab_size: int, max_context: int) -> Input:
         image_files = self._image_files(prompt)
         if image_files:
             text = await self._text(prompt, tokenizer)
-            check_placeholders_in_text(text, images=len(image_files))
+            self._placeholder.check_text(text, images=len(image_files))
             async with self._attachments.turn():
                 encoded = await self._encode_with_images(text, image_files, tokenizer, vocab_size, max_context)
                 return await self._attach_tiles(encoded)
@@ -113,11 +117,11 @@ class Inputs:
                 if part.HasField("image"):
                     files.append(part.image)
 
-        if files and not self._spec.vision:
+        if files and not self._vision:
             raise InvalidArgumentError("the prompt has an image, but this model reads only text")
         if prompt.images and not prompt.HasField("text"):
             raise InvalidArgumentError(
-                f"prompt.images goes with text that has a {PLACEHOLDER} for each; a chat has parts"
+                f"prompt.images goes with text that has a {self._placeholder.spelling} for each; a chat has parts"
             )
         if len(files) > self._max_images:
             raise InvalidArgumentError(f"the prompt has {len(files)} images, past the limit of {self._max_images}")
@@ -127,7 +131,7 @@ class Inputs:
         """Returns the text of a prompt that is given as text or as a chat."""
         if prompt.HasField("text"):
             return prompt.text
-        return await self._chats.render(prompt.chat, tokenizer.chat_format, in_parts=self._spec.vision is not None)
+        return await self._chats.render(prompt.chat, tokenizer.chat_format, in_parts=self._vision is not None)
 
     async def _encode_without_images(self, prompt: pb.Prompt, tokenizer: Tokenizer, vocab_size: int) -> list[int]:
         kind = prompt.WhichOneof("input")
@@ -142,21 +146,21 @@ class Inputs:
             ids = await self.prompts.encode(text, tokenizer.vocabulary, special=needs_special_tokens)
 
         check_ids("the prompt", ids, vocab_size)
-        if self._spec.vision:
-            check_no_placeholders(ids, tokenizer.vocabulary)
+        if self._vision:
+            self._placeholder.check_absent(ids, tokenizer.vocabulary)
         return ids
 
     async def _encode_with_images(
         self, text: str, files: Sequence[bytes], tokenizer: Tokenizer, vocab_size: int, max_context: float
     ) -> ImagePrompt:
-        assert self._spec.vision
-        cutting = self._threads.submit(cut_files, files, self._spec.vision.tiling, max_context)
+        assert self._vision
+        cutting = self._threads.submit(cut_files, files, self._vision.tiling, max_context)
         images = await asyncio.wrap_future(cutting)
-        expanded_text = expand_placeholders(text, images)
+        expanded_text = self._placeholder.expand(text, images)
         # transformers' processor adds no special tokens either.
         ids = await self.prompts.encode(expanded_text, tokenizer.vocabulary, special=False)
         check_ids("the prompt", ids, vocab_size)
-        return ImagePrompt(ids, place_tiles(ids, images, tokenizer.vocabulary))
+        return ImagePrompt(ids, self._placeholder.place_tiles(ids, images, tokenizer.vocabulary))
 
     async def _attach_tiles(self, encoded: ImagePrompt) -> Input:
         attachment = await self._attachments.write([placed.tile.pixels for placed in encoded.placed_tiles])
@@ -166,7 +170,7 @@ class Inputs:
         return Input(encoded.ids, tiles=tiles, attachment=attachment)
 
     async def _attach_embeddings(self, message: pb.Tensor, max_context: int) -> Input:
-        width = self._spec.hidden_size
+        width = self._architecture.hidden_size
         tokens = count_embeddings(message, width)
         check_length(tokens, max_context)
         async with self._attachments.turn():

@@ -58,13 +58,15 @@ class InferenceService:
         self._engine = overview.engine
         self._access = access
         self._guides = guides
-        self._base_model = ServedModel(lease=None, tokenizer=tokenizer, vocab_size=spec.vocab_size, digests=())
+        self._base_model = ServedModel(
+            lease=None, tokenizer=tokenizer, vocab_size=spec.architecture.vocab_size, digests=()
+        )
         self._sampling_defaults = sampling_defaults(spec.generation_config)
 
     @rpc
     async def Generate(self, message: pb.GenerateRequest, context: Context) -> None:
         with Call(message, context, self._access, self._overview) as call:
-            if not self._spec.generates:
+            if not self._spec.architecture.generates:
                 raise InvalidArgumentError(CANNOT_GENERATE)
             check_generate_fields(message, self._limits)
             max_context = self._engine.max_context
@@ -151,7 +153,7 @@ class InferenceService:
     def _pooling(self, message: pb.EmbedRequest) -> Pooling:
         if message.pooling:
             return Pooling(message.pooling)
-        if self._spec.causal:
+        if self._spec.architecture.causal:
             return Pooling.LAST
         return Pooling.MEAN
 

@@ -34,7 +34,7 @@ def load_tokenizer(spec: ModelSpec) -> Any:
 
 
 def load_chat_template(tokenizer: Any, spec: ModelSpec) -> str | None:
-    if spec.vision and not (spec.folder / TEMPLATE_FILE).exists():
+    if spec.architecture.vision and not (spec.folder / TEMPLATE_FILE).exists():
         # Older processors keep their template apart from the tokenizer's.
         for name in ("chat_template.json", "processor_config.json"):
             template = read_json(spec.folder / name).get("chat_template")

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 from lorakeet.common.errors import AdapterError, StartupError, first_line
 from lorakeet.loading.spec import ModelSpec, token_ids
-from lorakeet.models.tiling import PLACEHOLDER
 from lorakeet.scheduler.chat.format import ChatFormat
 from lorakeet.scheduler.text.adapter_settings import AdapterSettings
 from lorakeet.scheduler.text.adapter_vocabularies import AdapterVocabularies
@@ -54,7 +53,7 @@ class Tokenizers:
             tokenizer = self.base
             warnings = []
 
-        first_added_id = self._spec.vocab_size
+        first_added_id = self._spec.architecture.vocab_size
         if vocab_size > first_added_id and not tokenizer.vocabulary.token_bytes(first_added_id):
             warnings.append(
                 "its added ids decode to nothing, because no tokenizer.json or added_tokens.json names them"
@@ -92,8 +91,10 @@ def _load_base(spec: ModelSpec) -> Tokenizer:
         template = load_chat_template(loaded, spec)
     except Exception as error:  # transformers raises many kinds.
         raise StartupError(f"cannot load the tokenizer of {spec.name}: {first_line(error)}") from error
-    if spec.vision and vocabulary.token_id(PLACEHOLDER) is None:
-        raise StartupError(f"cannot load the tokenizer of {spec.name}: it has no {PLACEHOLDER} token")
+    if spec.architecture.vision:
+        placeholder = spec.architecture.vision.tiling.tokens.placeholder
+        if vocabulary.token_id(placeholder) is None:
+            raise StartupError(f"cannot load the tokenizer of {spec.name}: it has no {placeholder} token")
 
     eos_ids = spec.eos_token_ids | token_ids(loaded.eos_token_id)
     special_tokens = {role: token for role, token in loaded.special_tokens_map.items() if isinstance(token, str)}

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 
 import torch
 
-from lorakeet.loading.spec import HEAD, Kind, ModelSpec
+from lorakeet.loading.spec import ModelSpec
+from lorakeet.models.architecture import by_name
+from lorakeet.models.modules import Kind
 from scripts.load.jobs import Job
 
 
@@ -17,7 +19,8 @@ class Machine:
 
     @classmethod
     def measure(cls) -> "Machine":
-        square, large = torch.randn(1536, 1536), torch.ones(1 << 28)
+        square = torch.randn(1536, 1536)
+        large = torch.ones(1 << 28)
         multiply = min(timeit.repeat(lambda: square @ square, number=1, repeat=15))
         read = min(timeit.repeat(large.sum, number=1, repeat=8))
         return cls(2 * len(square) ** 3 / multiply, large.nbytes / read)
@@ -38,27 +41,32 @@ class Costs:
 
     @classmethod
     def of(cls, spec: ModelSpec, rank: int = 16) -> "Costs":
-        linear = [m for m in spec.modules.values() if m.kind in (Kind.COLUMN, Kind.ROW) and m.name != HEAD]
-        per_head = 2 * spec.layers * spec.head_dim
+        architecture = spec.architecture
+        linear = [module for module in by_name(architecture.stack.units()).values() if module.kind is Kind.LINEAR]
+        every_heads = [attention.heads for attention in architecture.attentions]
         return cls(
             layers=sum(module.inputs * module.outputs for module in linear),
-            head=spec.vocab_size * spec.hidden_size,
+            head=architecture.vocab_size * architecture.hidden_size,
             adapter=sum(rank * (module.inputs + module.outputs) for module in linear),
-            kv=per_head * spec.kv_heads,
-            attention=per_head * spec.heads,
+            kv=sum(2 * heads.kv * heads.dim for heads in every_heads),
+            attention=sum(2 * heads.query * heads.dim for heads in every_heads),
         )
 
     def flops(self, jobs: Sequence[Job], start: int, count: int) -> float:
         """To run `count` tokens of each job from position `start`, and sample once."""
-        weights = sum(self.layers + self.adapter * bool(job.adapter) for job in jobs)
-        return 2 * (count * weights + len(jobs) * (self.head + self.attention * count * (start + (count + 1) / 2)))
+        adapted_jobs = [job for job in jobs if job.adapter]
+        weights = len(jobs) * self.layers + len(adapted_jobs) * self.adapter
+        attended_pairs = count * (start + (count + 1) / 2)
+        products = count * weights + len(jobs) * (self.head + self.attention * attended_pairs)
+        return 2 * products
 
     def step_bytes(self, rows: int, adapters: int, context: int) -> int:
         return 2 * (self.layers + self.head + adapters * self.adapter + rows * context * self.kv)
 
     def least_seconds(self, jobs: Sequence[Job], machine: Machine) -> float:
         """Each step takes as long as its arithmetic or its reading, whichever is slower."""
-        prompt, adapters = len(jobs[0].prompt), len({job.adapter for job in jobs} - {""})
+        prompt = len(jobs[0].prompt)
+        adapters = len({job.adapter for job in jobs if job.adapter})
         seconds = self.flops(jobs, 0, prompt) / machine.flops
         for position in range(prompt, prompt + jobs[0].output_tokens - 1):
             reading = self.step_bytes(len(jobs), adapters, position) / machine.bytes_per_second

@@ -16,7 +16,7 @@ import click
 
 from lorakeet.cli.demo import MODEL
 from lorakeet.clients import Client
-from lorakeet.executor.process.caches import RunnerOptions
+from lorakeet.executor.process.options import RunnerOptions
 from lorakeet.loading.spec import ModelSpec
 from scripts.bench import systems
 from scripts.bench.steps import LocalExecutor
@@ -51,7 +51,9 @@ def print_loading_memory(folder: Path, quantize: bool) -> None:
     LocalExecutor(
         spec, "auto", "cpu", "bfloat16", RunnerOptions(kv_memory=1 << 20, adapter_memory=1 << 20, quantize=quantize)
     )
-    loaded = sum(math.prod(module.weight_shape) for module in spec.modules.values()) * (1 + 4 / 64 if quantize else 2)
+    loaded = sum(math.prod(module.weight_shape) for module in spec.architecture.modules.values()) * (
+        1 + 4 / 64 if quantize else 2
+    )
     print(
         f"Loading {loaded / 1e9:.2f} GB of weights grew memory by {(status('VmHWM') - before) / loaded:.2f} times that."
     )

@@ -1,43 +1,52 @@
 """An executor in this process, driven by hand-made plans: for timing single steps, and for tests."""
 
+import math
 import time
 from pathlib import Path
 
 from lorakeet.executor.model.parallel import Parallel
-from lorakeet.executor.process.caches import RunnerOptions
 from lorakeet.executor.process.loader import load_runner
+from lorakeet.executor.process.options import RunnerOptions
 from lorakeet.link.plan import Admission, Chunk, Install, Plan, Sampling
 from lorakeet.link.shared_memory import SharedMemory, SharedMemoryReader
 from lorakeet.loading.checkpoint import Checkpoint, torch_dtype
 from lorakeet.loading.spec import ModelSpec
 from lorakeet.lora.files import find_files
-from lorakeet.lora.model import read_contents
+from lorakeet.lora.model import LoRAModel
 from lorakeet.lora.packing import pack
 from lorakeet.models.sharding import plan_shards
 
 
 class LocalExecutor:
     def __init__(self, spec: ModelSpec, kernels: str, device: str, dtype: str, options: RunnerOptions) -> None:
-        self._shards, self._dtype, self._memory = plan_shards(spec), torch_dtype(dtype), SharedMemory()
-        self.runner = load_runner(Parallel(self._shards), kernels, device, dtype, options)
+        self._spec = spec
+        self._shards = plan_shards(spec.architecture)
+        self._dtype = torch_dtype(dtype)
+        self._memory = SharedMemory()
+        self.runner = load_runner(spec, Parallel(self._shards), kernels, device, dtype, options)
         self.admissions: list[Admission] = []  # of the last `step_plan`
-        self._slots = self._pages = 0
+        self._last_slot = 0
+        self._used_pages = 0
 
     def install(self, folder: Path) -> int:
         """Returns the adapter's slot."""
-        spec = self._shards[0].spec
-        packed = pack(read_contents(find_files(folder), spec), self._shards, Checkpoint(spec), self._dtype)
+        model = LoRAModel.from_files(find_files(folder), self._spec)
+        packed = pack(model, self._shards, Checkpoint(self._spec), self._dtype)
         region, handles = self._memory.write(packed.tensors)
-        pages = range(self._pages, self._pages - (-packed.size // self.runner.capacity.adapter_page_bytes))
-        self._slots, self._pages = self._slots + 1, pages.stop
+        page_count = math.ceil(packed.size / self.runner.capacity.adapter_page_bytes)
+        pages = range(self._used_pages, self._used_pages + page_count)
+        self._used_pages += page_count
+        self._last_slot += 1
         memory = SharedMemoryReader.open(self._memory.path, self._memory.run)
-        self.runner.execute(Plan(0, 0, [Install(self._slots, pages, packed.images(handles))]), memory).result()
+        self.runner.execute(
+            Plan(0, 0, [Install(self._last_slot, pages, packed.handles_by_rank(handles))]), memory
+        ).result()
         self._memory.free(region)
-        return self._slots
+        return self._last_slot
 
     def step_plan(self, slots: list[int], start: int, count: int) -> Plan:
         """Admits a row for each slot, and returns a plan that runs `count` of its tokens from `start`."""
-        row_pages = -(-(start + count) // self.runner.capacity.kv_page_tokens)
+        row_pages = math.ceil((start + count) / self.runner.capacity.kv_page_tokens)
         setup = Plan(0, 0)
         for row in range(len(slots)):
             setup.admissions.append(

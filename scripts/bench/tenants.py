@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import save_file
 from tqdm import trange
 
-from lorakeet.loading.spec import ModelSpec, is_visual
+from lorakeet.loading.spec import ModelSpec
 from scripts.load.jobs import Job
 
 PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
@@ -21,17 +21,21 @@ def write_adapters(
     spec: ModelSpec, out: Path, count: int, ranks: Sequence[int] = (16,), targets: Sequence[str] = PROJECTIONS
 ) -> Path:
     """Adapter i is out/a{i}, in bfloat16, with the ranks taken in turn. Those that exist are kept."""
-    modules = [module for name, module in spec.modules.items() if name.endswith(tuple(targets))]
+    architecture = spec.architecture
+    modules = [module for name, module in architecture.modules.items() if name.endswith(tuple(targets))]
     for index in trange(count, desc="Writing adapters", leave=False, delay=1):
-        folder, rank, rng = out / f"a{index}", ranks[index % len(ranks)], torch.Generator().manual_seed(index)
+        folder = out / f"a{index}"
         if (folder / "adapter_config.json").exists():
             continue
+        rank = ranks[index % len(ranks)]
+        rng = torch.Generator().manual_seed(index)
         tensors = {}
         for module in modules:
             a = torch.randn(rank, module.inputs, generator=rng) / module.inputs**0.5
             b = torch.randn(module.outputs, rank, generator=rng) * 0.1 / rank**0.5
-            in_language_model = spec.vision and not is_visual(module.name)
-            path = module.name.replace("model.", "model.language_model.") if in_language_model else module.name
+            path = module.name
+            if architecture.vision and path not in architecture.visual_modules:
+                path = path.replace("model.", "model.language_model.")
             for half, tensor in (("A", a), ("B", b)):
                 tensors[f"base_model.model.{path}.lora_{half}.weight"] = tensor.bfloat16()
         folder.mkdir(parents=True, exist_ok=True)
@@ -53,4 +57,4 @@ def make_jobs(workload: str, spec: ModelSpec, requests: int, prompt_tokens: int,
 
 
 def random_prompt(spec: ModelSpec, tokens: int) -> list[int]:
-    return random.choices(range(100, spec.vocab_size), k=tokens)
+    return random.choices(range(100, spec.architecture.vocab_size), k=tokens)

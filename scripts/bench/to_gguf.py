@@ -12,18 +12,20 @@ from lorakeet.lora import LoRAModel, ModelSpec
 
 
 def write_base(spec: ModelSpec, path: Path, kind: str = "F16") -> None:
+    config = spec.architecture.config
     writer = gguf.GGUFWriter(path.with_suffix(".part"), "llama")
-    writer.add_block_count(spec.layers)
-    writer.add_context_length(spec.max_positions)
-    writer.add_embedding_length(spec.hidden_size)
-    writer.add_feed_forward_length(spec.intermediate_size)
-    writer.add_head_count(spec.heads)
-    writer.add_head_count_kv(spec.kv_heads)
-    writer.add_rope_freq_base(spec.rope.theta)
-    writer.add_layer_norm_rms_eps(spec.norm_eps)
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count(config.heads.query)
+    writer.add_head_count_kv(config.heads.kv)
+    writer.add_rope_freq_base(config.rope().theta)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
 
     tokenizer = json.loads((spec.folder / "tokenizer.json").read_bytes())
-    ids, control = tokenizer["model"]["vocab"], {token["content"] for token in tokenizer["added_tokens"]}
+    ids = tokenizer["model"]["vocab"]
+    control = {token["content"] for token in tokenizer["added_tokens"]}
     tokens = sorted(ids, key=ids.get)
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
@@ -57,7 +59,7 @@ def write_adapter(spec: ModelSpec, folder: Path, path: Path) -> None:
 
 
 def _gguf_name(spec: ModelSpec, module: str) -> str:
-    return f"{_names(spec.layers).get_name(module)}.weight"
+    return f"{_names(len(spec.architecture.layers)).get_name(module)}.weight"
 
 
 @cache
@@ -69,7 +71,7 @@ def _interleave(spec: ModelSpec, name: str, outputs: Tensor) -> Tensor:
     """llama.cpp's RoPE pairs neighbouring values, where this model's pairs the two halves of a head."""
     if "q_proj" not in name and "k_proj" not in name:
         return outputs
-    return outputs.unflatten(0, (-1, 2, spec.head_dim // 2)).transpose(1, 2).flatten(0, 2)
+    return outputs.unflatten(0, (-1, 2, spec.architecture.config.heads.dim // 2)).transpose(1, 2).flatten(0, 2)
 
 
 def _close(writer: gguf.GGUFWriter, path: Path) -> None:

@@ -88,8 +88,8 @@ def _offered_members(cls):
     if cls is lorakeet.lora.ModelSpec:
         return ["from_pretrained"]
     names = [name for name in [*dir(cls), *getattr(cls, "__dataclass_fields__", ())] if not name.startswith("_")]
-    if cls is lorakeet.lora.LoRAModel:  # Its two class methods make one.
-        return names
+    if cls is lorakeet.lora.LoRAModel:  # Its class methods make one.
+        return set(names) - {"from_files", "overrides", "invocation_tokens"}
     return [*names, "__init__"]
 
 

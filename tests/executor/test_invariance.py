@@ -25,9 +25,11 @@ ADAPTERS = {
     "saved": {"target_modules": ["q_proj"], "modules_to_save": ["v_proj"], "trainable_token_indices": PROMPT[:3]},
     "added": {"target_modules": ["q_proj", *TABLES], "added_tokens": 3},
 }
+DYNAMIC_ROPE = {"rope_type": "dynamic", "factor": 3.0}
 BASES = {
     "llama": lambda folder: tiny.save_model(folder, attention_bias=True),
     "window": lambda folder: tiny.save_model(folder, "Mistral", sliding_window=19),
+    "dynamic_rope": lambda folder: tiny.save_model(folder, rope_parameters=DYNAMIC_ROPE, max_position_embeddings=32),
     "lfm2": vision.save_lfm2,
 }
 CASES = [
@@ -35,6 +37,7 @@ CASES = [
     ("llama", "bfloat16", False),
     ("llama", "bfloat16", True),
     ("window", "float16", False),
+    ("dynamic_rope", "float32", False),
     ("lfm2", "float32", False),
 ]
 

@@ -59,7 +59,7 @@ def test_the_other_kernels(tied, tmp_path, kernels):
 def test_weights_stay_small(tied, tmp_path):
     spec = ModelSpec.from_pretrained(quantize.gptq(tied, tmp_path)[0])
     layer = LocalExecutor(spec, "auto", local.DEVICE, "float32", local.SMALL).runner.model.layers[0]
-    ((weight, _),) = layer.mlp._gate_up._products
+    ((weight, _),) = layer.blocks[1].branch._gate_up._products
     assert weight.data.nbytes == weight.inputs * weight.outputs // 2
 
 

@@ -26,7 +26,7 @@ POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
 @pytest.fixture(scope="module")
 def read(tied):
     spec = ModelSpec.from_pretrained(tied)
-    reader = AdapterReader(plan_shards(spec), "float16", Tokenizers(spec))
+    reader = AdapterReader(spec, plan_shards(spec.architecture), "float16", Tokenizers(spec))
     return lambda folder: reader.pack(reader.parse(find_files(folder)))[0].summary
 
 

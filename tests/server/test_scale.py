@@ -17,6 +17,7 @@ from lorakeet.executor.model.model import Model
 from lorakeet.executor.model.parallel import Parallel
 from lorakeet.executor.model.weights import Weights
 from lorakeet.executor.process.device import open_kernels
+from lorakeet.loading.checkpoint import Checkpoint
 from lorakeet.loading.spec import ModelSpec
 from lorakeet.models.sharding import plan_shards
 from scripts.server import LORAKEET, Process, Server
@@ -71,21 +72,21 @@ def test_lfm2_vl_on_both_and_a_lost_rank_restarts_its_group(tmp_path):
 def test_sizes_that_do_not_divide_are_refused_with_those_that_would(tied):
     spec = ModelSpec.from_pretrained(tied)
     with pytest.raises(StartupError, match="these sizes would: 1, 2, 4"):
-        plan_shards(spec, tensor=3)
+        plan_shards(spec.architecture, tensor=3)
     with pytest.raises(StartupError, match="2 layers"):
-        plan_shards(spec, pipeline=3)
+        plan_shards(spec.architecture, pipeline=3)
 
 
 def test_each_rank_loads_about_its_share(untied):
     def loaded(shards, rank):
         kernels, sizes = open_kernels("reference", "cpu", torch.float32), []
         pack, kernels.pack = kernels.pack, lambda matrix, bias=None: sizes.append(matrix.numel()) or pack(matrix, bias)
-        Model(Weights(kernels, Parallel(shards, rank)))
+        Model(Weights(Checkpoint(spec), kernels, Parallel(shards, rank)))
         return sum(sizes)
 
     spec = ModelSpec.from_pretrained(untied)
-    whole = loaded(plan_shards(spec), 0)
-    assert [loaded(plan_shards(spec, 2, 2), rank) for rank in range(4)] == [whole // 4] * 4
+    whole = loaded(plan_shards(spec.architecture), 0)
+    assert [loaded(plan_shards(spec.architecture, 2, 2), rank) for rank in range(4)] == [whole // 4] * 4
 
 
 def test_replicas_join_and_drain_while_serving(tied, plain_adapters, server, tmp_path):

@@ -54,7 +54,7 @@ def to_mistral(base, folder, tensors=None, **more):
 def to_gguf(base, file, kind_of, extra=None):
     """`kind_of` gives each matrix's type. Returns the tensors as the gguf package widens them."""
     config, tensors = read(base)
-    architecture = "qwen2" if config["model_type"] == "qwen2" else "llama"
+    architecture = config["model_type"]
     writer = gguf.GGUFWriter(file, architecture)
     writer.add_block_count(config["num_hidden_layers"])
     writer.add_context_length(config["max_position_embeddings"])
@@ -65,7 +65,8 @@ def to_gguf(base, file, kind_of, extra=None):
     writer.add_key_length(config["head_dim"])
     writer.add_rope_freq_base(config["rope_theta"])
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    names, widened = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"]), {}
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], config["num_hidden_layers"])
+    widened = {}
     for name, tensor in tensors.items():
         kind = gguf.GGMLQuantizationType[kind_of(name) if tensor.dim() == 2 else "F32"]
         widened[name] = torch.tensor(gguf.dequantize(gguf.quantize(tensor.numpy(), kind), kind))

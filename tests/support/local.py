@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from lorakeet.executor.process.caches import RunnerOptions
+from lorakeet.executor.process.options import RunnerOptions
 from lorakeet.link.plan import Admission, Chunk, Plan, Sampling
 from lorakeet.loading.spec import ModelSpec
 from scripts.bench.steps import LocalExecutor

@@ -1,6 +1,7 @@
 """Small seeded checkpoints and adapters, saved by transformers and PEFT, which are also the oracle."""
 
 import json
+import shutil
 import warnings
 
 import torch
@@ -52,6 +53,8 @@ def save_model(folder, family="Llama", **options):
 def load_model(folder, added_tokens=0, dtype=torch.float32):
     sees = "vision_config" in transformers.AutoConfig.from_pretrained(folder).to_dict()
     model = (AutoModelForImageTextToText if sees else AutoModelForCausalLM).from_pretrained(folder, dtype=dtype)
+    if getattr(model.config, "attn_logit_softcapping", None):
+        model.set_attn_implementation("eager")  # SDPA has no softcap.
     if added_tokens:
         model.resize_token_embeddings(model.config.vocab_size + added_tokens, mean_resizing=False)
     return model
@@ -84,6 +87,12 @@ def logprobs(model, tokens):
 
 def prompt(length, seed=0):
     return torch.randint(3, VOCAB, (length,), generator=torch.Generator().manual_seed(seed)).tolist()
+
+
+def rewritten(folder, target, remove=(), **fields):
+    """A copy of a model, with changes to its config."""
+    edit_json(shutil.copytree(folder, target) / "config.json", remove, **fields)
+    return target
 
 
 def edit_json(path, remove=(), **fields):

@@ -126,7 +126,7 @@ class Staging:
         host_size = footprint(packed.tensors)
         await self._make_room(digest, host_size)
         region, handles = await asyncio.wrap_future(self._threads.submit(self._memory.write, packed.tensors))
-        adapter = Adapter(digest, profile.summary.size, packed.images(handles), profile.visual_digest)
+        adapter = Adapter(digest, profile.summary.size, packed.handles_by_rank(handles), profile.visual_digest)
         self._staged[digest] = Staged(profile, adapter, region)
         self.tier.add(digest, host_size)
 

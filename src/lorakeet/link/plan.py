@@ -55,7 +55,7 @@ class Install:
 
     slot: int
     pages: Sequence[int]
-    images: Sequence[AdapterHandles]  # one for each rank. A decoded plan has only the executor's own.
+    handles: Sequence[AdapterHandles]  # one for each rank. A decoded plan has only the executor's own.
 
 
 @dataclass(frozen=True)

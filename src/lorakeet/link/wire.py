@@ -76,7 +76,7 @@ def handles_read(plan: Plan, rank: int, first_stage: bool) -> set[Handle]:
     """Returns the tensors that one executor reads for a plan. They must be sent to it if it shares no memory."""
     handles: set[Handle] = set()
     for install in plan.installs:
-        adapter = install.images[rank]
+        adapter = install.handles[rank]
         handles.update((adapter.weights, adapter.directory, adapter.embedding_rows, adapter.head_rows))
     if first_stage:
         handles.update(admission.embeddings for admission in plan.admissions if admission.embeddings)
@@ -148,7 +148,7 @@ def _decode_handle(message: pb.Handle) -> Handle:
 
 
 def _encode_install(install: Install, rank: int) -> pb.Install:
-    adapter = install.images[rank]
+    adapter = install.handles[rank]
     return pb.Install(
         slot=install.slot,
         pages=install.pages,

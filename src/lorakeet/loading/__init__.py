@@ -1,1 +1,1 @@
-"""Base models on disk: finding one, reading its config into a spec, and reading its tensors in any format."""
+"""Finds a base model's files, and reads its config and its tensors from each checkpoint format."""

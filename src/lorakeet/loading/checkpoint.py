@@ -1,7 +1,7 @@
 """The base model's tensors under one set of names, read one at a time."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -10,93 +10,109 @@ from torch import Tensor
 from lorakeet.common.config import DTYPES
 from lorakeet.common.errors import StartupError, first_line
 from lorakeet.kernels.quantized import Quantized
-from lorakeet.loading import mistral
+from lorakeet.loading import consolidated
+from lorakeet.loading.kv_scales import KVScales
 from lorakeet.loading.schemes import join_quantized
 from lorakeet.loading.source import weight_files
-from lorakeet.loading.spec import EMBEDDING, HEAD, ModelSpec, module_name
-from lorakeet.loading.tensors import Index, in_half_order, index_files
+from lorakeet.loading.spec import ModelSpec
+from lorakeet.loading.tensors import QUANTIZED, Index, Stored, deinterleaved, index_files
+from lorakeet.models.modules import Module
+from lorakeet.models.names import module_name
 
 # Tables that follow from the config, and scales for attention in FP8 arithmetic, which no kernel here does.
 REDUNDANT = re.compile(r"\.(rotary_emb\.(inv_freq|cos_cached|sin_cached)|(q|prob)_scale|[qkv]_zero_point)$")
-KV_SCALE = re.compile(r"(.*\.self_attn)\.(?:(?:attn\.|[kv]_proj\.)?(k|v|kv)_scale|([kv])_proj\.output_scale)")
 
 
 class Checkpoint:
-    """Opening one checks that it holds exactly the tensors of its spec."""
+    """Opening one checks that it holds exactly the tensors of its architecture."""
 
     def __init__(self, spec: ModelSpec) -> None:
         self._spec = spec
+        self._architecture = spec.architecture
         with self._explained():
-            self._index, self._kv_scales = self._open(), Index()
-            for name in list(self._index):
-                if match := KV_SCALE.fullmatch(name):
-                    stored = self._index.pop(name)
-                    self._kv_scales |= {f"{match[1]}.{which}": stored for which in match[2] or match[3]}
+            self._index = self._index_by_name()
+            join_quantized(self._index, spec.quantization, self._architecture.modules.values())
+            self._tie_tables()
+            self._deinterleave_heads()
+            self.kv_scales = KVScales.take_from(self._index, self._architecture)
             self._check()
 
-    def matrix(self, name: str) -> Tensor | Quantized:
+    def matrix(self, module: Module) -> Tensor | Quantized:
+        """A module's weight as it is stored."""
         with self._explained():
-            return self._index[name].read()
+            return self._index[f"{module.name}.weight"].read()
+
+    def weight(self, module: Module) -> Tensor:
+        return self.tensor(f"{module.name}.weight")
+
+    def bias(self, module: Module) -> Tensor:
+        return self.tensor(f"{module.name}.bias")
 
     def tensor(self, name: str) -> Tensor:
         """Quantized values are widened."""
         with self._explained():
             return self._index[name].tensor()
 
-    def kv_scales(self, attention: str) -> Tensor:
-        """[2, KV heads], for keys and values: 1 where the checkpoint has none."""
-        scales = torch.ones(2, self._spec.kv_heads)
-        for row, which in zip(scales, "kv", strict=True):
-            if stored := self._kv_scales.get(f"{attention}.{which}"):
-                given = stored.tensor().flatten().float()
-                if len(given) not in (1, len(row)) or not (given.isfinite() & (given > 0)).all():
-                    raise StartupError(
-                        f"{attention}.{which}_scale must be positive: one value, or one for each KV head"
-                    )
-                row.copy_(given)
-        return scales
-
-    @property
-    def has_kv_scales(self) -> bool:
-        return bool(self._kv_scales)
-
-    def _open(self) -> Index:
-        spec, source = self._spec, self._spec.source
-        interleaved = source.format == "mistral"
+    def _stored_tensors(self) -> Iterable[tuple[str, Stored]]:
+        source = self._spec.source
         if source.format == "gguf":
-            from lorakeet.loading import gguf_file
+            from lorakeet.loading import gguf_file  # The gguf package is slow to import.
 
-            found, interleaved = (
-                gguf_file.index(source.path),
-                gguf_file.read_header(source.path).architecture == "llama",
-            )
-        else:
-            found = index_files(weight_files(source))
+            return gguf_file.index(source.path, self._architecture)
+        tensors = index_files(weight_files(source))
+        if source.format == "mistral":
+            return [(consolidated.tensor_name(name), stored) for name, stored in tensors]
+        return tensors
+
+    def _index_by_name(self) -> Index:
         index: Index = {}
-        for spelled, stored in found:
-            name = module_name(mistral.tensor_name(spelled) if source.format == "mistral" else spelled)
-            if not (REDUNDANT.search(name) or spec.never_runs(name)) and index.setdefault(name, stored) is not stored:
+        for spelling, stored in self._stored_tensors():
+            name = module_name(spelling)
+            if REDUNDANT.search(name) or self._architecture.never_runs(name):
+                continue
+            if name in index:
                 raise ValueError(f"it has two tensors for {name}")
-        join_quantized(index, spec)
-        if spec.tied and (table := index.get(f"{EMBEDDING}.weight", index.get(f"{HEAD}.weight"))):
-            index[f"{EMBEDDING}.weight"] = index[f"{HEAD}.weight"] = table
-        return in_half_order(index, spec.head_dim) if interleaved else index
+            index[name] = stored
+        return index
+
+    def _tie_tables(self) -> None:
+        if not self._architecture.tied:
+            return
+        embedding = f"{self._architecture.embedding.name}.weight"
+        head = f"{self._architecture.head.name}.weight"
+        table = self._index.get(embedding) or self._index.get(head)
+        if table:
+            self._index[embedding] = table
+            self._index[head] = table
+
+    def _is_interleaved(self) -> bool:
+        gguf = self._spec.family.gguf
+        if self._spec.source.format == "gguf" and gguf:
+            return gguf.interleaved
+        return self._spec.source.format == "mistral"
+
+    def _deinterleave_heads(self) -> None:
+        if not self._is_interleaved():
+            return
+        for module in self._architecture.modules.values():
+            if module.rotary_head_dim is None:
+                continue
+            for name in tensor_shapes([module]).keys() & self._index.keys():
+                self._index[name] = deinterleaved(self._index[name], module.rotary_head_dim)
 
     def _check(self) -> None:
-        modules = self._spec.modules.items()
-        expected = {f"{name}.weight": module.weight_shape for name, module in modules}
-        expected |= {f"{name}.bias": (module.outputs,) for name, module in modules if module.has_bias}
+        expected = tensor_shapes(self._architecture.modules.values())
         for name, stored in self._index.items():
             if name not in expected:
                 raise ValueError(f"it has a tensor that the model does not use, {name}")
-            if stored.dtype not in (*DTYPES, "quantized"):
+            if stored.dtype not in (*DTYPES, QUANTIZED):
                 raise ValueError(f"{name} has the type {stored.dtype}, and no scales of a supported scheme")
             if stored.shape != expected[name]:
                 raise ValueError(
                     f"{name} has the shape {list(stored.shape)}, but the config needs {list(expected[name])}"
                 )
         for name in expected:
-            if name not in self._index and not self._spec.never_runs(name):
+            if name not in self._index and not self._architecture.never_runs(name):
                 raise ValueError(f"it lacks the tensor {name}")
 
     @contextmanager
@@ -105,6 +121,15 @@ class Checkpoint:
             yield
         except (OSError, ValueError, KeyError) as error:
             raise StartupError(f"cannot load the weights of {self._spec.name}: {first_line(error)}") from error
+
+
+def tensor_shapes(modules: Iterable[Module]) -> dict[str, tuple[int, ...]]:
+    shapes = {}
+    for module in modules:
+        shapes[f"{module.name}.weight"] = module.weight_shape
+        if module.has_bias:
+            shapes[f"{module.name}.bias"] = (module.outputs,)
+    return shapes
 
 
 def torch_dtype(name: str) -> torch.dtype:

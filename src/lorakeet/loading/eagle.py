@@ -1,82 +1,141 @@
 """An EAGLE-3 draft model's checkpoint, in its authors' layout or in that of the speculators package."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
 
 from lorakeet.common.errors import NotFoundError, StartupError, first_line
-from lorakeet.loading.config import parse_config, read_json
-from lorakeet.loading.source import locate, weight_files
+from lorakeet.loading.checkpoint import tensor_shapes
+from lorakeet.loading.config import describe, read_json
+from lorakeet.loading.source import Source, locate, weight_files
 from lorakeet.loading.spec import ModelSpec
 from lorakeet.loading.tensors import Index, index_files
+from lorakeet.models.architecture import Architecture, by_name
+from lorakeet.models.draft import Draft
+from lorakeet.models.names import module_name
+from lorakeet.models.options import Options
+from lorakeet.models.parts import Attention, GatedMLP, Residual
 
-LAYER = "layers.0"
+LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
+ID_OFFSETS = module_name("d2t")  # what to add to each of the draft's token ids to get the target's
+PROJECTION_BIAS = module_name("fc.bias")
 # The inverse of d2t, and what training keeps of the target.
 REDUNDANT = ("t2d", "verifier_", "rotary_emb.")
 
 
+class Config(Options):
+    speculators_model_type: Literal["eagle3"] = "eagle3"
+    eagle_aux_hidden_state_layer_ids: tuple[int, ...] = ()
+    eagle_config: Mapping[str, Any] = {}
+    draft_vocab_size: int = 0
+    norm_before_fc: bool = False
+    fc_norm: bool = False
+    norm_before_residual: bool = False
+    norm_output: bool = False
+
+
 @dataclass(frozen=True)
-class Draft:
-    spec: ModelSpec  # of its one layer
-    taps: tuple[int, ...]  # the target's layers whose inputs it reads
-    norm_before_residual: bool
-    norm_output: bool
+class DraftCheckpoint:
+    name: str
+    draft: Draft
     tensors: Index
 
+    def target_ids(self) -> Tensor:
+        """The target's id for each token of the draft's vocabulary."""
+        ids = torch.arange(self.draft.vocab_size)
+        if ID_OFFSETS in self.tensors:
+            ids += self.tensors[ID_OFFSETS].tensor().long()
+        if ids.min() < 0 or ids.max() >= self.draft.target.vocab_size:
+            raise StartupError(f"--speculate {self.name}: its d2t points outside the model's vocabulary")
+        return ids
 
-def read_draft(checkpoint: str, target: ModelSpec) -> Draft:
+
+def read_draft(name: str, target: ModelSpec) -> DraftCheckpoint:
     try:
-        return _read(checkpoint, target)
+        return _read(name, target.architecture)
     except KeyError as error:
-        raise StartupError(f"--speculate {checkpoint}: its config lacks {error}") from error
+        raise StartupError(f"--speculate {name}: its config lacks {error}") from error
     except (NotFoundError, OSError, ValueError, TypeError, AttributeError) as error:
         raise StartupError(
-            f"--speculate {checkpoint} is not ngram or a usable EAGLE-3 checkpoint: {first_line(error)}"
+            f"--speculate {name} is not ngram or a usable EAGLE-3 checkpoint: {first_line(error)}"
         ) from error
 
 
-def _read(checkpoint: str, target: ModelSpec) -> Draft:
-    source = locate(checkpoint, "auto", needs_tokenizer=False)
-    config = read_json(source.folder / "config.json", required=True)
-    if (kind := config.get("speculators_model_type", "eagle3")) != "eagle3":
-        raise ValueError(f"its speculators_model_type is {kind!r}")
-    spec = parse_config(checkpoint, source, config.get("transformer_layer_config", config) | {"architectures": None})
-    if spec.layers != 1 or not spec.family == target.family == "llama":
-        raise ValueError("it must have one Llama layer, and the model must be of the Llama family")
-    key, layers = "eagle_aux_hidden_state_layer_ids", target.layers
-    taps = config.get(key) or (config.get("eagle_config") or {}).get(key) or (2, layers // 2, layers - 3)
-    if not all(0 <= tap < layers for tap in taps):
-        raise ValueError(f"it reads the layers {list(taps)}, and the model has {layers}; set {key} in its config")
+def _read(name: str, target: Architecture) -> DraftCheckpoint:
+    source = locate(name, "auto", needs_tokenizer=False)
+    fields = read_json(source.folder / "config.json", required=True)
+    config = Config.read(fields)
+    # Its class is a draft's, which no family has.
+    layer_fields = {**fields.get("transformer_layer_config", fields), "architectures": None}
+    decoder = describe(layer_fields, source.folder).architecture
+    tensors = _index(source)
+    draft = _describe(config, decoder, target, tensors)
+    _check_tensors(draft, tensors)
+    return DraftCheckpoint(name, draft, tensors)
 
-    tensors = {
-        name.removeprefix("model.").replace("midlayer", LAYER): stored
-        for name, stored in index_files(weight_files(source))
-        if not any(word in name for word in REDUNDANT)
-    }
-    vocab = config.get("draft_vocab_size") or target.vocab_size
-    expected = _shapes(spec, target, len(taps), vocab, config.get("norm_before_fc"), config.get("fc_norm"))
-    optional = {"fc.bias", *["embed_tokens.weight"] * (spec.hidden_size == target.hidden_size)}
-    optional |= {"d2t"} if vocab == target.vocab_size else set()
-    for name in sorted(tensors.keys() | (expected.keys() - optional)):
-        if name not in tensors or name not in expected:
-            raise ValueError(f"it {'has the unknown' if name in tensors else 'lacks the'} tensor {name}")
+
+def _describe(config: Config, decoder: Architecture, target: Architecture, tensors: Index) -> Draft:
+    if target.recurrent or target.vision:
+        raise ValueError("the model must be a text model whose layers all attend")
+    match decoder.layers:
+        case [
+            [
+                Residual(embedding_norm, Attention(q_norm=None, k_norm=None) as attention, post_norm=None),
+                Residual(mlp_norm, GatedMLP() as mlp, post_norm=None),
+            ]
+        ]:
+            has_embedding = f"{target.embedding.name}.weight" in tensors
+            return Draft(
+                target=target,
+                draft_layers=_draft_layers(config, len(target.layers)),
+                hidden_size=decoder.hidden_size,
+                vocab_size=config.draft_vocab_size or target.vocab_size,
+                has_own_embedding=has_embedding or decoder.hidden_size != target.hidden_size,
+                has_projection_bias=PROJECTION_BIAS in tensors,
+                norms_joined_states=config.norm_before_fc,
+                norms_each_state=config.fc_norm,
+                norm_before_residual=config.norm_before_residual,
+                norm_output=config.norm_output,
+                embedding_norm=embedding_norm,
+                attention=attention,
+                mlp_norm=mlp_norm,
+                mlp=mlp,
+                final_norm=decoder.final_norm,
+            )
+    raise ValueError("it must have one Llama layer")
+
+
+def _draft_layers(config: Config, layers: int) -> tuple[int, ...]:
+    default = (2, layers // 2, layers - 3)
+    chosen = tuple(config.eagle_aux_hidden_state_layer_ids or config.eagle_config.get(LAYER_IDS) or default)
+    if not all(0 <= index < layers for index in chosen):
+        raise ValueError(
+            f"it reads the layers {list(chosen)}, and the model has {layers}; set {LAYER_IDS} in its config"
+        )
+    return chosen
+
+
+def _index(source: Source) -> Index:
+    tensors = {}
+    for name, stored in index_files(weight_files(source)):
+        if not any(word in name for word in REDUNDANT):
+            tensors[module_name(name.replace("midlayer", "layers.0"))] = stored
+    return tensors
+
+
+def _check_tensors(draft: Draft, tensors: Index) -> None:
+    expected = tensor_shapes(by_name(draft.units()).values())
+    if ID_OFFSETS in tensors or draft.vocab_size != draft.target.vocab_size:
+        expected[ID_OFFSETS] = (draft.vocab_size,)
+    for name in sorted(tensors.keys() | expected.keys()):
+        if name not in expected:
+            raise ValueError(f"it has the unknown tensor {name}")
+        if name not in tensors:
+            raise ValueError(f"it lacks the tensor {name}")
         if tensors[name].shape != expected[name]:
             raise ValueError(
                 f"{name} has the shape {list(tensors[name].shape)}, and this model needs {list(expected[name])}"
             )
-    return Draft(spec, tuple(taps), bool(config.get("norm_before_residual")), bool(config.get("norm_output")), tensors)
-
-
-def _shapes(
-    spec: ModelSpec, target: ModelSpec, taps: int, vocab: int, joint_norm: bool | None, own_norms: bool | None
-) -> dict[str, tuple[int, ...]]:
-    hidden, read = spec.hidden_size, taps * target.hidden_size
-    shapes: dict[str, tuple[int, ...]] = {"fc.weight": (hidden, read), "fc.bias": (hidden,), "d2t": (vocab,)}
-    shapes |= {"embed_tokens.weight": (target.vocab_size, hidden), "lm_head.weight": (vocab, hidden)}
-    shapes |= {"norm.weight": (hidden,), f"{LAYER}.hidden_norm.weight": (hidden,)}
-    shapes |= {"input_norm.weight": (read,)} if joint_norm else {}
-    shapes |= {f"fc_norm.{tap}.weight": (target.hidden_size,) for tap in range(taps) if own_norms}
-    for name, module in spec.modules.items():
-        if (name := name.removeprefix("model.")).startswith(LAYER):
-            doubled = name.endswith(("q_proj", "k_proj", "v_proj"))  # They read the embedding and the state.
-            shapes[f"{name}.weight"] = (module.outputs, 2 * hidden) if doubled else module.weight_shape
-            shapes |= {f"{name}.bias": (module.outputs,)} if module.has_bias else {}
-    return shapes

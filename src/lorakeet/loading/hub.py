@@ -15,11 +15,14 @@ def is_hub_id(source: str) -> bool:
 
 def cached(model: str) -> Path | None:
     """The folder that holds what has been downloaded of a model, without asking the Hub."""
-    try:
-        files = [try_to_load_from_cache(model, name) for name in ("config.json", "params.json")]
-    except ValueError:  # It is not an id.
-        return None
-    return next((Path(file).parent for file in files if isinstance(file, str)), None)
+    for name in ("config.json", "params.json"):
+        try:
+            file = try_to_load_from_cache(model, name)
+        except ValueError:  # It is not an id.
+            return None
+        if isinstance(file, str):
+            return Path(file).parent
+    return None
 
 
 def download(source: str, patterns: Sequence[str]) -> Path:

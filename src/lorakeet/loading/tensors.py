@@ -2,9 +2,10 @@
 
 import zipfile
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -13,17 +14,26 @@ from torch import Tensor
 from lorakeet.common.errors import first_line
 from lorakeet.kernels.quantized import Quantized
 
-FLOATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+QUANTIZED = "quantized"
+LFS_POINTER = b"version https://git-lfs"
+SAFETENSORS_DTYPES = {
+    "F32": "float32",
+    "F16": "float16",
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "I8": "int8",
+    "I32": "int32",
+}
 
 
 @dataclass(frozen=True)
 class Stored:
     shape: tuple[int, ...]
-    dtype: str  # as torch names it, or "quantized"
+    dtype: str  # as torch names it, or QUANTIZED
     read: Callable[[], Tensor | Quantized]
 
     def tensor(self) -> Tensor:
-        """Quantized values are widened."""
+        """Reads it, and widens any quantized values."""
         value = self.read()
         return value if isinstance(value, Tensor) else value.widen()
 
@@ -36,20 +46,23 @@ def index_files(paths: list[Path]) -> Iterator[tuple[str, Stored]]:
         if not path.exists():
             raise ValueError(f"there is no {path.name} in {path.parent}")
         with path.open("rb") as file:
-            if file.read(23) == b"version https://git-lfs":
+            if file.read(len(LFS_POINTER)) == LFS_POINTER:
                 raise ValueError(f"{path.name} is a Git LFS pointer; run `git lfs pull`")
-        yield from _index_safetensors(path) if path.suffix == ".safetensors" else _index_pickle(path)
+        if path.suffix == ".safetensors":
+            yield from _index_safetensors(path)
+        else:
+            yield from _index_pickle(path)
 
 
-def in_half_order(index: Index, head_dim: int) -> Index:
-    """Some formats pair neighbouring rows of q and k for RoPE, where these kernels pair the two halves of a head."""
+def deinterleaved(stored: Stored, head_dim: int) -> Stored:
+    """Some formats order the rows of q and k to rotate neighbours together. The kernels pair the halves of a head."""
 
-    def permuted(stored: Stored) -> Tensor | Quantized:
-        rows, value = torch.arange(stored.shape[0]).view(-1, head_dim // 2, 2).transpose(1, 2).flatten(), stored.read()
+    def read() -> Tensor | Quantized:
+        rows = torch.arange(stored.shape[0]).view(-1, head_dim // 2, 2).transpose(1, 2).flatten()
+        value = stored.read()
         return value[rows] if isinstance(value, Tensor) else value[rows, :]
 
-    ends = tuple(f".{name}_proj.{parameter}" for name in "qk" for parameter in ("weight", "bias"))
-    return index | {name: replace(s, read=partial(permuted, s)) for name, s in index.items() if name.endswith(ends)}
+    return Stored(stored.shape, stored.dtype, read)
 
 
 def _index_safetensors(path: Path) -> Iterator[tuple[str, Stored]]:
@@ -59,26 +72,29 @@ def _index_safetensors(path: Path) -> Iterator[tuple[str, Stored]]:
             tensor: Tensor = file.get_tensor(name)
         return tensor
 
-    names = FLOATS | {"F8_E4M3": "float8_e4m3fn", "I8": "int8", "I32": "int32"}
     try:
         with safe_open(path, "pt") as file:
             for name in file.offset_keys():
-                part = file.get_slice(name)
-                dtype = names.get(part.get_dtype(), part.get_dtype())
-                yield name, Stored(tuple(part.get_shape()), dtype, partial(read, name))
+                entry = file.get_slice(name)
+                dtype = SAFETENSORS_DTYPES.get(entry.get_dtype(), entry.get_dtype())
+                yield name, Stored(tuple(entry.get_shape()), dtype, partial(read, name))
     except SafetensorError as error:
         raise ValueError(f"{path.name} is truncated or damaged: {first_line(error)}") from error
 
 
 def _index_pickle(path: Path) -> Iterator[tuple[str, Stored]]:
-    # Mapped anew for each tensor, as above. The format from before torch 1.6 cannot be mapped, and is read whole.
-    load = partial(torch.load, path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    # Mapped anew for each tensor, as above. The format from before torch 1.6 cannot be mapped, and is kept whole.
+    can_be_mapped = zipfile.is_zipfile(path)
+
+    def load() -> Any:
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=can_be_mapped)
+
     try:
         tensors = load()
         described = {name: (tuple(tensor.shape), str(tensor.dtype)) for name, tensor in tensors.items()}
     except Exception as error:  # A damaged pickle can raise anything.
         raise ValueError(f"{path.name} is damaged, or holds more than tensors: {first_line(error)}") from error
-    kept = None if zipfile.is_zipfile(path) else tensors
+    kept = None if can_be_mapped else tensors
 
     def read(name: str) -> Tensor:
         tensor: Tensor = (kept or load())[name]

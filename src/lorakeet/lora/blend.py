@@ -1,46 +1,64 @@
 """The weighted sum of several adapters' updates, as one adapter whose ranks are laid end to end."""
 
+from collections import defaultdict
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
 from lorakeet.common.errors import AdapterError
 from lorakeet.loading.checkpoint import Checkpoint
-from lorakeet.lora.assemble import Contents
+from lorakeet.lora.model import LoRAModel
+from lorakeet.lora.overrides import Overrides
 from lorakeet.lora.weights import LoRALayerWeights
 
 
-def check_blendable(contents: Contents, base: Checkpoint) -> None:
-    """Only updates that add to the base have a weighted sum."""
-    if contents.invocation_tokens:
+class Term(NamedTuple):
+    lora: LoRALayerWeights
+    factor: float  # its own scaling times its adapter's weight
+
+
+def check_blendable(model: LoRAModel, base: Checkpoint) -> None:
+    """Only updates that add to the base have a weighted sum. An unchanged copy of a base parameter passes."""
+    if model.invocation_tokens:
         raise _refusal("alora_invocation_tokens (aLoRA)")
-    if any(lora.magnitude is not None for lora in contents.loras.values()):
+    if any(lora.magnitude is not None for lora in model.loras.values()):
         raise _refusal("use_dora (DoRA)")
-    if contents.rows:
+    if model.overrides.rows:
         raise _refusal("trainable_token_indices or added tokens")
-    for (name, parameter), tensor in contents.replaced.items():
-        original = base.tensor(f"{name}.{parameter}")
+    for parameter, tensor in model.overrides.parameters.items():
+        original = base.tensor(str(parameter))
         if tensor.shape != original.shape:
             raise _refusal("added tokens")
         if not tensor.float().equal(original.float()):
-            raise _refusal(f"a replaced {name}.{parameter} ({'bias' if parameter == 'bias' else 'modules_to_save'})")
+            option = "bias" if parameter.name == "bias" else "modules_to_save"
+            raise _refusal(f"a replaced {parameter} ({option})")
 
 
-def blend(adapters: Sequence[tuple[Contents, float]]) -> Contents:
-    terms: dict[str, list[tuple[LoRALayerWeights, float]]] = {}
-    for contents, weight in adapters:
-        for name, lora in contents.loras.items():
-            terms.setdefault(name, []).append((lora, weight * lora.scaling))
-    blended = Contents(adapters[0][0].vocab_size)
-    for name, loras in terms.items():
-        # The largest factor stays outside the tensors, where no 16-bit type rounds or overflows it.
-        scaling = max(abs(factor) for _, factor in loras) or 1.0
-        a = torch.cat([lora.lora_a.float() for lora, _ in loras])
-        b = torch.cat([lora.lora_b.float() * (factor / scaling) for lora, factor in loras], dim=1)
-        biases = [lora.bias.float() * (factor / scaling) for lora, factor in loras if lora.bias is not None]
-        bias = torch.stack(biases).sum(0) if biases else None
-        blended.loras[name] = LoRALayerWeights(name, len(a), scaling * len(a), a, b, scaling, bias)
-    return blended
+def blend(models: Sequence[LoRAModel], weights: Sequence[float]) -> LoRAModel:
+    terms: defaultdict[str, list[Term]] = defaultdict(list)
+    for model, weight in zip(models, weights, strict=True):
+        for name, lora in model.loras.items():
+            terms[name].append(Term(lora, weight * lora.scaling))
+    loras = {name: _sum(name, module_terms) for name, module_terms in terms.items()}
+    return LoRAModel(loras=loras, overrides=Overrides(models[0].overrides.vocab_size))
+
+
+def _sum(module_name: str, terms: Sequence[Term]) -> LoRALayerWeights:
+    # The largest factor stays outside the tensors, where no 16-bit type rounds or overflows it.
+    scaling = max(abs(term.factor) for term in terms) or 1.0
+    a = torch.cat([lora.lora_a.float() for lora, _ in terms])
+    b = torch.cat([lora.lora_b.float() * (factor / scaling) for lora, factor in terms], dim=1)
+    biases = [lora.bias.float() * (factor / scaling) for lora, factor in terms if lora.bias is not None]
+    return LoRALayerWeights(
+        module_name=module_name,
+        rank=len(a),
+        lora_alpha=scaling * len(a),
+        lora_a=a,
+        lora_b=b,
+        scaling=scaling,
+        bias=torch.stack(biases).sum(0) if biases else None,
+    )
 
 
 def _refusal(form: str) -> AdapterError:

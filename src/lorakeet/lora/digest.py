@@ -1,33 +1,43 @@
-"""An adapter's identity: a hash of what it computes, whatever its name, file format or key spelling."""
+"""An adapter's identity: a hash of what it computes, whatever its name, file format or key spelling.
+
+State folders store digests, so nothing that is hashed here may change.
+"""
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from lorakeet.common.errors import AdapterError
-from lorakeet.loading.spec import is_visual
-from lorakeet.lora.assemble import Contents
+from lorakeet.lora.model import LoRAModel
+from lorakeet.lora.overrides import Parameters, Rows
+from lorakeet.lora.weights import LoRALayerWeights
+from lorakeet.models.architecture import Architecture
 
 
-def content_digest(contents: Contents, texts: Mapping[str, str]) -> str:
+class Hashed(NamedTuple):
+    name: str
+    tensor: Tensor
+    scaling: float = 1
+
+
+def content_digest(model: LoRAModel, texts: Mapping[str, str]) -> str:
     """It reads every value, so this is also where NaN and infinity are refused."""
-    digest = hashlib.sha256(f"{contents.invocation_tokens} {text_digest(texts)}".encode())
-    for name, scaling, tensor in _tensors(contents):
-        values = np.ascontiguousarray(tensor.float().numpy())
-        if not np.isfinite(values).all():
-            raise AdapterError(f"{name} holds NaN or infinity; did its training diverge?")
-        digest.update(f"{name} {values.shape} {float(scaling)!r}".encode())
-        digest.update(values.data)
-    return digest.hexdigest()
+    tensors = chain(_of_loras(model.loras), _of_parameters(model.overrides.parameters), _of_rows(model.overrides.rows))
+    return _digest(tensors, model.invocation_tokens, texts)
 
 
-def visual_digest(contents: Contents) -> str:
-    """Of its changes to the image encoder alone, or empty if it has none."""
-    loras = {name: lora for name, lora in contents.loras.items() if is_visual(name)}
-    replaced = {key: tensor for key, tensor in contents.replaced.items() if is_visual(key[0])}
-    return content_digest(Contents(0, loras, replaced), {}) if loras or replaced else ""
+def visual_digest(model: LoRAModel, architecture: Architecture) -> str:
+    """The digest of its changes to the image encoder alone, which is empty if it has none."""
+    visual = architecture.visual_modules
+    loras = {name: lora for name, lora in model.loras.items() if name in visual}
+    parameters = {key: tensor for key, tensor in model.overrides.parameters.items() if key.module in visual}
+    if not loras and not parameters:
+        return ""
+    return _digest(chain(_of_loras(loras), _of_parameters(parameters)), invocation_tokens=(), texts={})
 
 
 def text_digest(texts: Mapping[str, str]) -> str:
@@ -37,11 +47,31 @@ def text_digest(texts: Mapping[str, str]) -> str:
     return digest.hexdigest()
 
 
-def _tensors(contents: Contents) -> Iterator[tuple[str, float, Tensor]]:
-    for name, lora in sorted(contents.loras.items()):
+def _digest(tensors: Iterable[Hashed], invocation_tokens: tuple[int, ...], texts: Mapping[str, str]) -> str:
+    digest = hashlib.sha256(f"{invocation_tokens} {text_digest(texts)}".encode())
+    for name, tensor, scaling in tensors:
+        values = np.ascontiguousarray(tensor.float().numpy())
+        if not np.isfinite(values).all():
+            raise AdapterError(f"{name} holds NaN or infinity; did its training diverge?")
+        digest.update(f"{name} {values.shape} {float(scaling)!r}".encode())
+        digest.update(values.data)
+    return digest.hexdigest()
+
+
+def _of_loras(loras: Mapping[str, LoRALayerWeights]) -> Iterator[Hashed]:
+    for name, lora in sorted(loras.items()):
         roles = {"lora_A": lora.lora_a, "lora_B": lora.lora_b, "lora_B.bias": lora.bias, "magnitude": lora.magnitude}
-        yield from ((f"{name}.{role}", lora.scaling, tensor) for role, tensor in roles.items() if tensor is not None)
-    for key in sorted(contents.replaced):
-        yield ".".join(key), 1, contents.replaced[key]
-    for name, rows in sorted(contents.rows.items()):
-        yield from ((f"row {token} of {name}", 1, rows[token]) for token in sorted(rows))
+        for role, tensor in roles.items():
+            if tensor is not None:
+                yield Hashed(f"{name}.{role}", tensor, lora.scaling)
+
+
+def _of_parameters(parameters: Parameters) -> Iterator[Hashed]:
+    for parameter in sorted(parameters):
+        yield Hashed(str(parameter), parameters[parameter])
+
+
+def _of_rows(rows: Rows) -> Iterator[Hashed]:
+    for table in sorted(rows):
+        for token in sorted(rows[table]):
+            yield Hashed(f"row {token} of {table}", rows[table][token])

@@ -1,8 +1,9 @@
 """The files of an adapter's folder: finding them, and reading them without running any code in them."""
 
+import codecs
 import json
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,10 @@ from torch import Tensor
 
 from lorakeet.common.adapter_files import ALL_FILES, CONFIG, NEW_EMBEDDINGS, WEIGHTS
 from lorakeet.common.errors import AdapterError, LorakeetError, UnsupportedAdapterError, first_line, quoted
+from lorakeet.loading.tensors import LFS_POINTER
 
 MAX_TEXT_BYTES = 64 << 20
-LFS_POINTER = b"version https://git-lfs"
+MAX_PICKLE_INFLATION = 4
 
 Files = dict[str, Path]
 
@@ -25,22 +27,35 @@ def find_files(folder: Path) -> Files:
         raise AdapterError(f"{folder} is not a folder")
     entries = {entry.name: entry for entry in folder.iterdir()}
     present = {name: entries[name] for name in ALL_FILES if name in entries}
-    weights, embeddings = ([name for name in group if name in present] for group in (WEIGHTS, NEW_EMBEDDINGS))
-    if CONFIG not in present or not weights:
-        if checkpoints := sorted(name for name in entries if name.startswith("checkpoint-")):
-            raise AdapterError(f"its folder holds no adapter, only checkpoints; choose one of {quoted(checkpoints)}")
-        raise AdapterError(f"it has no {CONFIG}" if weights else f"it has no weights file: one of {', '.join(WEIGHTS)}")
-    files = {name: path for name, path in present.items() if name not in weights[1:] + embeddings[1:]}
+    _check_is_adapter(present, entries.keys())
+
+    files = dict(present)
+    for alternatives in (WEIGHTS, NEW_EMBEDDINGS):  # Only the first of each is read.
+        for spare in [name for name in alternatives if name in present][1:]:
+            del files[spare]
     for name, path in files.items():
         if not path.is_file():
             raise AdapterError(f"{name} is not a regular file")
     return files
 
 
+def _check_is_adapter(files: Files, entry_names: Iterable[str]) -> None:
+    has_weights = any(name in files for name in WEIGHTS)
+    if has_weights and CONFIG in files:
+        return
+    checkpoints = sorted(name for name in entry_names if name.startswith("checkpoint-"))
+    if checkpoints:
+        raise AdapterError(f"its folder holds no adapter, only checkpoints; choose one of {quoted(checkpoints)}")
+    if has_weights:
+        raise AdapterError(f"it has no {CONFIG}")
+    raise AdapterError(f"it has no weights file: one of {', '.join(WEIGHTS)}")
+
+
 def read_text(files: Files, name: str) -> str:
     """Decodes UTF-8, -16 or -32, with or without a byte-order mark, as editors on any platform save it."""
     path = files[name]
-    if (size := path.stat().st_size) > MAX_TEXT_BYTES:
+    size = path.stat().st_size
+    if size > MAX_TEXT_BYTES:
         raise AdapterError(f"{name} has {size} bytes, past the limit of {MAX_TEXT_BYTES}")
     data = path.read_bytes()
     _refuse_placeholder(name, data)
@@ -54,7 +69,9 @@ def read_text(files: Files, name: str) -> str:
 def parse_json(name: str, text: str) -> dict[str, Any]:
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         fields = dict(pairs)
-        for key, value in pairs if len(fields) < len(pairs) else ():
+        if len(fields) == len(pairs):
+            return fields
+        for key, value in pairs:
             if fields[key] != value:
                 raise ValueError(f"{quoted(key)} is given twice, with different values")
         return fields
@@ -69,7 +86,7 @@ def parse_json(name: str, text: str) -> dict[str, Any]:
 
 
 def read_tensors(files: Files, group: tuple[str, ...]) -> dict[str, Tensor]:
-    """Those of the group's file, or none if it has no file."""
+    """The tensors in whichever file of `group` the adapter has, or none if it has no such file."""
     name = next((name for name in group if name in files), None)
     if name is None:
         return {}
@@ -82,15 +99,19 @@ def read_tensors(files: Files, group: tuple[str, ...]) -> dict[str, Tensor]:
         raise
     except Exception as error:  # Each library has failures of its own, and a damaged pickle can raise anything.
         raise AdapterError(f"{name} is truncated or damaged: {first_line(error)}") from error
-    if not isinstance(tensors, dict) or not all(
-        isinstance(key, str) and isinstance(value, Tensor) for key, value in tensors.items()
-    ):
+    if not _holds_named_tensors(tensors):
         raise AdapterError(f"{name} must hold only named tensors")
     return {key: tensor.detach() if tensor.requires_grad else tensor for key, tensor in tensors.items()}
 
 
+def _holds_named_tensors(contents: object) -> bool:
+    if not isinstance(contents, dict):
+        return False
+    return all(isinstance(key, str) and isinstance(value, Tensor) for key, value in contents.items())
+
+
 def _refuse_placeholder(name: str, start: bytes) -> None:
-    if start.removeprefix(b"\xef\xbb\xbf").startswith(LFS_POINTER):
+    if start.removeprefix(codecs.BOM_UTF8).startswith(LFS_POINTER):
         raise AdapterError(f"{name} is a Git LFS pointer, not the file itself; run `git lfs pull`")
     if not start:
         raise AdapterError(f"{name} is empty or truncated")
@@ -105,7 +126,7 @@ def _read_safetensors(path: Path) -> dict[str, Tensor]:
 def _read_pickle(path: Path) -> Any:
     if zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
-            if sum(entry.file_size for entry in archive.infolist()) > 4 * path.stat().st_size:
+            if sum(entry.file_size for entry in archive.infolist()) > MAX_PICKLE_INFLATION * path.stat().st_size:
                 raise AdapterError(f"{path.name} is compressed, which torch.save never does; save it again")
     try:
         with path.open("rb") as file:

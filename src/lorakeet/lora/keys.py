@@ -4,10 +4,10 @@ from enum import Enum
 from functools import lru_cache
 from typing import NamedTuple
 
-from lorakeet.common.errors import AdapterError, UnsupportedAdapterError, quoted
-from lorakeet.loading.spec import WRAPPERS, module_name
+from lorakeet.common.errors import AdapterError, quoted
+from lorakeet.models.names import WRAPPERS, module_name
 
-CLASSIFIERS = {"score", "classifier", "qa_outputs", "v_head"}
+MAX_KEY_LENGTH = 500
 
 
 class Role(Enum):
@@ -22,6 +22,7 @@ class Role(Enum):
     TRAINING = "training"  # state that inference never reads
 
 
+# The first segment of a key that is one of these ends the module's path, and gives the tensor's role.
 MARKERS = {
     "lora_A": Role.A,
     "lora_embedding_A": Role.A,
@@ -40,34 +41,48 @@ MARKERS = {
     "lora_velora_embed": Role.TRAINING,
     "lora_monteclora_sampler": Role.TRAINING,
 }
+TRANSPOSED_MARKERS = {"lora_a", "lora_b"}  # MLX's
+SKIPPED_SEGMENTS = {*WRAPPERS, "token_adapter"}
 
 
 class Key(NamedTuple):
-    module: str  # as the spec names it
+    module: str  # as the architecture names it
     role: Role
     parameter: str  # "weight" or "bias"
     path: str  # the module as PEFT's patterns saw it
-    transposed: bool  # as MLX stores A and B
+    transposed: bool
 
 
 @lru_cache(maxsize=1 << 14)  # Adapters of one model share their keys.
 def parse_key(key: str) -> Key:
-    segments = [segment for segment in key.split(".") if segment not in WRAPPERS and segment != "token_adapter"]
-    at = next((index for index, segment in enumerate(segments) if segment in MARKERS), None)
-    if at is None or len(key) > 500:
-        raise AdapterError(f"the tensor {quoted(key)} is not part of any LoRA form")
-    marker, rest = segments[at], segments[at + 1 :]
-    role, parameter = MARKERS[marker], "bias" if segments[-1] == "bias" else "weight"
-    # What follows the marker can only be the adapter's name, and then the parameter's.
-    names = rest[:-1] if rest[-1:] == [parameter] else rest
+    """A key is a module's path, a marker, perhaps the adapter's name, and perhaps "weight" or "bias"."""
+    segments = [segment for segment in key.split(".") if segment not in SKIPPED_SEGMENTS]
+    marker_at = next((index for index, segment in enumerate(segments) if segment in MARKERS), None)
+    if marker_at is None or len(key) > MAX_KEY_LENGTH:
+        raise _not_lora(key)
+
+    marker = segments[marker_at]
+    parameter = "bias" if segments[-1] == "bias" else "weight"
+    role = MARKERS[marker]
     if role is Role.B and parameter == "bias":
         role = Role.LORA_BIAS
-    stray_bias = parameter == "bias" and role in (Role.A, Role.MAGNITUDE, Role.TOKEN_ROWS)
-    if role is not Role.TRAINING and (stray_bias or len(names) > (role not in (Role.BASE, Role.BARE))):
-        raise AdapterError(f"the tensor {quoted(key)} is not part of any LoRA form")
-    if CLASSIFIERS.intersection(segments[:at]):
-        raise UnsupportedAdapterError(f"{quoted(key)} belongs to a classification head, which is not served")
-    if "experts" in segments[:at]:
-        raise UnsupportedAdapterError(f"{quoted(key)} adapts expert weights, and this model is dense")
-    path = ".".join(segments[:at]).removeprefix("base_model.model.")
-    return Key(module_name(path), role, parameter, path, marker in ("lora_a", "lora_b"))
+    if not _has_valid_ending(role, parameter, segments[marker_at + 1 :]):
+        raise _not_lora(key)
+
+    path = ".".join(segments[:marker_at]).removeprefix("base_model.model.")
+    return Key(module_name(path), role, parameter, path, transposed=marker in TRANSPOSED_MARKERS)
+
+
+def _has_valid_ending(role: Role, parameter: str, ending: list[str]) -> bool:
+    if role is Role.TRAINING:
+        return True
+    if parameter == "bias" and role in (Role.A, Role.MAGNITUDE, Role.TOKEN_ROWS):
+        return False
+    adapter_names = ending[:-1] if ending[-1:] == [parameter] else ending
+    if role in (Role.BASE, Role.BARE):
+        return not adapter_names
+    return len(adapter_names) <= 1
+
+
+def _not_lora(key: str) -> AdapterError:
+    return AdapterError(f"the tensor {quoted(key)} is not part of any LoRA form")

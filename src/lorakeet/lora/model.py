@@ -1,8 +1,8 @@
-"""A whole adapter."""
+"""A whole adapter: what the server reads from a folder, blends, digests and packs."""
 
 import itertools
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,23 +11,35 @@ from torch import Tensor
 
 from lorakeet.common.adapter_files import CONFIG, NEW_EMBEDDINGS, WEIGHTS
 from lorakeet.common.errors import AdapterError
-from lorakeet.loading.spec import ModelSpec, module_name
-from lorakeet.lora import files
-from lorakeet.lora.assemble import Contents, assemble
-from lorakeet.lora.config import AdapterConfig
+from lorakeet.loading.spec import ModelSpec
+from lorakeet.lora import checks
+from lorakeet.lora.config import AdapterConfig, parse_config
+from lorakeet.lora.files import Files, find_files, parse_json, read_tensors, read_text
+from lorakeet.lora.low_rank import read_loras
+from lorakeet.lora.overrides import Overrides, read_overrides
+from lorakeet.lora.tensors import match_tensors
 from lorakeet.lora.weights import LoRALayerWeights
+from lorakeet.models.names import module_name
 
 _ids = itertools.count(1)
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class LoRAModel:
     """Made by `from_lora_tensors` or `from_local_checkpoint`, which raise AdapterError with the cause."""
 
-    def __init__(self, contents: Contents, lora_model_id: int | None = None) -> None:
-        self.id = next(_ids) if lora_model_id is None else lora_model_id
+    id: int = field(default_factory=lambda: next(_ids))
+    # By the module's name in the base checkpoint, without any `language_model` or `vision_model`.
+    loras: dict[str, LoRALayerWeights]
+    warnings: list[str] = field(default_factory=list)
+
+    # These two are internal.
+    overrides: Overrides
+    invocation_tokens: tuple[int, ...] = ()  # An aLoRA is active from where they last stand in a prompt.
+
+    def __post_init__(self) -> None:
         if self.id < 1:
             raise ValueError(f"an adapter's id must be positive, not {self.id}: 0 stands for the base model")
-        self._contents = contents
 
     @classmethod
     def from_lora_tensors(
@@ -42,8 +54,8 @@ class LoRAModel:
         embeddings: Mapping[str, Tensor] | None = None,
     ) -> Self:
         """`config` and `embeddings` are the contents of adapter_config.json and new_embeddings.safetensors."""
-        contents = assemble(tensors, embeddings or {}, AdapterConfig.parse(config), spec)
-        return cls(_placed(contents, torch.device(device), dtype), lora_model_id)
+        model = cls._assemble(tensors, embeddings or {}, parse_config(config), spec)
+        return model._placed(torch.device(device), dtype, lora_model_id)
 
     @classmethod
     def from_local_checkpoint(
@@ -55,22 +67,18 @@ class LoRAModel:
         *,
         lora_model_id: int | None = None,
     ) -> Self:
-        contents = read_contents(files.find_files(Path(folder)), spec)
-        return cls(_placed(contents, torch.device(device), dtype), lora_model_id)
+        return cls.from_files(find_files(Path(folder)), spec)._placed(torch.device(device), dtype, lora_model_id)
 
-    @property
-    def loras(self) -> dict[str, LoRALayerWeights]:
-        """By the module's name in the base checkpoint, without any `language_model` or `vision_model`."""
-        return self._contents.loras
+    @classmethod
+    def from_files(cls, files: Files, spec: ModelSpec) -> Self:
+        """Internal. The tensors stay as they were saved, since the server casts them as it packs."""
+        config = parse_config(parse_json(CONFIG, read_text(files, CONFIG)))
+        return cls._assemble(read_tensors(files, WEIGHTS), read_tensors(files, NEW_EMBEDDINGS), config, spec)
 
     @property
     def rank(self) -> int:
-        """The largest of any module."""
-        return self._contents.rank
-
-    @property
-    def warnings(self) -> list[str]:
-        return self._contents.warnings
+        """The largest rank of any module."""
+        return max((lora.rank for lora in self.loras.values()), default=0)
 
     def get_lora(self, module: str) -> LoRALayerWeights | None:
         return self.loras.get(module_name(module))
@@ -80,34 +88,52 @@ class LoRAModel:
 
     def clone(self, lora_model_id: int) -> Self:
         """A copy that shares its tensors with this one."""
-        return type(self)(_with_tensors(self._contents, lambda _, tensor: tensor), lora_model_id)
+        return self._with_tensors(lambda _, tensor: tensor, lora_model_id)
 
+    @classmethod
+    def _assemble(
+        cls, tensors: Mapping[str, Tensor], new_embeddings: Mapping[str, Tensor], config: AdapterConfig, spec: ModelSpec
+    ) -> Self:
+        architecture = spec.architecture
+        idle = {name for name in tensors if architecture.never_runs(module_name(name))}
+        matched = match_tensors({name: tensor for name, tensor in tensors.items() if name not in idle}, spec)
+        overrides = read_overrides(matched, new_embeddings, config, architecture)
+        loras = read_loras(matched, config, architecture, overrides.vocab_size)
+        if not loras and overrides.is_empty:
+            raise AdapterError(
+                "it holds no tensors, so it would serve the base model; was it saved from a wrapped model?"
+            )
+        checks.check_invocation(config, loras.keys(), overrides, architecture)
 
-def read_contents(found: files.Files, spec: ModelSpec) -> Contents:
-    config = AdapterConfig.parse(files.parse_json(CONFIG, files.read_text(found, CONFIG)))
-    return assemble(files.read_tensors(found, WEIGHTS), files.read_tensors(found, NEW_EMBEDDINGS), config, spec)
+        embedding_lora = loras.get(architecture.embedding.name)
+        if embedding_lora and overrides.vocab_size > architecture.vocab_size:
+            embedding_lora.embeddings_tensor = overrides.added_rows(architecture.embedding, architecture.vocab_size)
+        warnings = [*config.warnings, *checks.warnings(config, idle, overrides, spec)]
+        return cls(loras=loras, warnings=warnings, overrides=overrides, invocation_tokens=config.invocation_tokens)
 
+    def _placed(self, device: torch.device, dtype: torch.dtype | None, lora_model_id: int | None) -> Self:
+        pins_memory = device.type == "cpu" and torch.cuda.is_available()
 
-def _placed(contents: Contents, device: torch.device, dtype: torch.dtype | None) -> Contents:
-    pin = device.type == "cpu" and torch.cuda.is_available()
+        def place(name: str, tensor: Tensor) -> Tensor:
+            tensor = tensor.detach().to(device, dtype)
+            if not tensor.float().isfinite().all():
+                raise AdapterError(f"{name} holds NaN or infinity as {tensor.dtype}")
+            return tensor.contiguous().pin_memory() if pins_memory else tensor
 
-    def place(name: str, tensor: Tensor) -> Tensor:
-        tensor = tensor.detach().to(device, dtype)
-        if not tensor.float().isfinite().all():
-            raise AdapterError(f"{name} holds NaN or infinity as {tensor.dtype}")
-        return tensor.contiguous().pin_memory() if pin else tensor
+        return self._with_tensors(place, self.id if lora_model_id is None else lora_model_id)
 
-    return _with_tensors(contents, place)
+    def _with_tensors(self, change: Callable[[str, Tensor], Tensor], lora_model_id: int) -> Self:
+        """A copy in which each tensor has gone through `change`, which also gets its name."""
+        loras = {}
+        for name, lora in self.loras.items():
+            loras[name] = replace(lora)
+            for attribute, value in vars(lora).items():
+                if isinstance(value, Tensor):
+                    setattr(loras[name], attribute, change(f"{name}.{attribute}", value))
 
-
-def _with_tensors(contents: Contents, change: Callable[[str, Tensor], Tensor]) -> Contents:
-    loras = {}
-    for name, lora in contents.loras.items():
-        changed: dict[str, Any] = {k: change(f"{name}.{k}", v) for k, v in vars(lora).items() if isinstance(v, Tensor)}
-        loras[name] = replace(lora, **changed)
-    return replace(
-        contents,
-        loras=loras,
-        replaced={key: change(".".join(key), tensor) for key, tensor in contents.replaced.items()},
-        rows={name: {token: change(name, row) for token, row in rows.items()} for name, rows in contents.rows.items()},
-    )
+        overrides = Overrides(self.overrides.vocab_size)
+        for parameter, tensor in self.overrides.parameters.items():
+            overrides.parameters[parameter] = change(str(parameter), tensor)
+        for table, rows in self.overrides.rows.items():
+            overrides.rows[table] = {token: change(table, row) for token, row in rows.items()}
+        return replace(self, id=lora_model_id, loras=loras, overrides=overrides)

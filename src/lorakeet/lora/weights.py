@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from lorakeet.lora.config import AdapterConfig
+from lorakeet.lora.config import parse_config
 
 
 @dataclass(eq=False)
@@ -37,8 +37,8 @@ class LoRALayerWeights:
     ) -> Self:
         """Takes alpha and the scaling from the contents of an adapter_config.json."""
         rank = len(lora_a)
-        alpha, scaling = AdapterConfig.parse(config).scalings({module_name: rank})[module_name]
-        return cls(module_name, rank, alpha, lora_a, lora_b, scaling, bias, embeddings_tensor)
+        scale = parse_config(config).scales({module_name: rank})[module_name]
+        return cls(module_name, rank, scale.alpha, lora_a, lora_b, scale.scaling, bias, embeddings_tensor)
 
     @classmethod
     def create_dummy_lora_weights(
@@ -52,7 +52,8 @@ class LoRALayerWeights:
     ) -> Self:
         """Zeros, which change no output: for warming up."""
         lora_a = torch.zeros(rank, input_dim, dtype=dtype, device=device)
-        return cls(module_name, rank, rank, lora_a, lora_a.new_zeros(output_dim, rank), 1.0)
+        lora_b = torch.zeros(output_dim, rank, dtype=dtype, device=device)
+        return cls(module_name, rank, lora_alpha=rank, lora_a=lora_a, lora_b=lora_b, scaling=1.0)
 
     @property
     def input_dim(self) -> int:
@@ -72,10 +73,12 @@ class LoRALayerWeights:
 
     def optimize(self) -> Self:
         """Folds the scaling into B and the bias. It makes new tensors, because a clone may share the old ones."""
-        if self.scaling != 1:
-            self.lora_b = self.lora_b * self.scaling
-            self.bias = None if self.bias is None else self.bias * self.scaling
-            self.scaling = 1.0
+        if self.scaling == 1:
+            return self
+        self.lora_b = self.lora_b * self.scaling
+        if self.bias is not None:
+            self.bias = self.bias * self.scaling
+        self.scaling = 1.0
         return self
 
 
@@ -87,10 +90,11 @@ class PackedLoRALayerWeights:
 
     @classmethod
     def pack(cls, loras: Sequence[LoRALayerWeights | None]) -> Self:
-        present = [lora for lora in loras if lora]
-        if len(widths := {lora.input_dim for lora in present}) != 1:
-            raise ValueError(f"the parts of a fused layer need one input size, and these have {sorted(widths)}")
-        return cls(tuple(lora and replace(lora) for lora in loras))
+        """The parts are copies that share their tensors, so `optimize` leaves `loras` as they are."""
+        input_sizes = {lora.input_dim for lora in loras if lora}
+        if len(input_sizes) != 1:
+            raise ValueError(f"the parts of a fused layer need one input size, and these have {sorted(input_sizes)}")
+        return cls(tuple(replace(lora) if lora else None for lora in loras))
 
     @property
     def rank(self) -> int:

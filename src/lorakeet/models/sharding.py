@@ -1,24 +1,34 @@
-"""How one replica's executors divide the model. The base's weights and every adapter's are cut by the same rules."""
+"""How one replica's executors divide the model. The base's weights and every adapter's are cut by the same splits."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from lorakeet.common.errors import StartupError
-from lorakeet.loading.spec import EMBEDDING, HEAD, Kind, ModelSpec, Module, is_visual
+from lorakeet.models.architecture import Architecture, by_name
+from lorakeet.models.modules import Axis, Module, Section, Split, Unit
 
-Cut = slice | Tensor
+Indices = slice | Tensor
 ALL = slice(None)
+
+
+class Cut(NamedTuple):
+    """A rank's share of a module. It cuts W on both axes, a LoRA's B by outputs, and its A by inputs."""
+
+    outputs: Indices = ALL
+    inputs: Indices = ALL
 
 
 @dataclass(frozen=True)
 class Shard:
-    """One executor's share: of its stage's `layers`, part `rank` of `size`."""
+    """One executor's share: of its stage's `layers`, the piece that goes to `rank` among `size` ranks."""
 
-    spec: ModelSpec
+    architecture: Architecture
     layers: range
     rank: int = 0
     size: int = 1
@@ -29,62 +39,93 @@ class Shard:
 
     @property
     def is_last(self) -> bool:
-        return self.layers.stop == self.spec.layers
+        return self.layers.stop == len(self.architecture.layers)
 
     @property
-    def vocabulary(self) -> slice:
-        """The last rank also has the tokens that adapters add."""
-        mine = self.part_of(self.spec.vocab_size)
-        return slice(mine.start, None) if self.rank == self.size - 1 else mine
+    def has_added_tokens(self) -> bool:
+        """Whether the tokens that adapters add to the vocabulary are this rank's."""
+        return self.rank == self.size - 1
 
-    @property
-    def kv_heads(self) -> slice:
-        """With fewer of them than ranks, each is repeated."""
-        mine = self.part_of(self.spec.kv_heads)
-        return slice(mine.start, max(mine.stop, mine.start + 1))
+    @cached_property
+    def modules(self) -> dict[str, Module]:
+        """Those that this executor's stage runs."""
+        architecture = self.architecture
+        units: list[Unit] = []
+        if self.is_first:
+            units += [architecture.embedding, *architecture.visual_modules.values()]
+        for index in self.layers:
+            units += architecture.stack.units_of(index)
+        if self.is_last:
+            units += [architecture.final_norm.module(architecture.scope), architecture.head]
+        return by_name(units)
 
-    def part_of(self, count: int) -> slice:
+    def token_ids(self, vocab_size: int) -> range:
+        """This rank's ids, in a vocabulary that may have added tokens."""
+        own = self.share_of(self.architecture.vocab_size)
+        return range(own.start, vocab_size if self.has_added_tokens else own.stop)
+
+    def share_of(self, count: int) -> slice:
         return slice(count * self.rank // self.size, count * (self.rank + 1) // self.size)
 
-    def holds(self, name: str) -> bool:
-        if name.startswith("model.layers."):
-            return int(name.split(".")[2]) in self.layers
-        return self.is_first if name == EMBEDDING or is_visual(name) else self.is_last
+    def units_of(self, count: int) -> slice:
+        """This rank's share of `count` units, such as KV heads. With fewer units than ranks, several repeat each."""
+        share = self.share_of(count)
+        return slice(share.start, max(share.stop, share.start + 1))
 
-    def cut(self, module: Module) -> tuple[Cut, Cut]:
-        """This rank's outputs and inputs. They cut W on both axes, B by outputs and A by inputs."""
-        leaf, dim = module.name.rpartition(".")[2], self.spec.head_dim
-        if self.size == 1 or module.kind is Kind.NORM or is_visual(module.name):
-            return ALL, ALL
-        if module.name in (EMBEDDING, HEAD):
-            return (self.vocabulary, ALL) if module.name == HEAD else (ALL, self.vocabulary)
-        if module.kind is Kind.ROW:
-            return ALL, self.part_of(module.inputs)
-        if leaf in ("k_proj", "v_proj"):
-            return slice(self.kv_heads.start * dim, self.kv_heads.stop * dim), ALL
-        if leaf == "in_proj":  # The same channels of B, C and x.
-            return torch.arange(module.outputs).view(3, -1)[:, self.part_of(module.inputs)].flatten(), ALL
-        return self.part_of(module.outputs), ALL
+    def cut(self, module: Module) -> Cut:
+        if self.size == 1 or module.split is None:
+            return Cut()
+        if module.split.axis is Axis.OUTPUTS:
+            return Cut(outputs=self._indices(module.split))
+        return Cut(inputs=self._indices(module.split))
 
     def adds_bias(self, module: Module) -> bool:
-        """The ranks' outputs of a row-parallel layer are summed, so only one may."""
-        return module.kind is not Kind.ROW or self.rank == 0
+        """Where the ranks' outputs are summed, only one of them may add the bias."""
+        return self.rank == 0 or not module.is_summed_over_ranks
+
+    def _indices(self, split: Split) -> Indices:
+        starts = accumulate((section.size for section in split.sections), initial=0)
+        pieces = [self._piece(section, start) for section, start in zip(split.sections, starts, strict=False)]
+        if len(pieces) > 1:
+            return torch.cat([torch.arange(piece.start, piece.stop) for piece in pieces])
+        if split.extensible and self.has_added_tokens:
+            return slice(pieces[0].start, None)
+        return pieces[0]
+
+    def _piece(self, section: Section, start: int) -> slice:
+        units = self.units_of(section.count)
+        return slice(start + units.start * section.width, start + units.stop * section.width)
 
 
-def plan_shards(spec: ModelSpec, tensor: int = 1, pipeline: int = 1, stage_layers: Sequence[int] = ()) -> list[Shard]:
-    """By rank in the replica: stage by stage."""
-    sizes = range(1, spec.heads + 1)
-    possible = [n for n in sizes if spec.heads % n == 0 and (spec.kv_heads % n == 0 or n % spec.kv_heads == 0)]
-    if tensor not in possible:
+def plan_shards(
+    architecture: Architecture, tensor: int = 1, pipeline: int = 1, stage_layers: Sequence[int] = ()
+) -> list[Shard]:
+    """The shard of each executor of a replica, stage by stage."""
+    _check_tensor_parallel(architecture, tensor)
+    stages = _stages(len(architecture.layers), pipeline, stage_layers)
+    return [Shard(architecture, layers, rank, tensor) for layers in stages for rank in range(tensor)]
+
+
+def _check_tensor_parallel(architecture: Architecture, ranks: int) -> None:
+    every_heads = [attention.heads for attention in architecture.attentions]
+    for heads in every_heads:
+        if heads.divide_among(ranks):
+            continue
+        sizes = range(1, heads.query + 1)
+        possible = [size for size in sizes if all(other.divide_among(size) for other in every_heads)]
         raise StartupError(
-            f"--tensor-parallel {tensor} does not divide the model's {spec.heads} heads and {spec.kv_heads} KV heads; "
+            f"--tensor-parallel {ranks} does not divide the model's {heads.query} heads and {heads.kv} KV heads; "
             f"these sizes would: {', '.join(map(str, possible))}"
         )
-    if pipeline > spec.layers:
-        raise StartupError(f"--pipeline-parallel {pipeline} is more than the model's {spec.layers} layers")
-    # Earlier stages take the odd layers, since the last has the head.
-    counts = stage_layers or [spec.layers // pipeline + (stage < spec.layers % pipeline) for stage in range(pipeline)]
-    if len(counts) != pipeline or sum(counts) != spec.layers or min(counts) < 1:
-        raise StartupError(f"--pipeline-layers needs {pipeline} positive counts that add up to {spec.layers} layers")
-    stages = [range(*ends) for ends in pairwise(accumulate(counts, initial=0))]
-    return [Shard(spec, layers, rank, tensor) for layers in stages for rank in range(tensor)]
+
+
+def _stages(layers: int, pipeline: int, stage_layers: Sequence[int]) -> list[range]:
+    if pipeline > layers:
+        raise StartupError(f"--pipeline-parallel {pipeline} is more than the model's {layers} layers")
+    if not stage_layers:
+        # Earlier stages take the odd layers, since the last has the head.
+        even, odd = divmod(layers, pipeline)
+        stage_layers = [even + 1] * odd + [even] * (pipeline - odd)
+    if len(stage_layers) != pipeline or sum(stage_layers) != layers or min(stage_layers) < 1:
+        raise StartupError(f"--pipeline-layers needs {pipeline} positive counts that add up to {layers} layers")
+    return [range(start, stop) for start, stop in pairwise(accumulate(stage_layers, initial=0))]

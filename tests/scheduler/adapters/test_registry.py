@@ -42,7 +42,7 @@ class RoomyResidency:
 @pytest.fixture(scope="module")
 def reader(tied):
     spec = ModelSpec.from_pretrained(tied)
-    return AdapterReader(plan_shards(spec, 1, 1, ()), "float32", Tokenizers(spec))
+    return AdapterReader(spec, plan_shards(spec.architecture), "float32", Tokenizers(spec))
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ import torch
 from PIL import ExifTags, Image
 
 from lorakeet.common.errors import InvalidArgumentError
+from lorakeet.models.families.lfm2_vl import IMAGE_TOKENS
 from lorakeet.models.tiling import Tiling
 from lorakeet.scheduler.inputs.images.decode import decode
 from lorakeet.scheduler.inputs.images.tiles import cut
@@ -18,10 +19,14 @@ from tests.support.vision import encoded, picture
 SETTINGS = [{}, vision.TILING, vision.TILING | {"use_thumbnail": False, "min_tiles": 1}, {"do_image_splitting": False}]
 
 
+def tiling_with(**settings):
+    return Tiling(tokens=IMAGE_TOKENS, **settings)
+
+
 @pytest.mark.parametrize("settings", SETTINGS)
 def test_layouts_equal_the_processors_and_none_passes_the_stated_worst_case(settings):
     theirs = vision.make_processor(**settings).image_processor
-    tiling = Tiling(**settings)
+    tiling = tiling_with(**settings)
     rng = random.Random(0)
     sides = [1, 2, 15, 16, 17, 48, 80, 127, 128, 181, 256, 512, 724, 725, 1024, 2560, 4000, 8000, 65535]
     sizes = list(itertools.product(sides, sides))
@@ -37,7 +42,7 @@ def test_layouts_equal_the_processors_and_none_passes_the_stated_worst_case(sett
         if layout.whole and height * width <= tiling.most_tokens * 32**2:
             assert layout.whole == (height, width)
         assert not layout.whole or 0 < layout.whole[0] * layout.whole[1] <= tiling.most_tokens * 32**2
-    assert Tiling().text(Tiling().layout(1024, 2560)).count("<image>") == 2810
+    assert tiling_with().text(tiling_with().layout(1024, 2560)).count("<image>") == 2810
 
 
 @pytest.mark.parametrize("settings", [*SETTINGS[:3], vision.TILING | {"resample": 3}])
@@ -46,7 +51,7 @@ def test_ids_and_pixels_equal_the_processors(settings, size):
     processor = vision.make_processor(**settings)
     image = picture(*size)
     expected = processor(text="a<image>b", images=[image], return_tensors="pt")
-    text, pieces = cut(decode(encoded(image), 1), Tiling(**settings))
+    text, pieces = cut(decode(encoded(image), 1), tiling_with(**settings))
     assert processor.tokenizer.encode(f"a{text}b", add_special_tokens=False) == expected.input_ids[0].tolist()
     for piece, patches, (rows, columns) in zip(pieces, expected.pixel_values, expected.spatial_shapes, strict=True):
         pixels = patches[: rows * columns].view(rows, columns, 16, 16, 3).transpose(1, 2).flatten(0, 1).flatten(1, 2)
@@ -88,5 +93,5 @@ def test_transparency_goes_on_white_and_16_bits_are_scaled():
 
 
 def test_a_48_megapixel_photo():
-    _, pieces = cut(decode(encoded(Image.new("RGB", (8000, 6000), "teal"), "JPEG"), 1), Tiling())
+    _, pieces = cut(decode(encoded(Image.new("RGB", (8000, 6000), "teal"), "JPEG"), 1), tiling_with())
     assert len(pieces) == 7

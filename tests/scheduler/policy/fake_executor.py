@@ -86,7 +86,7 @@ class FakeExecutor:
         for install in plan.installs:
             self.adapter_pages[install.slot] = install.pages
             for page in install.pages:
-                self.pool[page] = install.images
+                self.pool[page] = install.handles
         for admission in plan.admissions:
             self.tokens[admission.row] = dict(enumerate(admission.tokens))
         for row, position, token in plan.token_writes:

@@ -1,7 +1,5 @@
 """Each option of the Llama family, against the transformers model that honours it."""
 
-import shutil
-
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -10,6 +8,7 @@ from lorakeet.common.errors import StartupError
 from lorakeet.loading.spec import ModelSpec
 from tests.support import local, tiny, vision
 from tests.support.local import assert_serves, score
+from tests.support.tiny import rewritten
 
 ORIGINAL = {"original_max_position_embeddings": 32}
 FACTORS = {"short_factor": [1 + at / 9 for at in range(12)], "long_factor": [2.0 + at for at in range(12)]}
@@ -24,11 +23,6 @@ ROPES = [
 ]
 MIXED = ["sliding_attention", "full_attention"]
 NO_WINDOWS = {"layer_types", "sliding_window"}
-
-
-def rewritten(folder, target, remove=(), **fields):
-    tiny.edit_json(shutil.copytree(folder, target) / "config.json", remove, **fields)
-    return target
 
 
 @pytest.mark.parametrize("rope", ROPES, ids=lambda rope: rope["rope_type"])
@@ -104,6 +98,12 @@ def test_logit_scale(tied, tmp_path):
         ({"final_logit_softcapping": 30}, "final_logit_softcapping"),
         ({"layer_types": ["chunked_attention"] * 2}, "chunked_attention"),
         ({"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"hidden_size": "wide"}, "hidden_size='wide'"),
+        ({"num_attention_heads": 0}, "num_attention_heads=0"),
+        ({"vocab_size": None}, "lacks vocab_size"),
+        ({"sliding_window": -3}, "sliding_window=-3"),
+        ({"num_key_value_heads": 3}, "4 heads cannot be shared among 3"),
+        ({"rope_parameters": {"rope_type": "linear"}}, "linear RoPE lacks factor"),
         ({"intermediate_size": 10**10}, "too large for memory"),
         ({"num_hidden_layers": 1}, "does not use, model.layers.1"),
         ({"num_hidden_layers": 3}, "lacks the tensor model.layers.2"),
@@ -112,6 +112,19 @@ def test_logit_scale(tied, tmp_path):
 def test_what_is_not_served_stops_start_up(tied, tmp_path, option, cause):
     with pytest.raises(StartupError, match=cause):
         score(rewritten(tied, tmp_path / "model", **option))
+
+
+def test_a_null_option_takes_its_default(tied, tmp_path):
+    nulls = dict.fromkeys(["attention_bias", "rope_scaling", "layer_types", "logit_scale", "rms_norm_eps", "alibi"])
+    assert score(rewritten(tied, tmp_path / "model", **nulls)).equal(score(tied))
+
+
+def test_options_that_the_family_does_not_read_are_logged(tied, tmp_path, caplog):
+    caplog.set_level("INFO", "lorakeet")
+    plain = score(tied)
+    assert "does not read" not in caplog.text
+    assert score(rewritten(tied, tmp_path / "model", query_pre_attn_scalar=144, unset=None)).equal(plain)
+    assert "does not read: query_pre_attn_scalar." in caplog.text
 
 
 def test_another_tower_or_an_uneven_grid_stops_start_up(tmp_path):

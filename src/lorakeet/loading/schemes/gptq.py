@@ -1,0 +1,62 @@
+"""GPTQ: integers packed along the inputs, with a scale and a zero point for each group of them."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
+
+import torch
+from pydantic import AliasChoices, Field, model_validator
+from torch import Tensor
+
+from lorakeet.kernels.quantized import Quantized
+from lorakeet.loading.schemes.scheme import Scheme, integer_code, unpack
+from lorakeet.models.modules import Module
+
+EXCLUDES = "-:"  # A rule of `dynamic` that begins so only leaves modules unquantized.
+
+
+class Gptq(Scheme):
+    markers: ClassVar = ("qweight",)
+    tensor_names: ClassVar = ("qweight", "qzeros", "scales", "g_idx")
+    adds_biases: ClassVar = True
+
+    bits: int
+    group_size: int = -1
+    layout: str = Field("gptq", validation_alias=AliasChoices("checkpoint_format", "format"))
+    is_marlin_format: bool = False
+    dynamic: Mapping[str, Any] = {}
+    rotation: Any = None
+    adapter: Any = None
+
+    def join(self, tensors: Mapping[str, Tensor], module: Module) -> Quantized:
+        return Quantized(
+            code=integer_code(self.bits),
+            values=unpack(tensors["qweight"].T, self.bits, module.inputs),
+            scales=tensors["scales"].T.float(),
+            groups=self._groups(tensors, module),
+            zeros=self._zero_points(tensors["qzeros"], module).T.float(),
+        )
+
+    def _groups(self, tensors: Mapping[str, Tensor], module: Module) -> Tensor:
+        if "g_idx" in tensors:
+            return tensors["g_idx"].long()
+        size = self.group_size if self.group_size > 0 else module.inputs
+        return torch.arange(module.inputs) // size
+
+    def _zero_points(self, packed: Tensor, module: Module) -> Tensor:
+        zeros = unpack(packed, self.bits, module.outputs).int()
+        if self.layout == "gptq_v2":
+            return zeros
+        # The first version of the format stores one less, and wraps around.
+        half = 2 ** (self.bits - 1)
+        wrapped: Tensor = (zeros + 1 + half) % (2 * half) - half
+        return wrapped
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.bits not in (2, 3, 4, 8) or self.layout not in ("gptq", "gptq_v2") or self.is_marlin_format:
+            raise ValueError(f"GPTQ with bits={self.bits} in the format {self.layout!r} is not supported")
+        overrides = [rule for rule in self.dynamic if not rule.startswith(EXCLUDES)]
+        for option, value in (("dynamic", overrides), ("rotation", self.rotation), ("adapter", self.adapter)):
+            if value:
+                raise ValueError(f"GPTQ's option {option} is not supported")
+        return self

@@ -1,0 +1,227 @@
+"""What an adapter holds in place of the base model's values: whole parameters, and rows of the token tables."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lorakeet.common.errors import AdapterError, quoted
+from lorakeet.lora.config import AdapterConfig
+from lorakeet.lora.keys import Role
+from lorakeet.lora.tensors import Matched, check_shape, check_storage, output_rows, output_size, row_count
+from lorakeet.models.architecture import Architecture
+from lorakeet.models.modules import Fused, Module, members
+
+MAX_ADDED_TOKENS = 1 << 17
+
+
+class Parameter(NamedTuple):
+    module: str
+    name: str  # "weight" or "bias"
+
+    def __str__(self) -> str:
+        return f"{self.module}.{self.name}"
+
+
+Parameters = dict[Parameter, Tensor]
+Rows = dict[str, dict[int, Tensor]]  # by module, and then by token id
+
+
+@dataclass
+class Overrides:
+    """Ties are spelled out: where a tensor stands for both the embedding and the head, it is listed for each."""
+
+    vocab_size: int  # with the adapter's added tokens
+    parameters: Parameters = field(default_factory=dict)
+    rows: Rows = field(default_factory=dict)
+
+    @property
+    def is_empty(self) -> bool:
+        return not self.parameters and not self.rows
+
+    def weight(self, module: Module) -> Tensor | None:
+        return self.parameters.get(Parameter(module.name, "weight"))
+
+    def bias(self, module: Module) -> Tensor | None:
+        return self.parameters.get(Parameter(module.name, "bias"))
+
+    def rows_of(self, table: Module) -> dict[int, Tensor]:
+        return self.rows.get(table.name, {})
+
+    def saved_rows(self, table: Module) -> int:
+        """The length of the adapter's own copy of a token table, or 0."""
+        saved = self.weight(table)
+        return 0 if saved is None else len(saved)
+
+    def missing_rows(self, table: Module, base_vocab_size: int) -> list[int]:
+        """The added ids for which a token table has no row."""
+        first_unsaved = max(base_vocab_size, self.saved_rows(table))
+        listed = self.rows_of(table)
+        return [token for token in range(first_unsaved, self.vocab_size) if token not in listed]
+
+    def added_rows(self, table: Module, base_vocab_size: int) -> Tensor:
+        """[added tokens, hidden], of a table that misses none."""
+        listed = self.rows_of(table)
+        rows = []
+        for token in range(base_vocab_size, self.vocab_size):
+            if token in listed:
+                rows.append(listed[token])
+            else:
+                rows.append(self.parameters[Parameter(table.name, "weight")][token])
+        return torch.stack(rows)
+
+
+def read_overrides(
+    matched: Sequence[Matched], new_embeddings: Mapping[str, Tensor], config: AdapterConfig, architecture: Architecture
+) -> Overrides:
+    overrides = Overrides(architecture.vocab_size, _read_parameters(matched, config, architecture))
+    if new_embeddings:
+        overrides.rows = _read_new_embeddings(new_embeddings, architecture)
+    for table, rows in _read_trained_rows(matched, config, architecture).items():
+        overrides.rows.setdefault(table, {}).update(rows)
+
+    overrides.vocab_size = _vocab_size(overrides, architecture)
+    _check_added_tokens(overrides.vocab_size - architecture.vocab_size)
+    missing = overrides.missing_rows(architecture.embedding, architecture.vocab_size)
+    if missing:
+        raise AdapterError(
+            f"it has a vocabulary of {overrides.vocab_size} where the model has {architecture.vocab_size}, but no "
+            f"embedding for ids {quoted(missing)}; save it with save_embedding_layers=True"
+        )
+    return overrides
+
+
+def _read_parameters(matched: Sequence[Matched], config: AdapterConfig, architecture: Architecture) -> Parameters:
+    """PEFT keeps a changed base parameter apart from a saved copy of the module, and the copy is the one that runs."""
+    changed: Parameters = {}
+    saved: Parameters = {}
+    for item in matched:
+        role = item.key.role
+        if role is Role.SAVED or (role is Role.BARE and config.saves(item.key.path)):
+            _add_parameter(saved, item, architecture)
+        elif role in (Role.BASE, Role.BARE):
+            _add_parameter(changed, item, architecture)
+
+    if architecture.tied:
+        _tie_tables(changed, architecture)
+    if architecture.tied and config.ensure_weight_tying:  # Otherwise a saved table is a copy of its own.
+        _tie_tables(saved, architecture)
+    parameters = changed | saved
+    _check_saved_modules(parameters, config, architecture)
+    return parameters
+
+
+def _add_parameter(parameters: Parameters, item: Matched, architecture: Architecture) -> None:
+    _check_parameter(item, architecture)
+    for module, tensor in _by_module(item):
+        parameter = Parameter(module.name, item.key.parameter)
+        earlier = parameters.setdefault(parameter, tensor)
+        if earlier is not tensor and not earlier.float().equal(tensor.float()):
+            raise AdapterError(f"two different tensors stand for {parameter}")
+
+
+def _by_module(item: Matched) -> Iterator[tuple[Module, Tensor]]:
+    if isinstance(item.unit, Fused):
+        for module, rows in output_rows(item.unit):
+            yield module, item.tensor[rows]
+    else:
+        yield item.unit, item.tensor
+
+
+def _check_parameter(item: Matched, architecture: Architecture) -> None:
+    key = item.key
+    module = members(item.unit)[0]
+    if key.parameter == "bias" and not module.has_bias:
+        raise AdapterError(f"it replaces the bias of {key.path}, which has no bias in the base model")
+
+    shape: tuple[int, ...]
+    if key.parameter == "bias":
+        shape = (output_size(item.unit),)
+    elif isinstance(item.unit, Fused):
+        shape = (output_size(item.unit), module.inputs)
+    elif architecture.is_token_table(module):  # It may have rows for added tokens.
+        shape = (max(architecture.vocab_size, row_count(item.tensor)), architecture.hidden_size)
+    else:
+        shape = module.weight_shape
+    check_shape(f"{key.path}.{key.parameter}", item.tensor, shape)
+
+
+def _tie_tables(parameters: Parameters, architecture: Architecture) -> None:
+    embedding = Parameter(architecture.embedding.name, "weight")
+    head = Parameter(architecture.head.name, "weight")
+    if embedding in parameters:
+        parameters.setdefault(head, parameters[embedding])
+    elif head in parameters:
+        parameters[embedding] = parameters[head]
+
+
+def _check_saved_modules(parameters: Parameters, config: AdapterConfig, architecture: Architecture) -> None:
+    if not config.modules_to_save:
+        return
+    for name in architecture.modules:
+        weight = Parameter(name, "weight")
+        if config.saves(name) and weight not in parameters and not architecture.never_runs(str(weight)):
+            raise AdapterError(f"modules_to_save names {name}, but the weights file lacks {weight}")
+
+
+def _read_new_embeddings(tensors: Mapping[str, Tensor], architecture: Architecture) -> Rows:
+    if tensors.keys() - {"output_embeddings"} != {"input_embeddings"}:
+        raise AdapterError(f"new_embeddings must hold input_embeddings and output_embeddings, not {quoted([*tensors])}")
+    inputs = tensors["input_embeddings"]
+    for name, tensor in tensors.items():
+        check_storage(name, tensor)
+        check_shape(name, tensor, (row_count(inputs), architecture.hidden_size))
+        _check_added_tokens(len(tensor))
+
+    def by_id(rows: Tensor) -> dict[int, Tensor]:
+        return dict(enumerate(rows, start=architecture.vocab_size))
+
+    head_rows = {}
+    if "output_embeddings" in tensors:
+        head_rows = by_id(tensors["output_embeddings"])
+    elif architecture.tied:
+        head_rows = by_id(inputs)
+    return {architecture.embedding.name: by_id(inputs), architecture.head.name: head_rows}
+
+
+def _read_trained_rows(matched: Sequence[Matched], config: AdapterConfig, architecture: Architecture) -> Rows:
+    """PEFT's trainable tokens. The config has their ids, and the weights file has their rows."""
+    ids = {_table_named(name, architecture): tokens for name, tokens in config.trainable_tokens.items()}
+    values = {item.unit.name: item.tensor for item in matched if item.key.role is Role.TOKEN_ROWS}
+
+    embedding = architecture.embedding.name
+    head = architecture.head.name
+    if architecture.tied and embedding in values and embedding in ids:
+        ids.setdefault(head, ids[embedding])
+        if ids[head] == ids[embedding]:
+            values.setdefault(head, values[embedding])
+
+    rows = {}
+    for table in sorted(ids.keys() | values.keys()):
+        if table not in ids or table not in values:
+            raise AdapterError(f"{table} needs both trainable_token_indices and trainable_tokens_delta, and has one")
+        check_shape(f"{table}.trainable_tokens_delta", values[table], (len(ids[table]), architecture.hidden_size))
+        rows[table] = dict(zip(ids[table], values[table], strict=True))
+    return rows
+
+
+def _table_named(name_ending: str, architecture: Architecture) -> str:
+    for table in (architecture.embedding, architecture.head):
+        if table.name.endswith(name_ending):
+            return table.name
+    raise AdapterError(f"trainable_token_indices names {quoted(name_ending)}, which is not the embedding or the head")
+
+
+def _vocab_size(overrides: Overrides, architecture: Architecture) -> int:
+    sizes = [architecture.vocab_size]
+    for table in (architecture.embedding, architecture.head):
+        sizes.append(overrides.saved_rows(table))
+        sizes.append(max(overrides.rows_of(table), default=0) + 1)
+    return max(sizes)
+
+
+def _check_added_tokens(count: int) -> None:
+    if count > MAX_ADDED_TOKENS:
+        raise AdapterError(f"it adds {count} tokens to the vocabulary, past the limit of {MAX_ADDED_TOKENS}")

@@ -1,0 +1,101 @@
+"""Lays one rank's share of an adapter's terms out as a flat array of lines, with a directory."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lorakeet.common.errors import AdapterError
+from lorakeet.kernels.pool import LINE, Field, lines
+from lorakeet.lora.packing.terms import Terms
+from lorakeet.models.modules import Kind, Module
+from lorakeet.models.sharding import Shard
+
+FIRST_ADDRESS = 1  # Address 0 means that a term is absent.
+
+
+class PackedShard(NamedTuple):
+    weights: Tensor  # [lines, LINE]
+    directory: Tensor  # [modules, len(Field)] int32
+    embedding_rows: Tensor  # the id of each vector at the embedding's Field.ROWS, ascending, from the rank's first id
+    head_rows: Tensor
+
+
+class Placed(NamedTuple):
+    module: Module
+    address: int
+    vectors: Tensor
+
+
+def lay_out(changes: Sequence[Terms], shard: Shard, vocab_size: int, dtype: torch.dtype) -> PackedShard:
+    architecture = shard.architecture
+    token_ids = shard.token_ids(vocab_size)
+    directory = np.zeros((len(architecture.modules), len(Field)), np.int32)
+    placed = []
+    end = FIRST_ADDRESS
+    for terms in changes:
+        if terms.module.name not in shard.modules:
+            continue
+        entry = directory[architecture.directory_index[terms.module.name]]
+        if terms.lora:
+            entry[Field.RANK] = terms.lora.rank
+            entry.view(np.float32)[Field.SCALE] = terms.lora.scaling
+        for field in terms.vectors:
+            vectors = _own_vectors(terms, field, shard, token_ids)
+            count, width = vectors.shape
+            if count:
+                entry[field] = end
+                placed.append(Placed(terms.module, end, vectors))
+                end += count * lines(width)
+
+    return PackedShard(
+        weights=_write(placed, end, dtype),
+        directory=torch.from_numpy(directory),
+        embedding_rows=_own_row_ids(changes, architecture.embedding, token_ids),
+        head_rows=_own_row_ids(changes, architecture.head, token_ids),
+    )
+
+
+def _own_vectors(terms: Terms, field: Field, shard: Shard, token_ids: range) -> Tensor:
+    """A gain is linear, so where the ranks' outputs are summed, each applies it to its own partial sum."""
+    module = terms.module
+    vectors = terms.vectors[field]
+    if shard.size == 1:
+        return vectors
+    outputs, inputs = shard.cut(module)
+    if field is Field.ROWS:
+        assert terms.row_ids is not None
+        return vectors[_is_within(terms.row_ids, token_ids)]
+    if field is Field.A:
+        return vectors[:, inputs]
+    if field is Field.DENSE and module.kind is Kind.EMBEDDING:
+        return vectors[inputs]
+    if field is Field.DENSE and module.kind is Kind.LINEAR:
+        return vectors[outputs][:, inputs]
+    if field is Field.SHIFT and not shard.adds_bias(module):
+        return vectors[:0]
+    return vectors[:, outputs]
+
+
+def _own_row_ids(changes: Sequence[Terms], table: Module, token_ids: range) -> Tensor:
+    for terms in changes:
+        if terms.module is table and terms.row_ids is not None:
+            return terms.row_ids[_is_within(terms.row_ids, token_ids)] - token_ids.start
+    return torch.empty(0, dtype=torch.int64)
+
+
+def _is_within(ids: Tensor, token_ids: range) -> Tensor:
+    return (ids >= token_ids.start) & (ids < token_ids.stop)
+
+
+def _write(placed: Sequence[Placed], line_count: int, dtype: torch.dtype) -> Tensor:
+    weights = torch.zeros(line_count, LINE, dtype=dtype)
+    for _, address, vectors in placed:
+        padded_width = lines(vectors.shape[1]) * LINE
+        weights.as_strided(vectors.shape, (padded_width, 1), address * LINE).copy_(vectors)
+    if not all(extreme.isfinite() for extreme in weights.aminmax()):
+        culprit = next(module for module, _, vectors in placed if not vectors.to(dtype).isfinite().all())
+        raise AdapterError(f"the weights of {culprit.name} hold NaN or infinity as {dtype}; is --dtype wide enough?")
+    return weights

@@ -1,0 +1,87 @@
+"""LFM2, which mixes tokens by a short convolution in most layers, and by attention in the others."""
+
+from typing import ClassVar, Literal
+
+from pydantic import AliasChoices, Field, NonNegativeInt, PositiveInt
+
+from lorakeet.models.architecture import Architecture
+from lorakeet.models.config import ACTIVATIONS, FULL_ATTENTION, DecoderConfig
+from lorakeet.models.family import Family
+from lorakeet.models.parts import Attention, GatedMLP, Layer, Residual, RMSNorm, ShortConv
+
+MAX_CONV_WIDTH = 8
+
+
+class Config(DecoderConfig):
+    default_rope_theta: ClassVar[float] = 1_000_000
+    known_layer_types: ClassVar[set[str]] = {FULL_ATTENTION, "conv"}
+
+    vocab_size: PositiveInt = 65_536
+    intermediate_size: PositiveInt = Field(12_288, validation_alias=AliasChoices("block_ff_dim", "intermediate_size"))
+    num_key_value_heads: NonNegativeInt | None = 8
+    max_position_embeddings: PositiveInt = 128_000
+    tie_word_embeddings: bool = Field(True, validation_alias=AliasChoices("tie_embedding", "tie_word_embeddings"))
+    hidden_act: Literal["silu", "swish"] = "silu"
+    norm_eps: float = 1e-5
+    logit_scale: float = 1
+    full_attn_idxs: list[int] | None = None
+    conv_width: int = Field(3, ge=1, le=MAX_CONV_WIDTH, validation_alias="conv_L_cache")
+    conv_bias: bool = False
+    block_auto_adjust_ff_dim: bool = True
+    block_ffn_dim_multiplier: float | None = 1
+    block_multiple_of: PositiveInt = 256
+
+    @property
+    def mlp_size(self) -> int:
+        if not self.block_auto_adjust_ff_dim:
+            return self.intermediate_size
+        size = 2 * self.intermediate_size // 3
+        if self.block_ffn_dim_multiplier is None:
+            return size
+        size = int(self.block_ffn_dim_multiplier * size)
+        return size + -size % self.block_multiple_of
+
+    def attends(self, index: int) -> bool:
+        if self.layer_types:
+            return self.layer_types[index] == FULL_ATTENTION
+        return self.full_attn_idxs is None or index in self.full_attn_idxs
+
+    def norm(self, name: str) -> RMSNorm:
+        return RMSNorm(name, self.norm_eps)
+
+
+def mixer(config: Config, index: int) -> Attention | ShortConv:
+    if not config.attends(index):
+        return ShortConv("conv", config.conv_width, bias=config.conv_bias)
+    return Attention(
+        "self_attn",
+        config.heads,
+        rope=config.rope(),
+        q_norm=config.norm("q_layernorm"),
+        k_norm=config.norm("k_layernorm"),
+        output_name="out_proj",
+    )
+
+
+def layer(config: Config, index: int) -> Layer:
+    mlp = GatedMLP(
+        "feed_forward",
+        config.mlp_size,
+        ACTIVATIONS[config.hidden_act],
+        gate_name="w1",
+        up_name="w3",
+        fused_name="w13",
+        down_name="w2",
+    )
+    return [
+        Residual(config.norm("operator_norm"), mixer(config, index)),
+        Residual(config.norm("ffn_norm"), mlp),
+    ]
+
+
+def describe(config: Config) -> Architecture:
+    layers = [layer(config, index) for index in range(config.num_hidden_layers)]
+    return Architecture(config, layers, final_norm=config.norm("embedding_norm"), logit_scale=config.logit_scale)
+
+
+FAMILY = Family(model_types=("lfm2",), class_prefixes=("Lfm2",), config=Config, describe=describe)
