@@ -29,6 +29,7 @@ DYNAMIC_ROPE = {"rope_type": "dynamic", "factor": 3.0}
 BASES = {
     "llama": lambda folder: tiny.save_model(folder, attention_bias=True),
     "window": lambda folder: tiny.save_model(folder, "Mistral", sliding_window=19),
+    "qwen3": lambda folder: tiny.save_model(folder, "Qwen3"),
     "dynamic_rope": lambda folder: tiny.save_model(folder, rope_parameters=DYNAMIC_ROPE, max_position_embeddings=32),
     "lfm2": vision.save_lfm2,
 }
@@ -37,6 +38,7 @@ CASES = [
     ("llama", "bfloat16", False),
     ("llama", "bfloat16", True),
     ("window", "float16", False),
+    ("qwen3", "bfloat16", False),
     ("dynamic_rope", "float32", False),
     ("lfm2", "float32", False),
 ]

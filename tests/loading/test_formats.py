@@ -63,6 +63,7 @@ def test_mistral_format_in_fp8_with_a_scale_for_each_row(tied, tmp_path):
         ("Llama", False, lambda _: "F16"),
         ("Llama", True, lambda _: "Q8_0"),
         ("Qwen2", True, lambda _: "Q4_0"),
+        ("Qwen3", False, lambda _: "Q8_0"),
         ("Llama", False, lambda name: "Q5_1" if "v_proj" in name else "BF16" if "mlp" in name else "Q4_0"),
     ],
 )

@@ -9,6 +9,7 @@ INDEX = (
     "llama",
     "mistral",
     "qwen2",
+    "qwen3",
     "lfm2",
     "lfm2_vl",
 )
