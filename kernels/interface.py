@@ -2,19 +2,18 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from enum import Enum
+from dataclasses import dataclass
+from enum import Enum, auto
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from lorakeet.kernels.quantized import Code, Quantized, Scaling, join_nibbles, pick_nibbles
+from lorakeet.kernels.quantized import Quantized, Scaling
 from lorakeet.kernels.step import PAGE_TOKENS, Segments, Step, StepShape
 
 MAX_SLICES = 3
 NO_TOKEN = -1
-UNLIMITED = 1 << 30
+UNLIMITED = 1 << 30  # an attention window that reaches every token
 FP8_CACHE = torch.int8  # A KV cache of this type holds the bits of float8_e4m3fn values.
 
 
@@ -26,12 +25,12 @@ class Weight:
     bias: Tensor | None
     outputs: int
     inputs: int
-    scaling: Scaling | None = None
+    scaling: Scaling | None = None  # for a quantized matrix
 
 
 @dataclass(frozen=True)
 class Slices:
-    """The parts of a fused layer: consecutive directory entries, side by side in the output."""
+    """The parts of a fused layer: up to MAX_SLICES consecutive directory entries, side by side in the output."""
 
     first_part: int
     widths: tuple[int, ...]
@@ -50,16 +49,16 @@ class Norm:
 class Activation(Enum):
     """The function between an MLP's two products."""
 
-    SILU = 0
-    GELU = 1
-    GELU_TANH = 2  # GELU by the tanh approximation
+    SILU = auto()
+    GELU = auto()
+    GELU_TANH = auto()  # GELU by the tanh approximation
 
 
 @dataclass(frozen=True, kw_only=True)
 class Heads:
     """One layer's attention. A token sees its row's tokens from `behind` before it to `ahead` after it."""
 
-    count: int
+    count: int  # of query heads
     dim: int
     scale: float  # multiplies q·k
     softcap: float | None = None  # c, to make each score c * tanh(score / c), after the scale and before the mask
@@ -73,7 +72,7 @@ class Heads:
 class Convolution:
     """A causal convolution of each channel by itself. Its tensors are float32."""
 
-    weight: Tensor  # [conv width, channels], oldest first
+    weight: Tensor  # [conv width, channels], with the oldest token's weights first
     bias: Tensor | None
     part: int
 
@@ -87,7 +86,7 @@ class Draws:
 
 
 class Kernels(ABC):
-    """Activations are flat, [tokens, width]. What a padding token holds means nothing."""
+    """The operations of one back end. Activations are flat, [tokens, width]. A padding token's values mean nothing."""
 
     name: str
 
@@ -95,56 +94,44 @@ class Kernels(ABC):
         self.device = device
         self.dtype = dtype  # of weights, adapters and the KV cache
         self.activation_dtype = dtype
-        self.records = True  # A model clears it if its forward pass calls torch too, or if no two steps are alike.
+        # Whether the native kernels may record the forward pass. A model clears this if its pass calls torch too,
+        # or if no two of its steps are alike.
+        self.records = True
 
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        """Zeroed memory that lasts as long as the model."""
+        """Returns zeroed memory that lasts as long as the model."""
         return torch.zeros(shape, dtype=dtype, device=self.device)
 
-    def pack(self, matrix: Tensor | Quantized, bias: Tensor | None = None) -> Weight:
-        def place(tensor: Tensor | None) -> Tensor | None:
-            return None if tensor is None else tensor.to(self.device).contiguous()
-
-        bias = None if bias is None else bias.to(self.device, self.dtype, copy=True)
-        if isinstance(matrix, Tensor):
-            data = matrix.to(self.device, self.dtype, copy=True, memory_format=torch.contiguous_format)
-            return Weight(data, bias, matrix.shape[0], matrix.shape[1])
-        values, scaling = matrix.regular()
-        if scaling.code is Code.INT4:  # Two rows share their bytes.
-            values = functional.pad(values, (0, 0, 0, len(values) % 2))
-            values = join_nibbles(values[0::2], values[1::2])
-        scales = scaling.scales.to(self.device).contiguous()
-        scaling = replace(scaling, scales=scales, zeros=place(scaling.zeros), order=place(scaling.order))
-        return Weight(values.to(self.device, copy=True).contiguous(), bias, len(matrix), len(matrix.groups), scaling)
-
-    def lookup(self, weight: Weight, ids: Tensor) -> Tensor:
-        """The rows of a packed matrix, so that a tied embedding and head are one copy."""
-        if (scaling := weight.scaling) is None:
-            return weight.data[ids].to(self.activation_dtype)
-        nibbles = scaling.code is Code.INT4
-        values = pick_nibbles(weight.data[ids // 2], ids[:, None] % 2 == 1) if nibbles else weight.data[ids]
-        zeros = None if scaling.zeros is None else scaling.zeros[ids]
-        return scaling.apply(values, scaling.scales[ids], zeros).to(self.activation_dtype)
-
-    def multiply(self, x: Tensor, matrix: Tensor) -> Tensor:
-        """x @ matrix.T in float32, for a matrix that is used once. It is never part of a captured pass."""
-        return x @ matrix.T
-
     def kv_page_shape(self, kv_heads: int, head_dim: int) -> tuple[int, ...]:
-        """One page of one layer's cache."""
+        """Returns the shape of one page of one layer's cache."""
         return kv_heads, 2, PAGE_TOKENS, head_dim
 
     def step_shape(self, tokens: int, spans: int, rank: int, group: int, max_tokens: int) -> StepShape:
-        """How to lay out `tokens` tokens of `spans` rows, with `group` query heads for each KV head."""
-        return StepShape(tokens, query_block=tokens, rank=rank, replayable=False)
+        """Says how to lay out `tokens` tokens of `spans` rows, with `group` query heads for each KV head."""
+        return StepShape(tokens=tokens, query_block=tokens, rank=rank, replayable=False)
 
     def capture(self, forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        """Records `forward`, which has run once, for a cheaper replay."""
+        """Records `forward`, which has run once, and returns a function that replays it more cheaply."""
         return forward
+
+    def multiply(self, x: Tensor, matrix: Tensor) -> Tensor:
+        """Returns x @ matrix.T for a matrix that is used once, and so is not packed.
+
+        Both are float32, and neither is empty. It is never part of a captured pass.
+        """
+        return x @ matrix.T
+
+    @abstractmethod
+    def pack(self, matrix: Tensor | Quantized, bias: Tensor | None = None) -> Weight:
+        """Copies a matrix [outputs, inputs] and its bias to the device, in this back end's layout."""
+
+    @abstractmethod
+    def lookup(self, weight: Weight, ids: Tensor) -> Tensor:
+        """Returns rows of a packed matrix as activations, so that a tied embedding and head are one copy."""
 
     @abstractmethod
     def linear(self, x: Tensor, weight: Weight, slices: Slices, segments: Segments) -> Tensor:
-        """The base product, with each token's adapter applied as `pool.py` describes."""
+        """Returns the base product, with each token's adapter applied as `pool.py` describes."""
 
     @abstractmethod
     def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm, segments: Segments) -> Tensor:
@@ -159,16 +146,17 @@ class Kernels(ABC):
         """Returns activation(x). It may overwrite `x`."""
 
     @abstractmethod
-    def short_conv(self, bcx: Tensor, state: Tensor, convolution: Convolution, step: Step) -> Tensor:
-        """C * conv(B * x), from the three thirds of each token. A row's tokens before position 0 count as zeros.
-
-        `state` is [pages, kept, width], in the activations' type. A page keeps B * x of its latest tokens, each at its
-        offset modulo `kept`. It is read before it is written, so rows cannot share a page in the step that fills it.
-        """
-
-    @abstractmethod
     def gated_activation(self, gate_up: Tensor, activation: Activation, segments: Segments) -> Tensor:
         """Returns activation(gate) * up, from the two halves of each token."""
+
+    @abstractmethod
+    def short_conv(self, bcx: Tensor, state: Tensor, convolution: Convolution, step: Step) -> Tensor:
+        """Returns C * conv(B * x), from the three thirds of each token. Tokens before position 0 count as zeros.
+
+        `state` is [pages, kept, channels], in the activations' type. A page keeps B * x of its latest tokens, each at
+        its offset modulo `kept`. The state is read before it is written, so rows cannot share a page in the step that
+        fills it.
+        """
 
     @abstractmethod
     def attention(self, qkv: Tensor, cache: Tensor, heads: Heads, step: Step) -> Tensor:
@@ -179,4 +167,4 @@ class Kernels(ABC):
 
     @abstractmethod
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:
-        """One int32 token for each row of float32 logits, or NO_TOKEN if it has a NaN or no finite maximum."""
+        """Returns an int32 token for each row of float32 logits: NO_TOKEN if the row has a NaN or no finite maximum."""

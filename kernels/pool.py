@@ -16,6 +16,8 @@ from enum import IntEnum
 import torch
 from torch import Tensor
 
+from lorakeet.kernels.sizes import ceil_div
+
 LINE = 64
 
 
@@ -26,36 +28,57 @@ class Field(IntEnum):
     SCALE = 1  # the bits of a float32
     A = 2  # address of [rank, in]
     B = 3  # address of [rank, out], which is PEFT's B transposed
-    DENSE = 4  # address of [out, in], of a norm's [width], or of a convolution's [taps, width]
+    DENSE = 4  # address of [out, in], of a norm's [width], or of a convolution's [conv width, channels]
     GAIN = 5  # address of [out]
     SHIFT = 6  # address of [out]
     ROWS = 7  # address of [changed rows, hidden], for the embedding and the head; kernels do not read it
 
 
 def lines(width: int) -> int:
-    return -(-width // LINE)
+    """Returns the number of lines that a vector of `width` values takes."""
+    return ceil_div(width, LINE)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class PagedPool:
+    """The weights of the resident adapters. Each adapter has a slot. Slot 0 is the base model's, and stays empty."""
+
     storage: Tensor  # [pages, lines in a page, LINE]
-    page_table: Tensor  # [slots, pages] int32. Slot 0 is the base model and stays empty.
+    page_table: Tensor  # [slots, pages] int32
     directory: Tensor  # [slots, parts, len(Field)] int32
+
+    @classmethod
+    def empty(cls) -> "PagedPool":
+        """Returns a pool on the CPU that has only slot 0 and part 0."""
+        return cls(
+            storage=torch.zeros(1, 1, LINE),
+            page_table=torch.zeros(1, 1, dtype=torch.int32),
+            directory=torch.zeros(1, 1, len(Field), dtype=torch.int32),
+        )
 
     @property
     def page_lines(self) -> int:
-        """A power of two."""
+        """The number of lines in a page, which is a power of two."""
         return self.storage.shape[1]
+
+    @property
+    def page_shift(self) -> int:
+        """The base-2 logarithm of `page_lines`."""
+        return self.page_lines.bit_length() - 1
 
     def read(self, slot: int, address: int, vectors: int, width: int) -> Tensor:
         """Copies out [vectors, width] as float32."""
-        wanted = torch.arange(address, address + vectors * lines(width), device=self.storage.device)
-        return self.storage[self._locate(slot, wanted)].view(vectors, -1)[:, :width].float()
+        addresses = torch.arange(address, address + vectors * lines(width), device=self.storage.device)
+        pages, offsets = self._locate(slot, addresses)
+        padded = self.storage[pages, offsets].view(vectors, -1)
+        return padded[:, :width].float()
 
     def read_rows(self, slot: int, address: int, rows: Tensor, width: int) -> Tensor:
         """Copies out the chosen vectors of a matrix, as float32 [len(rows), width]."""
-        wanted = address + rows[:, None] * lines(width) + torch.arange(lines(width), device=rows.device)
-        return self.storage[self._locate(slot, wanted)].flatten(1)[:, :width].float()
+        starts = address + rows[:, None] * lines(width)
+        pages, offsets = self._locate(slot, starts + torch.arange(lines(width), device=rows.device))
+        padded = self.storage[pages, offsets].flatten(1)
+        return padded[:, :width].float()
 
     def read_columns(self, slot: int, address: int, vectors: int, width: int, columns: Tensor) -> Tensor:
         """Copies out the chosen values of every vector, as float32 [len(columns), vectors]."""
@@ -63,5 +86,7 @@ class PagedPool:
         pages, offsets = self._locate(slot, starts + columns[:, None] // LINE)
         return self.storage[pages, offsets, columns[:, None] % LINE].float()
 
-    def _locate(self, slot: int, wanted: Tensor) -> tuple[Tensor, Tensor]:
-        return self.page_table[slot][wanted // self.page_lines], wanted % self.page_lines
+    def _locate(self, slot: int, addresses: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the page of each address, and its line within that page."""
+        pages = self.page_table[slot][addresses // self.page_lines]
+        return pages, addresses % self.page_lines

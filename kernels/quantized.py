@@ -2,26 +2,63 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from enum import IntEnum
+from enum import Enum, auto
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from lorakeet.kernels.sizes import ceil_div
+
 FP8_MAX = 448.0
+INT8_MAX = 127
+NIBBLE_BITS = 4
+LOW_NIBBLE = 0x0F
+PADDING = -1  # in Scaling.order, a column that multiplies no input
 
 
-class Code(IntEnum):
-    """How a value is stored. The numbers continue the native kernels' list of types."""
+class Code(Enum):
+    """How a value is stored."""
 
-    FP8 = 3  # the bits of a float8_e4m3fn
-    INT8 = 4
-    INT4 = 5  # from -8 to 7
+    FP8 = auto()  # the bits of a float8_e4m3fn
+    INT8 = auto()
+    INT4 = auto()  # from -8 to 7
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """What turns a packed matrix's values into weights. Its tensors are in the back end's layout."""
+
+    code: Code
+    columns: int
+    group: int  # columns that share a scale
+    scales: Tensor
+    zeros: Tensor | None
+    order: Tensor | None  # [columns] int32: the input that each column multiplies, or PADDING
+
+    def ordered(self, x: Tensor) -> Tensor:
+        """Returns the inputs in the order of the packed matrix's columns."""
+        if self.order is None:
+            return x
+        return _take_columns(x, self.order)
+
+    def apply(self, values: Tensor, scales: Tensor, zeros: Tensor | None) -> Tensor:
+        """Returns float32 rows, from [n, columns] values and their [n, groups] scales and zeros."""
+        groups = torch.arange(self.columns, device=values.device) // self.group
+        return Quantized(self.code, values=values, scales=scales, groups=groups, zeros=zeros).widen()
+
+
+class Regular(NamedTuple):
+    """A quantized matrix in which each group's columns lie together, and all groups but the last have one size."""
+
+    values: Tensor  # [outputs, scaling.columns] int8
+    scaling: Scaling
 
 
 @dataclass(frozen=True)
 class Quantized:
-    """weight[o, i] = (values[o, i] - zeros[o, groups[i]]) * scales[o, groups[i]]"""
+    """A matrix in which weight[o, i] = (values[o, i] - zeros[o, groups[i]]) * scales[o, groups[i]]."""
 
     code: Code
     values: Tensor  # [outputs, inputs] int8, one to a byte
@@ -34,84 +71,112 @@ class Quantized:
 
     def __getitem__(self, cut: tuple[Tensor | slice, Tensor | slice]) -> "Quantized":
         outputs, inputs = cut
-        zeros = None if self.zeros is None else self.zeros[outputs]
-        return Quantized(self.code, self.values[outputs][:, inputs], self.scales[outputs], self.groups[inputs], zeros)
+        return Quantized(
+            code=self.code,
+            values=self.values[outputs][:, inputs],
+            scales=self.scales[outputs],
+            groups=self.groups[inputs],
+            zeros=None if self.zeros is None else self.zeros[outputs],
+        )
 
     def widen(self) -> Tensor:
+        """Returns the weights as float32."""
         wide = widen_values(self.values, self.code)
         if self.zeros is not None:
             wide -= self.zeros[:, self.groups]
-        return wide.mul_(self.scales[:, self.groups])
+        wide *= self.scales[:, self.groups]
+        return wide
 
     def is_like(self, other: object) -> bool:
-        """Whether the two can be stacked."""
-        if not isinstance(other, Quantized) or self.scales.shape[1] != other.scales.shape[1]:
+        """Returns whether this matrix and `other` can be stacked."""
+        if not isinstance(other, Quantized):
             return False
-        return self.code == other.code and self.groups.equal(other.groups)
+        if self.code != other.code:
+            return False
+        if self.scales.shape[1] != other.scales.shape[1]:
+            return False
+        return self.groups.equal(other.groups)
 
     @staticmethod
     def stack(parts: Sequence["Quantized"]) -> "Quantized":
-        values, scales = torch.cat([part.values for part in parts]), torch.cat([part.scales for part in parts])
-        zeros = torch.cat([torch.zeros_like(part.scales) if part.zeros is None else part.zeros for part in parts])
+        """Returns one matrix with the rows of all the parts, which must be alike."""
+        values = torch.cat([part.values for part in parts])
+        scales = torch.cat([part.scales for part in parts])
+        zeros = torch.cat([part._explicit_zeros() for part in parts])
         return replace(parts[0], values=values, scales=scales, zeros=zeros if zeros.any() else None)
 
-    def regular(self) -> tuple[Tensor, "Scaling"]:
-        """Its values with each group's columns together, and all groups but the last of one size."""
-        used, groups, counts = self.groups.unique(return_inverse=True, return_counts=True)
-        size, columns = int(counts.max()), torch.arange(len(groups))
-        zeros = self.zeros[:, used] if self.zeros is not None and self.zeros.any() else None
-        if groups.equal(columns // size):
-            return self.values, Scaling(self.code, len(groups), size, self.scales[:, used], zeros, None)
-        ordered, sources = groups.sort(stable=True)
-        order = torch.full((len(used) * size,), -1, dtype=torch.int32)
-        order[ordered * size + columns - (counts.cumsum(0) - counts)[ordered]] = sources.int()
-        values = self.values[:, order] * (order >= 0)
-        return values, Scaling(self.code, len(order), size, self.scales[:, used], zeros, order)
+    def regular(self) -> Regular:
+        """Returns the form that kernels read. It drops the groups that no column is in."""
+        used_groups, groups, group_sizes = self.groups.unique(return_inverse=True, return_counts=True)
+        size = int(group_sizes.max())
+        scales = self.scales[:, used_groups]
+        zeros = None
+        if self.zeros is not None and self.zeros.any():
+            zeros = self.zeros[:, used_groups]
 
+        if groups.equal(torch.arange(len(groups)) // size):
+            order = None
+            values = self.values
+        else:
+            order = _order_by_group(groups, group_sizes)
+            values = _take_columns(self.values, order)
+        scaling = Scaling(self.code, columns=values.shape[1], group=size, scales=scales, zeros=zeros, order=order)
+        return Regular(values, scaling)
 
-@dataclass(frozen=True)
-class Scaling:
-    """What turns a packed matrix's values into weights. Its tensors are in the back end's layout."""
-
-    code: Code
-    columns: int
-    group: int  # columns that share a scale
-    scales: Tensor
-    zeros: Tensor | None
-    order: Tensor | None  # [columns] int32: the input that each column multiplies, or -1 for padding
-
-    def ordered(self, x: Tensor) -> Tensor:
-        return x if self.order is None else x[:, self.order] * (self.order >= 0)
-
-    def apply(self, values: Tensor, scales: Tensor, zeros: Tensor | None) -> Tensor:
-        """Float32 rows, from [n, columns] values and their [n, groups] scales."""
-        groups = torch.arange(self.columns, device=values.device) // self.group
-        return Quantized(self.code, values, scales, groups, zeros).widen()
+    def _explicit_zeros(self) -> Tensor:
+        return torch.zeros_like(self.scales) if self.zeros is None else self.zeros
 
 
 def quantize_int8(matrix: Tensor, group: int = 64, rows_at_once: int = 512) -> Quantized:
     """Rounds to the nearest step. It works on a few rows at a time, so no float32 copy of the whole is made."""
     outputs, inputs = matrix.shape
-    values, scales = torch.empty(outputs, inputs, dtype=torch.int8), torch.empty(outputs, -(-inputs // group))
+    group_count = ceil_div(inputs, group)
+    padding = group_count * group - inputs
+    values = torch.empty(outputs, inputs, dtype=torch.int8)
+    scales = torch.empty(outputs, group_count)
     for first in range(0, outputs, rows_at_once):
         rows = slice(first, first + rows_at_once)
-        grouped = functional.pad(matrix[rows].float(), (0, -inputs % group)).unflatten(1, (-1, group))
-        scales[rows] = grouped.abs().amax(2).clamp(min=1e-30) / 127
-        values[rows] = (grouped / scales[rows, :, None]).round_().flatten(1)[:, :inputs]
-    return Quantized(Code.INT8, values, scales, torch.arange(inputs) // group)
+        grouped = functional.pad(matrix[rows].float(), (0, padding)).unflatten(1, (group_count, group))
+        largest = grouped.abs().amax(2).clamp(min=1e-30)  # A group of zeros must not divide by 0.
+        scales[rows] = largest / INT8_MAX
+        steps = (grouped / scales[rows, :, None]).round_()
+        values[rows] = steps.flatten(1)[:, :inputs]
+    return Quantized(Code.INT8, values=values, scales=scales, groups=torch.arange(inputs) // group)
 
 
 def widen_values(values: Tensor, code: Code) -> Tensor:
-    return (values.view(torch.float8_e4m3fn) if code is Code.FP8 else values).float()
+    """Returns the numbers that stored bytes stand for, as float32 and unscaled."""
+    if code is Code.FP8:
+        return values.view(torch.float8_e4m3fn).float()
+    return values.float()
 
 
 def narrow_to_fp8(values: Tensor) -> Tensor:
+    """Returns the bits of the nearest float8_e4m3fn values. It saturates."""
     return values.clamp(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn).view(torch.int8)
 
 
 def join_nibbles(low: Tensor, high: Tensor) -> Tensor:
-    return low & 15 | high << 4
+    """Returns bytes that each hold two 4-bit values."""
+    return (low & LOW_NIBBLE) | (high << NIBBLE_BITS)
 
 
 def pick_nibbles(joined: Tensor, high: Tensor) -> Tensor:
-    return torch.where(high, joined, joined << 4) >> 4
+    """Returns the high value of each byte where `high` is true, and the low value elsewhere."""
+    at_top = torch.where(high, joined, joined << NIBBLE_BITS)
+    return at_top >> NIBBLE_BITS  # The shift extends the sign.
+
+
+def _order_by_group(groups: Tensor, group_sizes: Tensor) -> Tensor:
+    """Returns Scaling.order: the columns of each group in turn, padded to the size of the largest group."""
+    size = int(group_sizes.max())
+    sorted_groups, columns = groups.sort(stable=True)
+    group_starts = group_sizes.cumsum(0) - group_sizes
+    places_in_group = torch.arange(len(groups)) - group_starts[sorted_groups]
+    order = torch.full((len(group_sizes) * size,), PADDING, dtype=torch.int32)
+    order[sorted_groups * size + places_in_group] = columns.int()
+    return order
+
+
+def _take_columns(matrix: Tensor, order: Tensor) -> Tensor:
+    return matrix[:, order].masked_fill_(order == PADDING, 0)

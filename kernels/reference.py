@@ -6,24 +6,19 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from lorakeet.kernels.interface import (
-    FP8_CACHE,
-    NO_TOKEN,
-    Activation,
-    Convolution,
-    Draws,
-    Heads,
-    Kernels,
-    Norm,
-    Slices,
-    Weight,
-)
-from lorakeet.kernels.pool import Field
+from lorakeet.kernels.interface import FP8_CACHE, NO_TOKEN, Activation, Convolution, Draws, Heads, Norm, Slices, Weight
+from lorakeet.kernels.pool import Field, PagedPool
 from lorakeet.kernels.quantized import Code, narrow_to_fp8, widen_values
-from lorakeet.kernels.step import PAGE_TOKENS, Segments, Step
+from lorakeet.kernels.row_major import RowMajorKernels
+from lorakeet.kernels.step import PAGE_TOKENS, QueryBlock, Segments, Step
+
+LOW_32_BITS = 0xFFFFFFFF
+UNIFORM_BITS = 23  # of a hash, that make a uniform number. With a half added, they are still exact in float32.
 
 
-class ReferenceKernels(Kernels):
+class ReferenceKernels(RowMajorKernels):
+    """Slow kernels that run on any device."""
+
     name = "reference"
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
@@ -33,28 +28,20 @@ class ReferenceKernels(Kernels):
     def linear(self, x: Tensor, weight: Weight, slices: Slices, segments: Segments) -> Tensor:
         matrix = self.lookup(weight, torch.arange(weight.outputs, device=self.device))
         bias = None if weight.bias is None else weight.bias.float()
-        y = functional.linear(weight.scaling.ordered(x) if weight.scaling else x, matrix, bias)
-        pool = segments.pool
+        ordered = x if weight.scaling is None else weight.scaling.ordered(x)
+        y = functional.linear(ordered, matrix, bias)
         for first, count, slot in segments.tiles.tolist():
-            inputs = x[first : first + count]
-            for part, out in enumerate(y[first : first + count].tensor_split(_ends(slices), 1), slices.first_part):
-                entry, width = pool.directory[slot, part].tolist(), out.shape[1]
-                if rank := entry[Field.RANK]:
-                    a = pool.read(slot, entry[Field.A], rank, weight.inputs)
-                    b = pool.read(slot, entry[Field.B], rank, width)
-                    out += inputs @ a.T @ b * pool.directory[slot, part, Field.SCALE].view(torch.float32)
-                if entry[Field.DENSE]:
-                    out += inputs @ pool.read(slot, entry[Field.DENSE], width, weight.inputs).T
-                if entry[Field.GAIN]:
-                    out *= 1 + pool.read(slot, entry[Field.GAIN], 1, width)
-                if entry[Field.SHIFT]:
-                    out += pool.read(slot, entry[Field.SHIFT], 1, width)
+            tokens = slice(first, first + count)
+            outputs = y[tokens].split(list(slices.widths), dim=1)
+            for part, output in enumerate(outputs, start=slices.first_part):
+                _apply_adapter(x[tokens], output, segments.pool, slot=slot, part=part)
         return y
 
     def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm, segments: Segments) -> Tensor:
         if update is not None:
             residual += update
-        self.norm_heads(y := residual.clone(), norm, segments)
+        y = residual.clone()
+        self.norm_heads(y, norm, segments)
         return y
 
     def norm_heads(self, x: Tensor, norm: Norm, segments: Segments) -> None:
@@ -66,10 +53,6 @@ class ReferenceKernels(Kernels):
         if norm.bias is not None:
             heads += _adapted(norm.bias[None], norm.part, Field.SHIFT, segments)
 
-    def gated_activation(self, gate_up: Tensor, activation: Activation, segments: Segments) -> Tensor:
-        gate, up = gate_up.chunk(2, dim=1)
-        return self.activate(gate, activation, segments) * up
-
     def activate(self, x: Tensor, activation: Activation, segments: Segments) -> Tensor:
         match activation:
             case Activation.SILU:
@@ -79,92 +62,170 @@ class ReferenceKernels(Kernels):
             case Activation.GELU_TANH:
                 return functional.gelu(x, approximate="tanh")
 
+    def gated_activation(self, gate_up: Tensor, activation: Activation, segments: Segments) -> Tensor:
+        gate, up = gate_up.chunk(2, dim=1)
+        return self.activate(gate, activation, segments) * up
+
     def short_conv(self, bcx: Tensor, state: Tensor, convolution: Convolution, step: Step) -> Tensor:
         b, c, x = bcx.chunk(3, dim=1)
-        weights, y = _adapted(convolution.weight, convolution.part, Field.DENSE, step.segments), torch.zeros_like(x)
+        weights = _adapted(convolution.weight, convolution.part, Field.DENSE, step.segments)
+        conv_width = len(convolution.weight)
+        y = torch.zeros_like(x)
         for token, (row, position) in enumerate(zip(step.rows.tolist(), step.positions.tolist(), strict=True)):
-            for back in range(min(position + 1, len(convolution.weight)))[::-1]:
-                page, offset = divmod(position - back, PAGE_TOKENS)
-                kept = state[step.page_table[row, page], offset % state.shape[1]]
-                if not back:
-                    kept.copy_(b[token] * x[token])
-                y[token] += weights[token, -1 - back] * kept
+            pages = step.page_table[row]
+            reach = min(position, conv_width - 1)
+            for back in range(reach, 0, -1):
+                y[token] += weights[token, -1 - back] * _kept_input(state, pages, position - back)
+            # This token may take the place of the oldest one, so it is written last.
+            newest = _kept_input(state, pages, position)
+            newest.copy_(b[token] * x[token])
+            y[token] += weights[token, -1] * newest
         if convolution.bias is not None:
             y += _adapted(convolution.bias[None], convolution.part, Field.SHIFT, step.segments)[:, 0]
         return c * y
 
     def attention(self, qkv: Tensor, cache: Tensor, heads: Heads, step: Step) -> Tensor:
-        kv_heads, fp8 = cache.shape[1], cache.dtype == FP8_CACHE
+        kv_heads = cache.shape[1]
         q, k, v = qkv.view(len(qkv), -1, heads.dim).split([heads.count, kv_heads, kv_heads], dim=1)
         if heads.rope is not None:
             q = _rotate(q, step.ropes[heads.rope])
             k = _rotate(k, step.ropes[heads.rope])
-        kv = torch.stack([k, v], dim=2)
-        scales = 1 if heads.kv_scales is None else heads.kv_scales.T[:, :, None]
-        pages = step.page_table[step.rows, step.positions // PAGE_TOKENS]
-        cache[pages, :, :, step.positions % PAGE_TOKENS] = narrow_to_fp8(kv / scales) if fp8 else kv.to(cache.dtype)
+        _write_cache(cache, torch.stack([k, v], dim=2), heads, step)
 
-        out = torch.empty_like(q)
-        for first, count, row, position, length in step.blocks.tolist():
-            seen = torch.arange(length, device=self.device)
-            stored = cache[step.page_table[row, seen // PAGE_TOKENS], :, :, seen % PAGE_TOKENS]
-            stored = widen_values(stored, Code.FP8) * scales if fp8 else stored.float()
-            keys, values = stored.repeat_interleave(heads.count // kv_heads, dim=1).unbind(2)
-            scores = torch.einsum("qhd,khd->hqk", q[first : first + count], keys) * heads.scale
-            if heads.softcap is not None:
-                scores = heads.softcap * torch.tanh(scores / heads.softcap)
-            distance = seen - seen[position : position + count, None]
-            scores.masked_fill_((distance > heads.ahead) | (distance < -heads.behind), -math.inf)
-            out[first : first + count] = torch.einsum("hqk,khd->qhd", scores.softmax(-1), values)
-        return out.flatten(1)
+        y = torch.empty_like(q)
+        for block in map(QueryBlock._make, step.blocks.tolist()):
+            tokens = slice(block.first, block.first + block.tokens)
+            history = _read_cache(cache, step.page_table[block.row], block.length, heads)
+            y[tokens] = _attend(q[tokens], history, heads, block.position)
+        return y.flatten(1)
 
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:
-        """The Gumbel-max trick, with noise that is a pure function of the key and the token."""
-        best, inverse_temperature = logits.amax(1, keepdim=True), draws.floats[:, :1]
+        """Draws by the Gumbel-max trick, with noise that is a pure function of the key and the token."""
+        best = logits.amax(1, keepdim=True)
+        inverse_temperature = draws.floats[:, :1]
         scaled = (logits - best) * inverse_temperature
-        noisy = (scaled + _gumbel_noise(draws, logits.shape[1])).where(scaled >= lowest_kept(scaled, draws), -math.inf)
-        tokens = noisy.where(inverse_temperature > 0, logits).argmax(1)
-        return tokens.where(best[:, 0].isfinite(), NO_TOKEN).int()
+        noisy = scaled + _gumbel_noise(draws, logits.shape[1])
+        candidates = torch.where(scaled >= _lowest_kept(scaled, draws), noisy, -math.inf)
+        tokens = torch.where(inverse_temperature > 0, candidates, logits).argmax(1)
+        return torch.where(best[:, 0].isfinite(), tokens, NO_TOKEN).int()
 
 
-def lowest_kept(scaled: Tensor, draws: Draws) -> Tensor:
-    """[n, 1]: the least value that survives top-k, then top-p, then min-p. Each row's maximum is 0."""
-    top_p, log_min_p, top_k = draws.floats[:, 1:2], draws.floats[:, 2:], draws.integers[:, :1].long()
-    ordered = scaled.sort(descending=True).values
+def _apply_adapter(x: Tensor, y: Tensor, pool: PagedPool, slot: int, part: int) -> None:
+    """Changes one part's base product `y` in place, by the formula in pool.py."""
+    entry = pool.directory[slot, part].tolist()
+    inputs = x.shape[1]
+    outputs = y.shape[1]
+    rank = entry[Field.RANK]
+    if rank:
+        a = pool.read(slot, entry[Field.A], vectors=rank, width=inputs)
+        b = pool.read(slot, entry[Field.B], vectors=rank, width=outputs)
+        scale = pool.directory[slot, part, Field.SCALE].view(torch.float32)
+        y += (x @ a.T @ b) * scale
+    if entry[Field.DENSE]:
+        y += x @ pool.read(slot, entry[Field.DENSE], vectors=outputs, width=inputs).T
+    if entry[Field.GAIN]:
+        y *= 1 + pool.read(slot, entry[Field.GAIN], vectors=1, width=outputs)
+    if entry[Field.SHIFT]:
+        y += pool.read(slot, entry[Field.SHIFT], vectors=1, width=outputs)
+
+
+def _adapted(base: Tensor, part: int, field: Field, segments: Segments) -> Tensor:
+    """Returns [tokens, vectors, width]: `base` plus each token's adapter's change to it."""
+    vectors, width = base.shape
+    values = base.repeat(len(segments.slots), 1, 1)
+    for first, count, slot in segments.tiles.tolist():
+        address = int(segments.pool.directory[slot, part, field])
+        if address:
+            values[first : first + count] += segments.pool.read(slot, address, vectors, width)
+    return values
+
+
+def _kept_input(state: Tensor, pages: Tensor, position: int) -> Tensor:
+    """Returns a view of the place where a convolution's state keeps one position of a row."""
+    page, offset = divmod(position, PAGE_TOKENS)
+    return state[pages[page], offset % state.shape[1]]
+
+
+def _rotate(x: Tensor, rope: Tensor) -> Tensor:
+    """Applies RoPE to the first values of each head of `x`, which is [tokens, heads, dim]."""
+    pairs = rope.shape[1] // 2
+    cos, sin = rope[:, None].tensor_split([pairs], dim=-1)
+    low, high, rest = x.tensor_split([pairs, 2 * pairs], dim=-1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1)
+
+
+def _write_cache(cache: Tensor, kv: Tensor, heads: Heads, step: Step) -> None:
+    """Stores `kv`, which is [tokens, KV heads, 2, dim]."""
+    pages = step.page_table[step.rows, step.positions // PAGE_TOKENS]
+    offsets = step.positions % PAGE_TOKENS
+    if cache.dtype == FP8_CACHE:
+        cache[pages, :, :, offsets] = narrow_to_fp8(kv / _fp8_scales(heads))
+    else:
+        cache[pages, :, :, offsets] = kv.to(cache.dtype)
+
+
+def _read_cache(cache: Tensor, pages: Tensor, length: int, heads: Heads) -> Tensor:
+    """Returns one row's keys and values, as float32 [length, KV heads, 2, dim]."""
+    positions = torch.arange(length, device=cache.device)
+    stored = cache[pages[positions // PAGE_TOKENS], :, :, positions % PAGE_TOKENS]
+    if cache.dtype == FP8_CACHE:
+        return widen_values(stored, Code.FP8) * _fp8_scales(heads)
+    return stored.float()
+
+
+def _fp8_scales(heads: Heads) -> Tensor | float:
+    if heads.kv_scales is None:
+        return 1.0
+    return heads.kv_scales.T[:, :, None]
+
+
+def _attend(q: Tensor, history: Tensor, heads: Heads, first_position: int) -> Tensor:
+    """Returns [tokens, heads, dim] for the queries of consecutive tokens of one row."""
+    group = heads.count // history.shape[1]
+    keys, values = history.repeat_interleave(group, dim=1).unbind(2)
+    scores = torch.einsum("qhd,khd->hqk", q, keys) * heads.scale
+    if heads.softcap is not None:
+        scores = heads.softcap * torch.tanh(scores / heads.softcap)
+
+    key_positions = torch.arange(len(history), device=q.device)
+    query_positions = key_positions[first_position : first_position + len(q)]
+    distance = key_positions - query_positions[:, None]
+    hidden = (distance > heads.ahead) | (distance < -heads.behind)
+    weights = scores.masked_fill_(hidden, -math.inf).softmax(-1)
+    return torch.einsum("hqk,khd->qhd", weights, values)
+
+
+def _lowest_kept(scaled: Tensor, draws: Draws) -> Tensor:
+    """Returns [n, 1]: the least value that survives top-k, then top-p, then min-p. Each row's maximum is 0."""
+    _, top_p, log_min_p = draws.floats.split(1, dim=1)
+    top_k = draws.integers[:, :1].long()
     width = scaled.shape[1]
-    ordered = ordered.where(ordered >= ordered.gather(1, top_k.where(top_k > 0, width).clamp(max=width) - 1), -math.inf)
+    ordered = scaled.sort(descending=True).values
+
+    kept_count = torch.where(top_k > 0, top_k, width).clamp(max=width)
+    kth_value = ordered.gather(1, kept_count - 1)
+    ordered = torch.where(ordered >= kth_value, ordered, -math.inf)
+
     shares = ordered.softmax(1)
-    kept = ((shares.cumsum(1) - shares < top_p) | (top_p >= 1)) & (ordered > -math.inf)
-    return ordered.where(kept, 0).amin(1, keepdim=True).maximum(log_min_p)
+    share_before = shares.cumsum(1) - shares
+    within_top_p = (share_before < top_p) | (top_p >= 1)
+    kept = within_top_p & (ordered > -math.inf)
+    lowest = torch.where(kept, ordered, 0).amin(1, keepdim=True)
+    return torch.maximum(lowest, log_min_p)
 
 
 def _gumbel_noise(draws: Draws, width: int) -> Tensor:
-    keys = draws.integers[:, 1:].long() & 0xFFFFFFFF
-    bits = _mix(_mix(torch.arange(width, device=keys.device) ^ keys[:, :1]) ^ keys[:, 1:])
-    return -torch.log(-torch.log(((bits >> 9).float() + 0.5) / 2**23))
+    keys = draws.integers[:, 1:].long() & LOW_32_BITS
+    first_key, second_key = keys.split(1, dim=1)
+    tokens = torch.arange(width, device=keys.device)
+    bits = _mix(_mix(tokens ^ first_key) ^ second_key)
+    top_bits = bits >> (32 - UNIFORM_BITS)
+    uniform = (top_bits.float() + 0.5) / 2**UNIFORM_BITS
+    return -torch.log(-torch.log(uniform))
 
 
 def _mix(bits: Tensor) -> Tensor:
     """A 32-bit hash, with MurmurHash3's finalising constants."""
-    bits = (bits ^ bits >> 16) * 0x85EBCA6B & 0xFFFFFFFF
-    bits = (bits ^ bits >> 13) * 0xC2B2AE35 & 0xFFFFFFFF
-    return bits ^ bits >> 16
-
-
-def _rotate(x: Tensor, rope: Tensor) -> Tensor:
-    half = rope.shape[1] // 2
-    (cos, sin), (low, high, rest) = rope[:, None].tensor_split([half], -1), x.tensor_split([half, 2 * half], -1)
-    return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1)
-
-
-def _adapted(base: Tensor, part: int, field: Field, segments: Segments) -> Tensor:
-    """[tokens, vectors, width]: `base` plus each token's adapter's change to it."""
-    values = base.repeat(len(segments.slots), 1, 1)
-    for first, count, slot in segments.tiles.tolist():
-        if address := int(segments.pool.directory[slot, part, field]):
-            values[first : first + count] += segments.pool.read(slot, address, base.shape[0], base.shape[1])
-    return values
-
-
-def _ends(slices: Slices) -> list[int]:
-    return [sum(slices.widths[:index]) for index in range(1, len(slices.widths))]
+    bits = ((bits ^ (bits >> 16)) * 0x85EBCA6B) & LOW_32_BITS
+    bits = ((bits ^ (bits >> 13)) * 0xC2B2AE35) & LOW_32_BITS
+    return bits ^ (bits >> 16)

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import chain, groupby
 from operator import itemgetter
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import numpy.typing as npt
@@ -15,7 +15,7 @@ from lorakeet.kernels.pool import PagedPool
 
 PAGE_TOKENS = 16
 TILE_TOKENS = 16
-BLOCK_FIELDS = 5
+NO_ROW = -1  # the row of a padding token
 
 
 class Span(Protocol):
@@ -31,6 +31,36 @@ class Span(Protocol):
     def count(self) -> int: ...
 
 
+class AdapterRun(NamedTuple):
+    """The tokens [first, end) of a flat batch, which share an adapter."""
+
+    slot: int
+    first: int
+    end: int
+
+
+class TokenTile(NamedTuple):
+    """Up to TILE_TOKENS consecutive tokens of a flat batch, which share an adapter."""
+
+    first: int
+    tokens: int
+    slot: int
+
+
+class QueryBlock(NamedTuple):
+    """Consecutive tokens of one row that attend together."""
+
+    first: int  # in the flat batch
+    tokens: int
+    row: int
+    position: int  # of the first token, in its row
+    length: int  # of the row, with all of this step's tokens
+
+
+TILE_FIELDS = len(TokenTile._fields)
+BLOCK_FIELDS = len(QueryBlock._fields)
+
+
 @dataclass(frozen=True)
 class StepShape:
     """All that a back end's launches may depend on, so steps of one replayable shape share a capture."""
@@ -43,108 +73,169 @@ class StepShape:
 
 @dataclass(frozen=True)
 class Segments:
-    """Which adapter each token of a flat batch has."""
+    """Which adapter each token of a flat batch has. The tensors are int32."""
 
     pool: PagedPool
     rank: int  # as in StepShape
     token_count: Tensor  # [1], without padding
     slots: Tensor  # [tokens]
-    tiles: Tensor  # [n, 3]: first token, count, slot. None has slot 0. Padding has count 0 and comes last.
+    tiles: Tensor  # a TokenTile in each row. The base model has no tiles. Padding is all zeros, and comes last.
 
 
 @dataclass(frozen=True)
 class Step:
+    """What the kernels know of one step's tokens. All the tensors but `ropes` are int32."""
+
     shape: StepShape
     segments: Segments
-    rows: Tensor  # [tokens], -1 for padding
+    rows: Tensor  # [tokens], NO_ROW for padding
     positions: Tensor  # [tokens]
-    blocks: Tensor  # [n, 5]: first token, count, row, first position, row's length. Padding has count 0, and is last.
+    blocks: Tensor  # a QueryBlock in each row. Padding is all zeros, and comes last.
     page_table: Tensor  # [rows, pages]
     ropes: tuple[Tensor, ...]  # each [tokens, its rotated width] float32: cosines, then sines. The model fills them.
 
 
 def staged(array: npt.NDArray[Any], device: torch.device) -> Tensor:
-    """A host tensor that `device` can copy from without making the host wait."""
+    """Returns a host tensor that `device` can copy from without making the host wait."""
     tensor = torch.from_numpy(array)
     return tensor.pin_memory() if device.type == "cuda" else tensor
 
 
 def upload(values: npt.ArrayLike, dtype: npt.DTypeLike, device: torch.device) -> Tensor:
+    """Returns `values` as a tensor on `device`, without making the host wait."""
     return staged(np.asarray(values, dtype), device).to(device, non_blocking=True)
 
 
-def adapter_runs(pieces: Iterable[tuple[int, int]]) -> Iterator[tuple[int, int, int]]:
-    """Joins neighbouring (slot, token count) pieces into (slot, first token, end), leaving out the base model's."""
+def adapter_runs(pieces: Iterable[tuple[int, int]]) -> Iterator[AdapterRun]:
+    """Joins neighbouring (slot, token count) pieces that share a slot. It leaves out the base model's runs."""
     first = 0
-    for slot, group in groupby(pieces, itemgetter(0)):
-        end = first + sum(count for _, count in group)
-        if slot:
-            yield slot, first, end
+    for slot, neighbours in groupby(pieces, key=itemgetter(0)):
+        end = first + sum(count for _, count in neighbours)
+        if slot != 0:
+            yield AdapterRun(slot, first, end)
         first = end
 
 
-def cut_tiles(pieces: Iterable[tuple[int, int]]) -> list[tuple[int, int, int]]:
-    runs = adapter_runs(pieces)
-    return [
-        (at, min(TILE_TOKENS, end - at), slot) for slot, first, end in runs for at in range(first, end, TILE_TOKENS)
-    ]
-
-
 def make_segments(pool: PagedPool, slots: Sequence[int], rank: int) -> Segments:
-    """Segments for a call that is never captured, such as the head's."""
-    tiles = cut_tiles((slot, 1) for slot in slots)
-    flat = upload([len(slots), *slots, *(v for tile in tiles for v in tile)], np.int32, pool.storage.device)
-    token_count, token_slots, flat_tiles = flat.split([1, len(slots), 3 * len(tiles)])
-    return Segments(pool, rank if tiles else 0, token_count, token_slots, flat_tiles.view(-1, 3))
+    """Returns segments for a call that is never captured, such as the head's. `slots` has one entry for each token."""
+    tiles = _flatten(_cut_tiles((slot, 1) for slot in slots))
+    uploaded = upload([len(slots), *slots, *tiles], np.int32, pool.storage.device)
+    token_count, token_slots, flat_tiles = uploaded.split([1, len(slots), len(tiles)])
+    return Segments(
+        pool=pool,
+        rank=rank if tiles else 0,
+        token_count=token_count,
+        slots=token_slots,
+        tiles=flat_tiles.view(-1, TILE_FIELDS),
+    )
+
+
+class _Layout:
+    """Where each array of a step lies in the one flat buffer. There is room for a tile and a block for every token."""
+
+    def __init__(self, tokens: int) -> None:
+        self.size = 0
+        self.token_count = self._append(1)
+        self.slots = self._append(tokens)
+        self.rows = self._append(tokens)
+        self.positions = self._append(tokens)
+        self.tiles = self._append(tokens * TILE_FIELDS)
+        self.blocks = self._append(tokens * BLOCK_FIELDS)
+
+    def _append(self, length: int) -> slice:
+        start = self.size
+        self.size += length
+        return slice(start, self.size)
 
 
 class StepBuffers:
+    """The device memory that holds one step at a time."""
+
     def __init__(self, pool: PagedPool, page_table: Tensor, max_tokens: int, rope_widths: Sequence[int]) -> None:
+        device = page_table.device
         self._pool = pool
-        self._ropes = [torch.zeros(max_tokens, width, device=page_table.device) for width in rope_widths]
         self._page_table = page_table
-        self._buffer = torch.zeros(self._bounds(max_tokens)[-1], dtype=torch.int32, device=page_table.device)
-        self._replayable: dict[StepShape, Step] = {}
+        self._ropes = [torch.zeros(max_tokens, width, device=device) for width in rope_widths]
+        self._buffer = torch.zeros(_Layout(max_tokens).size, dtype=torch.int32, device=device)
+        self._replayable_steps: dict[StepShape, Step] = {}
 
     def prepare(self, spans: Sequence[Span], shape: StepShape) -> Step:
         """Overwrites the buffers with this step, in one copy."""
-        tiles = cut_tiles((span.slot, span.count) for span in spans)
-        blocks, total = [], 0
-        for span in spans:
-            for at in range(0, span.count, shape.query_block):
-                count = min(shape.query_block, span.count - at)
-                blocks.append((total + at, count, span.row, span.start + at, span.start + span.count))
-            total += span.count
-
-        bounds = self._bounds(shape.tokens)
-        host = np.zeros(bounds[-1], np.int32)
-        counts = np.array([span.count for span in spans])
-        per_span = np.array([(span.slot, span.row, span.start) for span in spans])
-        per_span[:, 2] -= counts.cumsum() - counts
-        per_token = host[bounds[0] : bounds[1]].reshape(3, shape.tokens)
-        per_token[:, :total] = per_span.repeat(counts, axis=0).T
-        per_token[1, total:] = -1
-        per_token[2, :total] += np.arange(total, dtype=np.int32)
-        host[0] = total
-        host[bounds[1] : bounds[1] + 3 * len(tiles)] = np.ravel(tiles)
-        host[bounds[2] : bounds[2] + BLOCK_FIELDS * len(blocks)] = np.ravel(blocks)
+        tiles = _cut_tiles((span.slot, span.count) for span in spans)
+        blocks = _cut_blocks(spans, shape.query_block)
+        host = _write_on_host(spans, tiles, blocks, _Layout(shape.tokens))
         self._buffer[: len(host)].copy_(staged(host, self._buffer.device), non_blocking=True)
 
         if not shape.replayable:
-            return self._view(shape, len(tiles), len(blocks))
-        if shape not in self._replayable:
-            self._replayable[shape] = self._view(shape, shape.tokens, shape.tokens)
-        return self._replayable[shape]
-
-    @staticmethod
-    def _bounds(tokens: int) -> tuple[int, int, int, int]:
-        """Where the count, the per-token arrays, the tiles and the blocks end."""
-        return 1, 1 + 3 * tokens, 1 + 6 * tokens, 1 + (6 + BLOCK_FIELDS) * tokens
+            return self._view(shape, tile_count=len(tiles), block_count=len(blocks))
+        if shape not in self._replayable_steps:
+            # A capture serves every step of its shape, so it sees all the room for tiles and blocks.
+            self._replayable_steps[shape] = self._view(shape, tile_count=shape.tokens, block_count=shape.tokens)
+        return self._replayable_steps[shape]
 
     def _view(self, shape: StepShape, tile_count: int, block_count: int) -> Step:
-        token_count, per_token, tiles, blocks, _ = self._buffer.tensor_split(self._bounds(shape.tokens))
-        slots, rows, positions = per_token.view(3, -1)
-        segments = Segments(self._pool, shape.rank, token_count, slots, tiles.view(-1, 3)[:tile_count])
-        blocks = blocks.view(-1, BLOCK_FIELDS)[:block_count]
-        ropes = tuple(rope[: shape.tokens] for rope in self._ropes)
-        return Step(shape, segments, rows, positions, blocks, self._page_table, ropes)
+        layout = _Layout(shape.tokens)
+        buffer = self._buffer
+        segments = Segments(
+            pool=self._pool,
+            rank=shape.rank,
+            token_count=buffer[layout.token_count],
+            slots=buffer[layout.slots],
+            tiles=buffer[layout.tiles].view(-1, TILE_FIELDS)[:tile_count],
+        )
+        return Step(
+            shape=shape,
+            segments=segments,
+            rows=buffer[layout.rows],
+            positions=buffer[layout.positions],
+            blocks=buffer[layout.blocks].view(-1, BLOCK_FIELDS)[:block_count],
+            page_table=self._page_table,
+            ropes=tuple(rope[: shape.tokens] for rope in self._ropes),
+        )
+
+
+def _cut_tiles(pieces: Iterable[tuple[int, int]]) -> list[TokenTile]:
+    tiles = []
+    for slot, start, end in adapter_runs(pieces):
+        for first in range(start, end, TILE_TOKENS):
+            tokens = min(TILE_TOKENS, end - first)
+            tiles.append(TokenTile(first, tokens, slot))
+    return tiles
+
+
+def _cut_blocks(spans: Sequence[Span], block_tokens: int) -> list[QueryBlock]:
+    blocks = []
+    first = 0
+    for span in spans:
+        length = span.start + span.count
+        for position in range(span.start, length, block_tokens):
+            tokens = min(block_tokens, length - position)
+            blocks.append(QueryBlock(first, tokens, span.row, position, length))
+            first += tokens
+    return blocks
+
+
+def _write_on_host(
+    spans: Sequence[Span], tiles: Sequence[TokenTile], blocks: Sequence[QueryBlock], layout: _Layout
+) -> npt.NDArray[np.int32]:
+    counts = np.array([span.count for span in spans])
+    slots = np.array([span.slot for span in spans])
+    rows = np.array([span.row for span in spans])
+    starts = np.array([span.start for span in spans])
+    ends_in_batch = counts.cumsum()
+    tokens = int(ends_in_batch[-1])
+    index_to_position = starts + counts - ends_in_batch  # what each span adds to its tokens' places in the batch
+
+    host = np.zeros(layout.size, np.int32)
+    host[layout.token_count] = tokens
+    host[layout.slots][:tokens] = slots.repeat(counts)
+    host[layout.rows][:tokens] = rows.repeat(counts)
+    host[layout.rows][tokens:] = NO_ROW
+    host[layout.positions][:tokens] = np.arange(tokens) + index_to_position.repeat(counts)
+    host[layout.tiles][: len(tiles) * TILE_FIELDS] = _flatten(tiles)
+    host[layout.blocks][: len(blocks) * BLOCK_FIELDS] = _flatten(blocks)
+    return host
+
+
+def _flatten(records: Iterable[tuple[int, ...]]) -> list[int]:
+    return list(chain.from_iterable(records))

@@ -17,12 +17,12 @@ from lorakeet.kernels.interface import (
     Convolution,
     Draws,
     Heads,
-    Kernels,
     Norm,
     Slices,
     Weight,
 )
 from lorakeet.kernels.pool import LINE, PagedPool, lines
+from lorakeet.kernels.row_major import RowMajorKernels
 from lorakeet.kernels.step import Segments, Step, StepShape
 
 # Sums are split until a launch has about this many programs: a few for each multiprocessor.
@@ -30,7 +30,7 @@ PROGRAMS = 512
 PREFILL_QUERIES = 64
 
 
-class TritonKernels(Kernels):
+class TritonKernels(RowMajorKernels):
     name = "triton"
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
@@ -166,7 +166,7 @@ class TritonKernels(Kernels):
         }
         sizes |= {"K": min(128 // self.dtype.itemsize, max(16, next_power_of_2(scaling.group)))}
         sizes |= {
-            "CODE": int(scaling.code),
+            "CODE": scaling.code.value,
             "HAS_ZEROS": scaling.zeros is not None,
             "HAS_BIAS": weight.bias is not None,
         }

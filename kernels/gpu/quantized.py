@@ -5,7 +5,7 @@ import triton.language as tl
 
 from lorakeet.kernels.quantized import Code
 
-FP8, INT4 = tl.constexpr(int(Code.FP8)), tl.constexpr(int(Code.INT4))
+FP8, INT4 = tl.constexpr(Code.FP8.value), tl.constexpr(Code.INT4.value)
 
 
 @triton.jit

@@ -1,6 +1,4 @@
-import ctypes
 import subprocess
-from pathlib import Path
 
 import pytest
 import torch
@@ -18,10 +16,10 @@ BACK_ENDS = ["reference", *calls.BUILDS, "wide", "triton"]
 def wide_library(tmp_path_factory):
     """AVX-512's vector width and tile shapes, compiled for any processor."""
     library = tmp_path_factory.mktemp("wide") / "wide.so"
-    sources = (Path(calls.__file__).parent / "native").glob("*.cpp")
+    sources = calls.HEADER.parent.rglob("*.cpp")
     flags = ["-std=c++20", "-O1", "-shared", "-fPIC", "-pthread", "-fvisibility=hidden", "-w", "-Wno-psabi"]
     subprocess.run(["c++", *flags, "-DLORAKEET_WIDE", *sources, "-o", library], check=True)
-    return ctypes.CDLL(library)
+    return calls.open_library(str(library))
 
 
 @pytest.fixture(params=[f"{back_end}-{dtype}" for back_end in BACK_ENDS for dtype in DTYPES])
@@ -37,6 +35,6 @@ def kernels(request, monkeypatch):
         return TritonKernels(torch.device("cuda" if GPU else "cpu"), DTYPES[dtype])
     if back_end == "wide":
         monkeypatch.setattr(calls, "open_build", lambda _: request.getfixturevalue("wide_library"))
-    elif calls.BUILDS.index(back_end) > calls.open_build("portable").vector_level():
+    elif back_end not in calls.runnable_builds():
         pytest.skip(f"this processor has no {back_end}")
     return NativeKernels(DTYPES[dtype], threads=3, build=back_end)

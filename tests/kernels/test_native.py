@@ -1,9 +1,17 @@
+import gc
+import weakref
+
 import pytest
 import torch
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
+from lorakeet.kernels.cpu import calls
+from lorakeet.kernels.cpu.arguments import Struct
 from lorakeet.kernels.cpu.backend import NativeKernels
 from lorakeet.kernels.cpu.memory import Workspace
+from lorakeet.kernels.interface import MAX_SLICES, NO_TOKEN, Draws, Slices
+from lorakeet.kernels.pool import LINE, Field, PagedPool
+from lorakeet.kernels.step import PAGE_TOKENS, TILE_TOKENS, QueryBlock, TokenTile, make_segments
 from tests.kernels.test_parity import draw
 
 
@@ -39,3 +47,74 @@ def test_a_buffer_is_used_again_only_when_no_view_of_it_is_left():
     assert second.data_ptr() != address
     del view
     assert workspace.take(4, 100).data_ptr() == address
+
+
+def field_names(struct):
+    return tuple(name for name, _ in calls.ffi.typeof(struct).fields)
+
+
+def test_the_header_agrees_with_what_all_back_ends_share():
+    shared = {
+        "LINE": LINE,
+        "PAGE_TOKENS": PAGE_TOKENS,
+        "TILE_TOKENS": TILE_TOKENS,
+        "MAX_SLICES": MAX_SLICES,
+        "NO_TOKEN": NO_TOKEN,
+    }
+    assert {name: getattr(calls.constants, name) for name in shared} == shared
+    assert field_names("Entry") == tuple(field.name.lower() for field in Field)
+    assert field_names("TokenTile") == TokenTile._fields
+    assert field_names("QueryBlock") == QueryBlock._fields
+
+
+def test_a_tensor_of_the_wrong_type_never_reaches_a_kernel():
+    kernels = NativeKernels(torch.float32, 2)
+    logits = torch.zeros(2, 8)
+    floats = torch.zeros(2, 3)
+    integers = torch.zeros(2, 3, dtype=torch.int32)
+    with pytest.raises(TypeError, match=r"SampleCall\.integers takes a tensor of torch\.int32, not of torch\.int64"):
+        kernels.sample(logits, Draws(floats, integers.long()))
+    for wrong_logits in (logits.half(), logits[:, ::2]):
+        with pytest.raises(TypeError, match="float32 activations with contiguous rows"):
+            kernels.sample(wrong_logits, Draws(floats, integers))
+
+
+def test_a_call_must_name_every_field():
+    with pytest.raises(TypeError, match="SampleCall has the fields"):
+        Struct(calls.ffi.typeof("SampleCall")).new({"count": 1})
+
+
+def test_multiply_gives_a_row_the_same_bits_in_any_batch():
+    kernels = NativeKernels(torch.float32, 2)
+    x = torch.randn(23, 300)
+    matrix = torch.randn(37, 300)
+    one_by_one = torch.cat([kernels.multiply(row, matrix) for row in x.split(1)])
+    assert kernels.multiply(x, matrix).equal(one_by_one)
+
+
+def test_a_replay_keeps_its_memory_alive_and_to_itself():
+    kernels = NativeKernels(torch.float32, 2)
+    x = torch.zeros(3, 40)
+    matrix = torch.randn(40, 40)
+
+    def capture_two_layers():
+        weight = kernels.pack(matrix)
+        slices = Slices(0, (40,))
+        segments = make_segments(PagedPool.empty(), [0] * 3, rank=0)
+
+        def forward():
+            hidden = kernels.linear(x, weight, slices, segments)
+            return kernels.linear(hidden, weight, slices, segments)
+
+        return kernels.capture(forward), weakref.ref(weight)
+
+    replay, weight_reference = capture_two_layers()
+    gc.collect()
+    assert weight_reference() is not None
+
+    bystander = kernels.multiply(torch.ones(3, 40), matrix)
+    before = bystander.clone()
+    torch.testing.assert_close(replay(), torch.zeros(3, 40))
+    x.normal_()
+    torch.testing.assert_close(replay(), x @ matrix.T @ matrix.T, atol=1e-3, rtol=0)
+    assert bystander.equal(before)

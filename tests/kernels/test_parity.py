@@ -123,6 +123,16 @@ def test_linear(kernels, inputs, widths, counts):
     assert kernels.lookup(weight, ids.to(kernels.device)).cpu().double().equal(matrix[ids])
 
 
+@pytest.mark.parametrize(("tokens", "inputs", "outputs"), [(1, 104, 3), (19, 1, 72), (40, 35, 151)])
+def test_multiply(kernels, tokens, inputs, outputs):
+    """Both sides are transposed views, as an adapter's matrices may be."""
+    x = torch.randn(inputs, tokens).T
+    matrix = torch.randn(inputs, outputs).T
+    y = kernels.multiply(x.to(kernels.device), matrix.to(kernels.device))
+    assert y.dtype == torch.float32
+    assert_close(kernels, y, x.double() @ matrix.double().T, torch.float32)
+
+
 @pytest.mark.parametrize("code", Code)
 @pytest.mark.parametrize(("tokens", "group", "zeros", "shuffled"), [(1, 104, 0, 0), (7, 32, 1, 0), (40, 13, 1, 1)])
 def test_quantized_linear(kernels, code, tokens, group, zeros, shuffled):

@@ -1,43 +1,61 @@
-// Reads one adapter through its page table.
+// Reads one adapter through its page table. pool.py describes its lines and addresses.
 #pragma once
 
-#include "calls.h"
-#include "threads.h"
+#include "cache_lines.h"
+#include "products/instruction_set.h"
 
+// T is the type of the pool's values.
 template <class T>
 class Adapter {
  public:
-  Adapter(const Segments& segments, int slot)
-      : storage_(static_cast<const T*>(segments.storage)),
-        pages_(segments.page_table + slot * segments.pages),
-        shift_(segments.page_shift) {}
+  Adapter(const Pool& pool, int slot)
+      : storage_(static_cast<const T*>(pool.storage)),
+        pages_(pool.page_table + slot * pool.slot_pages),
+        page_shift_(pool.page_shift) {}
 
   const T* line(int64_t address) const {
-    return storage_ + (((int64_t)pages_[address >> shift_] << shift_) + (address & ((1 << shift_) - 1))) * LINE;
+    const int64_t page = pages_[address >> page_shift_];
+    const int64_t line_in_page = address & ((1 << page_shift_) - 1);
+    return storage_ + ((page << page_shift_) + line_in_page) * LINE;
   }
 
-  // Values [at, at + LANES) of the vector at `address`.
+  // Loads values [at, at + LANES) of the vector at `address`.
   Vec values(int64_t address, int64_t at) const { return load(line(address + at / LINE) + at % LINE); }
 
-  // Points `out` at `count` runs of `length` lines, `stride` lines apart. A run that lies in pages which
+  // Points `runs` at `count` runs of `length` lines, `stride` lines apart. A run that lies in pages which
   // are not neighbours is copied, and lasts until this thread's next call.
-  void runs(int64_t address, int64_t stride, int64_t length, int64_t count, const T** out) const {
+  void find_runs(int64_t address, int64_t stride, int64_t length, int64_t count, const T** runs) const {
     static thread_local Scratch<T> scratch;
-    for (int64_t i = 0; i < count; i++, address += stride) {
-      bool contiguous = true;
-      for (int64_t page = address >> shift_; page < (address + length - 1) >> shift_; page++) {
-        contiguous &= pages_[page + 1] == pages_[page] + 1;
+    for (int64_t i = 0; i < count; i++) {
+      const int64_t start = address + i * stride;
+      if (is_contiguous(start, length)) {
+        runs[i] = line(start);
+      } else {
+        T* copy = scratch.get(count * length * LINE) + i * length * LINE;
+        copy_lines(start, length, copy);
+        runs[i] = copy;
       }
-      out[i] = line(address);
-      if (contiguous) continue;
-      T* copy = scratch.get(count * length * LINE) + i * length * LINE;
-      for (int64_t at = 0; at < length; at++) std::memcpy(copy + at * LINE, line(address + at), LINE * sizeof(T));
-      out[i] = copy;
     }
   }
 
  private:
+  bool is_contiguous(int64_t address, int64_t length) const {
+    const int64_t last_page = (address + length - 1) >> page_shift_;
+    for (int64_t page = address >> page_shift_; page < last_page; page++) {
+      if (pages_[page + 1] != pages_[page] + 1) {
+        return false;
+      }
+    }
+    return true;
+  }
+
+  void copy_lines(int64_t address, int64_t length, T* to) const {
+    for (int64_t i = 0; i < length; i++) {
+      std::memcpy(to + i * LINE, line(address + i), LINE * sizeof(T));
+    }
+  }
+
   const T* storage_;
   const int32_t* pages_;
-  int64_t shift_;
+  int64_t page_shift_;
 };

@@ -1,105 +1,196 @@
-// The arguments of each kernel. calls.py mirrors them field by field, and every field is 8 bytes.
-#pragma once
+// The native library's functions and their arguments, for both languages.
+//
+// Python reads this file with cffi, so it is plain C, and its only directives are #defines of integers.
+// C++ includes it through arguments.h.
 
-#include "simd.h"
+// The columns of a packed matrix that lie side by side in memory.
+#define PANEL 16
 
-#define EXPORT extern "C" __attribute__((visibility("default")))
+// These, and the three structs below, are the same for every back end: see pool.py, step.py and interface.py.
+#define LINE 64
+#define PAGE_TOKENS 16
+#define TILE_TOKENS 16
+#define MAX_SLICES 3
+#define NO_TOKEN -1
 
-// See pool.py.
-constexpr int LINE = 64;
-struct Entry {
+// What one adapter does to one part of the model. An address counts lines, and 0 means absent.
+typedef struct {
   int32_t rank;
   float scale;
-  int32_t a, b, dense, gain, shift, rows;
-};
+  int32_t a;
+  int32_t b;
+  int32_t dense;
+  int32_t gain;
+  int32_t shift;
+  int32_t rows;
+} Entry;
 
-// See step.py.
-constexpr int PAGE_TOKENS = 16, TILE_TOKENS = 16;
-struct Tile { int32_t first, count, slot; };
-struct Block { int32_t first, count, row, position, length; };
+// Consecutive tokens that share an adapter.
+typedef struct {
+  int32_t first;
+  int32_t tokens;
+  int32_t slot;
+} TokenTile;
 
-struct Matrix {
+// Consecutive tokens of one row that attend together.
+typedef struct {
+  int32_t first;
+  int32_t tokens;
+  int32_t row;
+  int32_t position;  // of the first token
+  int32_t length;    // of the row
+} QueryBlock;
+
+// Python finds the members of an enum by their names.
+typedef enum { FLOAT32, FLOAT16, BFLOAT16, FP8, INT8, INT4 } Dtype;
+typedef enum { SILU, GELU, GELU_TANH } Activation;
+
+// Activations, with one row for each token. An absent matrix is all zeros.
+typedef struct {
   float* data;
-  int64_t stride, width;
-  float* row(int64_t index) const { return data + index * stride; }
-};
+  int64_t stride;
+  int64_t width;
+} Matrix;
 
-struct Segments {
-  const int32_t *token_count, *slots;
-  const Tile* tiles;
-  int64_t max_tiles;
+// The paged weights of the resident adapters.
+typedef struct {
   const void* storage;
   Dtype dtype;
-  int64_t page_shift;  // log2 of the lines in a page
-  const int32_t* page_table;
-  int64_t pages;
-  const Entry* directory;
+  int64_t page_shift;         // log2 of the lines in a page
+  const int32_t* page_table;  // [slots, slot_pages]
+  int64_t slot_pages;
+  const Entry* directory;  // [slots, parts]
   int64_t parts;
+} Pool;
 
-  const Entry& entry(int slot, int64_t part) const { return directory[slot * parts + part]; }
-};
+// Which adapter each token has. Counts are read from memory, so that one recording serves every step.
+typedef struct {
+  const int32_t* token_count;
+  const int32_t* slots;
+  const TokenTile* tiles;  // They end at the first that has no tokens.
+  int64_t max_tiles;
+  Pool pool;
+} Segments;
 
-// See quantized.py. All of it is 0 for a matrix of floats.
-struct Scaling {
-  int64_t columns, group;
-  const float *scales, *zeros;  // [panels, groups, 16]
+// What turns quantized values into weights: see quantized.py. It is all zeros for a matrix of floats.
+typedef struct {
+  int64_t columns;
+  int64_t group;
+  const float* scales;  // [panels, groups, PANEL]
+  const float* zeros;   // as `scales`, or null
   const int32_t* order;
-};
+} Scaling;
 
-struct LinearCall {
-  Matrix x, y;
-  const void* weight;  // [panels, inputs, 16]
+typedef struct {
+  Matrix x;
+  Matrix y;
+  const void* weight;  // [panels, inputs, PANEL]
   Dtype dtype;
   const float* bias;
   Scaling scaling;
-  int64_t first_part, widths[3];
+  int64_t first_part;
+  int64_t widths[MAX_SLICES];  // 0 after the last slice
   Segments segments;
-};
+} LinearCall;
 
-struct NormCall {
-  Matrix residual, update, y;
-  const float *weight, *bias;
+typedef struct {
+  Matrix residual;
+  Matrix update;  // absent if a token has several runs
+  Matrix y;
+  const float* weight;
+  const float* bias;
   double eps;
-  int64_t width, part;  // A wider matrix has several runs of `width` in each token.
+  int64_t width;  // A wider matrix has several runs of `width` in each token.
+  int64_t part;
   Segments segments;
-};
+} NormCall;
 
-enum Activation : int64_t { SILU, GELU, GELU_TANH };
-
-struct ActivationCall {
-  Matrix x, y;
+typedef struct {
+  Matrix x;
+  Matrix y;
   Activation activation;
   const int32_t* token_count;
-};
+} ActivationCall;
 
-struct ConvCall {
-  Matrix bcx, y;
-  float* state;
-  const float *weight, *bias;
-  int64_t kept, taps, part;
-  const int32_t *rows, *positions, *page_table;
+typedef struct {
+  Matrix bcx;
+  Matrix y;
+  float* state;  // [pages, kept, channels]
+  int64_t kept;
+  const float* weight;  // [conv_width, channels]
+  const float* bias;
+  int64_t conv_width;
+  int64_t part;
+  const int32_t* rows;
+  const int32_t* positions;
+  const int32_t* page_table;  // [rows, row_pages]
   int64_t row_pages;
   Segments segments;
-};
+} ConvolutionCall;
 
-struct AttentionCall {
-  Matrix qkv, y;
-  void* cache;  // [pages, kv_heads], each keys as [head_dim, 16] then values as [16, head_dim], head_dim padded to 16
+typedef struct {
+  Matrix qkv;
+  Matrix y;
+  void* cache;  // in kv_cache.h's layout
   Dtype dtype;
+  const float* kv_scales;  // [2, kv_heads], or null
   Matrix rope;
-  const float* kv_scales;
-  int64_t heads, kv_heads, head_dim, behind, ahead;
-  double scale, softcap;  // A softcap of 0 is none.
-  const Block* blocks;
+  int64_t heads;
+  int64_t kv_heads;
+  int64_t head_dim;
+  double scale;
+  double softcap;  // 0 for none
+  int64_t behind;
+  int64_t ahead;
+  const QueryBlock* blocks;  // They end at the first that has no tokens.
   int64_t max_blocks;
-  const int32_t* page_table;
+  const int32_t* page_table;  // [rows, row_pages]
   int64_t row_pages;
-};
+} AttentionCall;
 
-struct SampleCall {
+typedef struct {
+  float inverse_temperature;  // 0 for greedy
+  float top_p;
+  float log_min_p;
+} DrawFloats;
+
+typedef struct {
+  uint32_t top_k;  // 0 for all
+  uint32_t key[2];
+} DrawIntegers;
+
+typedef struct {
   Matrix logits;
   int64_t count;
-  const struct { float inverse_temperature, top_p, log_min_p; }* floats;
-  const struct { uint32_t top_k, key[2]; }* integers;
+  const DrawFloats* floats;
+  const DrawIntegers* integers;
   int32_t* tokens;
-};
+} SampleCall;
+
+// The kernels, which interface.py describes. Each takes one struct, so that all are recorded alike.
+void linear(const LinearCall* call);
+void add_norm(const NormCall* call);
+void activate(const ActivationCall* call);
+void gated_activation(const ActivationCall* call);
+void short_conv(const ConvolutionCall* call);
+void attention(const AttentionCall* call);
+void sample(const SampleCall* call);
+
+typedef void (*Kernel)(const void* call);
+
+typedef struct {
+  Kernel kernel;
+  const void* call;
+} RecordedCall;
+
+// Runs a whole forward pass in one call from Python.
+void replay(const RecordedCall* calls, int64_t count);
+
+// Starts the thread pool. Later calls do nothing.
+void start_threads(int64_t count);
+
+// The library is built once for each of these. They are listed slowest first.
+typedef enum { PORTABLE, AVX2, AVX512 } Build;
+
+// The fastest build that this processor can run. Only the portable build is asked.
+Build fastest_build(void);

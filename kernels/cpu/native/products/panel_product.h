@@ -1,0 +1,186 @@
+// The product of activations and a matrix that is laid out in panels of PANEL columns.
+//
+// The right-hand matrix is a weight, a LoRA's B, or pages of keys or values. Its class says where its values are.
+// The terms of the sum come in spans, such as one page of values or one group of quantized columns:
+//
+//   spans()          the number of spans
+//   length(span)     the number of terms in a span
+//   at(span, panel)  the address of the PANEL values of a span's first term
+//   stride           the distance from each term to the next
+//
+// The three concepts below name what else the class may have.
+#pragma once
+
+#include "../cache_lines.h"
+#include "tile.h"
+
+// If `adds_to_output` is true, the product is added to what the output holds.
+template <class Right>
+concept MayAdd = requires(const Right& right) { right.adds_to_output; };
+
+// Each span has `scales`, and `zeros` unless that is null.
+template <class Right>
+concept Quantized = requires(const Right& right) { right.scales; };
+
+// `lookahead(panel, panels, passes)` says what to fetch while those panels are multiplied.
+template <class Right>
+concept Prefetched = requires(const Right& right) { right.lookahead(0, 0, 0); };
+
+constexpr int PANEL_VECS = PANEL / LANES;
+constexpr int MAX_ROWS = std::min(TALLEST_TILE, ACCUMULATORS / PANEL_VECS);
+
+// The number of panels in a tile. Few rows take more panels, which keeps the multipliers and the memory system busy.
+constexpr int panels_for(int rows) {
+  constexpr int MOST = 4;
+  return std::bit_floor((unsigned)std::min(MOST, ACCUMULATORS / (rows * PANEL_VECS)));
+}
+
+// Memory to fetch while multiplying: `step` bytes further on for every two terms of the sum.
+struct Stream {
+  const char* at = nullptr;
+  int64_t step = 0;
+};
+
+struct Lookahead {
+  Stream weights;
+  Stream adapters;
+  int64_t panel_bytes = 0;
+};
+
+// Fetches what is due for two terms of a tile.
+template <int ROWS, int PANELS>
+INLINE void fetch_next(Lookahead& ahead) {
+  UNROLL for (int p = 0; p < PANELS; p++) {
+    prefetch_line(ahead.weights.at + p * ahead.panel_bytes);
+  }
+  ahead.weights.at += ahead.weights.step;
+  if constexpr (ROWS > 2) {
+    prefetch_line(ahead.adapters.at);
+    ahead.adapters.at += ahead.adapters.step;
+  }
+}
+
+// Scales one span's sums, adds them to the output of the earlier spans, and clears them for the next span.
+template <int ROWS, int VECS, Quantized Right>
+INLINE void flush_scaled(Vec (&sums)[ROWS][VECS], const float* x, int64_t x_stride, const Right& right, int64_t panel,
+                         int64_t span, float* out, int64_t out_stride) {
+  UNROLL for (int v = 0; v < VECS; v++) {
+    const int64_t own_panel = panel + v / PANEL_VECS;
+    const int64_t scale_index = (own_panel * right.spans() + span) * PANEL + v % PANEL_VECS * LANES;
+    UNROLL for (int r = 0; r < ROWS; r++) {
+      if (right.zeros) {
+        // With zero points, each row of x ends with minus its sum over each span.
+        const float minus_sum = x[r * x_stride + right.inputs + span];
+        add_product(sums[r][v], load(right.zeros + scale_index), splat(minus_sum));
+      }
+      float* to = out + r * out_stride + v * LANES;
+      Vec total = span > 0 ? load(to) : Vec{};
+      add_product(total, sums[r][v], load(right.scales + scale_index));
+      store(to, total);
+      sums[r][v] = Vec{};
+    }
+  }
+}
+
+// out[ROWS, PANELS * PANEL] = x · right, for right's panels from `panel` on.
+template <int ROWS, int PANELS, class Right>
+TILE_FUNCTION void panel_tile(const float* x, int64_t x_stride, const Right& right, int64_t panel, float* out,
+                              int64_t out_stride, Lookahead& progress) {
+  constexpr int VECS = PANELS * PANEL_VECS;
+  const float* x_column = x;
+  Lookahead ahead = progress;  // A copy can stay in registers.
+
+  bool adds = false;
+  if constexpr (MayAdd<Right>) {
+    adds = right.adds_to_output;
+  }
+  Vec sums[ROWS][VECS];
+  UNROLL for (int r = 0; r < ROWS; r++) {
+    UNROLL for (int v = 0; v < VECS; v++) {
+      sums[r][v] = adds ? load(out + r * out_stride + v * LANES) : Vec{};
+    }
+  }
+
+  for (int64_t span = 0; span < right.spans(); span++) {
+    decltype(right.at(0, 0)) terms[PANELS];
+    UNROLL for (int p = 0; p < PANELS; p++) {
+      terms[p] = right.at(span, panel + p);
+    }
+    const auto add_term = [&]() ALWAYS_INLINE {
+      const auto inputs = [&](int r) { return splat(x_column[r * x_stride]); };
+      const auto weights = [&](int v) { return load_columns(terms[v / PANEL_VECS], v % PANEL_VECS * LANES); };
+      outer_product(sums, inputs, weights);
+      UNROLL for (int p = 0; p < PANELS; p++) {
+        terms[p] += right.stride;
+      }
+      x_column++;
+    };
+
+    int64_t terms_left = right.length(span);
+    for (; terms_left >= 2; terms_left -= 2) {
+      if constexpr (Prefetched<Right>) {
+        fetch_next<ROWS, PANELS>(ahead);
+      }
+      add_term();
+      add_term();
+    }
+    if (terms_left) {
+      add_term();
+    }
+    if constexpr (Quantized<Right>) {
+      flush_scaled(sums, x, x_stride, right, panel, span, out, out_stride);
+    }
+  }
+
+  if constexpr (Prefetched<Right>) {
+    progress.weights.at = ahead.weights.at;
+    progress.adapters.at = ahead.adapters.at;
+  }
+  if constexpr (!Quantized<Right>) {
+    UNROLL for (int r = 0; r < ROWS; r++) {
+      UNROLL for (int v = 0; v < VECS; v++) {
+        store(out + r * out_stride + v * LANES, sums[r][v]);
+      }
+    }
+  }
+}
+
+// out[rows, panels * PANEL] = x · right, for right's panels from `first` on.
+// A few panels at a time are multiplied by all the rows, in passes of nearly equal height.
+template <class Right>
+void panel_product(const float* x, int64_t x_stride, int64_t rows, const Right& right, int64_t first, int64_t panels,
+                   float* out, int64_t out_stride) {
+  const int64_t passes = ceil_div(rows, MAX_ROWS);
+  const int64_t shortest = rows / passes;
+  const int64_t taller_passes = rows % passes;
+  const int64_t tallest = taller_passes > 0 ? shortest + 1 : shortest;
+  const int widest = panels_for(tallest);
+
+  int64_t done = 0;
+  while (done < panels) {
+    const int64_t panel = first + done;
+    const int width = panels - done >= widest ? widest : 1;
+    Lookahead ahead;
+    if constexpr (Prefetched<Right>) {
+      ahead = right.lookahead(panel, width, passes);
+    }
+    int64_t row = 0;
+    for (int64_t pass = 0; pass < passes; pass++) {
+      const int height = pass < taller_passes ? shortest + 1 : shortest;
+      with_rows<MAX_ROWS>(height, [&]<int ROWS>() {
+        constexpr int PANELS = panels_for(ROWS);
+        const float* in = x + row * x_stride;
+        float* to = out + row * out_stride + done * PANEL;
+        if (width == PANELS) {
+          panel_tile<ROWS, PANELS>(in, x_stride, right, panel, to, out_stride, ahead);
+        } else {
+          for (int p = 0; p < width; p++) {
+            panel_tile<ROWS, 1>(in, x_stride, right, panel + p, to + p * PANEL, out_stride, ahead);
+          }
+        }
+      });
+      row += height;
+    }
+    done += width;
+  }
+}
