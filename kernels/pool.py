@@ -57,6 +57,15 @@ class PagedPool:
         )
 
     @property
+    def parts(self) -> int:
+        return self.directory.shape[1]
+
+    @property
+    def slot_pages(self) -> int:
+        """The most pages that one adapter may have."""
+        return self.page_table.shape[1]
+
+    @property
     def page_lines(self) -> int:
         """The number of lines in a page, which is a power of two."""
         return self.storage.shape[1]

@@ -139,9 +139,9 @@ def _pool(pool: PagedPool) -> object:
             "dtype": pool.storage.dtype,
             "page_shift": pool.page_shift,
             "page_table": pool.page_table,
-            "slot_pages": pool.page_table.shape[1],
+            "slot_pages": pool.slot_pages,
             "directory": pool.directory,
-            "parts": pool.directory.shape[1],
+            "parts": pool.parts,
         }
         converted = _POOL.new(fields)[0]
         _converted_pools[pool] = converted

@@ -1,82 +1,36 @@
-"""Paged attention. The cache is [pages, KV heads, keys and values, PAGE tokens, head_dim]."""
+"""Paged attention. A long context may be split among several programs, whose results are then joined."""
+
+import math
 
 import triton
 import triton.language as tl
 
-from lorakeet.kernels.gpu.quantized import from_fp8, to_fp8
-from lorakeet.kernels.step import BLOCK_FIELDS, PAGE_TOKENS
+from lorakeet.kernels.gpu.constants import (
+    BLOCK_COUNT,
+    BLOCK_FIELDS,
+    BLOCK_FIRST,
+    BLOCK_LENGTH,
+    BLOCK_POSITION,
+    BLOCK_ROW,
+    PAGE_TOKENS,
+)
+from lorakeet.kernels.gpu.kv_cache import load_cached
 
-PAGE, BLOCK_SIZE = tl.constexpr(PAGE_TOKENS), tl.constexpr(BLOCK_FIELDS)
-# Finite, so that a row which sees no key in its split gives weight 0 instead of NaN.
-LOWEST = tl.constexpr(-1e30)
+# Both are finite, so that a query which sees no key in its split gives weight 0 instead of NaN.
+LOWEST_SCORE = tl.constexpr(-1e30)
+LEAST_TOTAL = tl.constexpr(1e-30)
 
-
-@triton.jit
-def store_cached(target: tl.tensor, values: tl.tensor, scale: tl.tensor, mask: tl.tensor, FP8: tl.constexpr) -> None:
-    tl.store(target, to_fp8(values.to(tl.float32) / scale) if FP8 else values, mask)
-
-
-@triton.jit
-def load_cached(source: tl.tensor, mask: tl.tensor, dtype: tl.constexpr, FP8: tl.constexpr) -> tl.tensor:
-    stored = tl.load(source, mask, other=0)
-    return from_fp8(stored).to(dtype) if FP8 else stored
+LOG2_E = tl.constexpr(math.log2(math.e))  # Scores are multiplied by it, so that the softmax can use exp2.
+TANH_SERIES_LIMIT = tl.constexpr(0.25)
 
 
 @triton.jit
 def tanh(x: tl.tensor) -> tl.tensor:
-    """Near 0 the formula in sigmoid cancels, so Taylor's series serves there."""
+    """Near 0 the formula in sigmoid loses its digits to cancellation, so Taylor's series serves there."""
     square = x * x
-    series = 1 + square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
-    return tl.where(square < 0.0625, x * series, 2 * tl.sigmoid(2 * x) - 1)
-
-
-@triton.jit
-def rotate_and_store(
-    qkv: tl.tensor,
-    cache: tl.tensor,
-    rope: tl.tensor,
-    rows: tl.tensor,
-    positions: tl.tensor,
-    kv_scales: tl.tensor,
-    page_table: tl.tensor,
-    row_pages: tl.tensor,
-    HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    DIM: tl.constexpr,
-    ROTATED: tl.constexpr,
-    HEAD_BLOCK: tl.constexpr,
-    DIM_BLOCK: tl.constexpr,
-    FP8: tl.constexpr,
-) -> None:
-    """Grid: tokens, blocks of q, k and v heads. Queries are rotated in place."""
-    token = tl.program_id(0).to(tl.int64)
-    row, position = tl.load(rows + token), tl.load(positions + token)
-    if row >= 0:
-        head = (tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK))[:, None]
-        source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * DIM
-        is_value, is_cached = head >= HEADS + KV_HEADS, (head >= HEADS) & (head < HEADS + 2 * KV_HEADS)
-        page = tl.load(page_table + row * row_pages + position // PAGE).to(tl.int64)
-        kv_head = head - HEADS - is_value.to(tl.int32) * KV_HEADS
-        target = cache + (((page * KV_HEADS + kv_head) * 2 + is_value.to(tl.int32)) * PAGE + position % PAGE) * DIM
-        scale = tl.load(kv_scales + head - HEADS, is_cached, other=1.0) if FP8 else 1.0
-        if ROTATED > 0:
-            half: tl.constexpr = ROTATED // 2
-            pair = tl.arange(0, DIM_BLOCK // 2)[None, :]
-            mask = (head < HEADS + 2 * KV_HEADS) & (pair < half)
-            low = tl.load(source + pair, mask, other=0.0).to(tl.float32)
-            high = tl.load(source + half + pair, mask, other=0.0).to(tl.float32)
-            cos = tl.where(is_value, 1.0, tl.load(rope + token * ROTATED + pair, pair < half, other=0.0))
-            sin = tl.where(is_value, 0.0, tl.load(rope + token * ROTATED + half + pair, pair < half, other=0.0))
-            new_low = (low * cos - high * sin).to(qkv.dtype.element_ty)
-            new_high = (high * cos + low * sin).to(qkv.dtype.element_ty)
-            tl.store(source + pair, new_low, mask & (head < HEADS))
-            tl.store(source + half + pair, new_high, mask & (head < HEADS))
-            store_cached(target + pair, new_low, scale, mask & is_cached, FP8)
-            store_cached(target + half + pair, new_high, scale, mask & is_cached, FP8)
-        if ROTATED < DIM:
-            rest = ROTATED + tl.arange(0, DIM_BLOCK)[None, :]
-            unrotated = is_cached & (rest < DIM)
-            store_cached(target + rest, tl.load(source + rest, unrotated, other=0.0), scale, unrotated, FP8)
+    by_series = x * (1 + square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835)))))
+    by_sigmoid = 2 * tl.sigmoid(2 * x) - 1
+    return tl.where(square < TANH_SERIES_LIMIT * TANH_SERIES_LIMIT, by_series, by_sigmoid)
 
 
 @triton.jit
@@ -94,7 +48,7 @@ def attend(
     DIM: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
     QUERIES: tl.constexpr,  # covers a block's tokens times the query heads of one KV head
-    KEYS: tl.constexpr,
+    KEYS: tl.constexpr,  # that are scored at once
     SCALE: tl.constexpr,
     SOFTCAP: tl.constexpr,
     BEHIND: tl.constexpr,
@@ -102,56 +56,76 @@ def attend(
     FP8: tl.constexpr,
     SPLITS: tl.constexpr,
 ) -> None:
-    """Grid: blocks of queries, KV heads, splits of the context. The softmax is kept up as keys go by."""
-    block, kv_head, split = blocks + tl.program_id(0) * BLOCK_SIZE, tl.program_id(1), tl.program_id(2)
-    count, position = tl.load(block + 1), tl.load(block + 3)
-    if count > 0:
+    """Attends with an online softmax, which rescales its sums whenever a higher score goes by.
+
+    Grid: blocks of queries, KV heads, splits of the context.
+    """
+    block = blocks + tl.program_id(0) * BLOCK_FIELDS
+    kv_head = tl.program_id(1)
+    split = tl.program_id(2)
+    count = tl.load(block + BLOCK_COUNT)
+    first_position = tl.load(block + BLOCK_POSITION)
+    if count > 0:  # It is not padding.
+        # There is one query for each of the KV head's query heads, for each token.
         group: tl.constexpr = HEADS // KV_HEADS
-        offset, head = tl.arange(0, QUERIES) // group, kv_head * group + tl.arange(0, QUERIES) % group
-        token, dims = (tl.load(block) + offset).to(tl.int64), tl.arange(0, DIM_BLOCK)[None, :]
-        mask = (offset < count)[:, None] & (dims < DIM)
-        q = tl.load(qkv + ((token * (HEADS + 2 * KV_HEADS) + head) * DIM)[:, None] + dims, mask, other=0.0)
-        pages = page_table + tl.load(block + 2) * row_pages
-        begin = tl.maximum(position - BEHIND, 0) // KEYS * KEYS
-        end = tl.minimum(position + count + AHEAD, tl.load(block + 4))
-        share = tl.cdiv(end - begin, SPLITS * KEYS) * KEYS
-        end = tl.minimum(end, begin + (split + 1) * share)
+        in_block = tl.arange(0, QUERIES) // group
+        head = kv_head * group + tl.arange(0, QUERIES) % group
+        token = (tl.load(block + BLOCK_FIRST) + in_block).to(tl.int64)
+        dims = tl.arange(0, DIM_BLOCK)[None, :]
+        query_mask = (in_block < count)[:, None] & (dims < DIM)
+        query_starts = (token * (HEADS + 2 * KV_HEADS) + head) * DIM
+        q = tl.load(qkv + query_starts[:, None] + dims, query_mask, other=0.0)
+
+        # Each split takes an equal share of the positions that some query of the block sees.
+        pages = page_table + tl.load(block + BLOCK_ROW) * row_pages
+        window_begin = tl.maximum(first_position - BEHIND, 0) // KEYS * KEYS
+        window_end = tl.minimum(first_position + count + AHEAD, tl.load(block + BLOCK_LENGTH))
+        share = tl.cdiv(window_end - window_begin, SPLITS * KEYS) * KEYS
+        begin = window_begin + split * share
+        end = tl.minimum(window_end, begin + share)
         key_scale = tl.load(kv_scales + kv_head) if FP8 else 1.0
 
-        best = tl.full((QUERIES,), LOWEST, tl.float32)
+        best = tl.full((QUERIES,), LOWEST_SCORE, tl.float32)
         total = tl.zeros((QUERIES,), tl.float32)
         mixed = tl.zeros((QUERIES, DIM_BLOCK), tl.float32)
-        for first in range(begin + split * share, end, KEYS):
-            seen = first + tl.arange(0, KEYS)
-            page = tl.load(pages + seen // PAGE, seen < end, other=0).to(tl.int64)
-            keys = cache + (((page * KV_HEADS + kv_head) * 2 * PAGE + seen % PAGE) * DIM)[:, None] + dims
-            stored = (seen < end)[:, None] & (dims < DIM)
-            scores = tl.dot(q, tl.trans(load_cached(keys, stored, q.dtype, FP8)), input_precision="ieee")
+        for first_key in range(begin, end, KEYS):
+            positions = first_key + tl.arange(0, KEYS)
+            exists = positions < end
+            page = tl.load(pages + positions // PAGE_TOKENS, exists, other=0).to(tl.int64)
+            key_starts = ((page * KV_HEADS + kv_head) * 2 * PAGE_TOKENS + positions % PAGE_TOKENS) * DIM
+            key_places = cache + key_starts[:, None] + dims
+            key_mask = exists[:, None] & (dims < DIM)
+            keys = load_cached(key_places, key_mask, q.dtype, FP8)
+
+            scores = tl.dot(q, tl.trans(keys), input_precision="ieee")
             if SOFTCAP is None:
-                scores *= key_scale * (1.4426950408889634 * SCALE)
+                scores *= key_scale * (LOG2_E * SCALE)
             else:
-                scores = tanh(scores * (key_scale * (SCALE / SOFTCAP))) * (1.4426950408889634 * SOFTCAP)
-            distance = seen[None, :] - (position + offset)[:, None]
-            visible = (distance <= AHEAD) & (distance >= -BEHIND) & (seen < end)[None, :]
+                scores = tanh(scores * (key_scale * (SCALE / SOFTCAP))) * (LOG2_E * SOFTCAP)
+            distance = positions[None, :] - (first_position + in_block)[:, None]
+            visible = (distance <= AHEAD) & (distance >= -BEHIND) & exists[None, :]
             scores = tl.where(visible, scores, float("-inf"))
+
             new_best = tl.maximum(best, tl.max(scores, 1))
-            weights, fade = tl.exp2(scores - new_best[:, None]), tl.exp2(best - new_best)
-            values = load_cached(keys + PAGE * DIM, stored, q.dtype, FP8)
-            mixed = tl.dot(weights.to(values.dtype), values, mixed * fade[:, None], input_precision="ieee")
-            total, best = total * fade + tl.sum(weights, 1), new_best
+            weights = tl.exp2(scores - new_best[:, None])
+            rescale = tl.exp2(best - new_best)
+            values = load_cached(key_places + PAGE_TOKENS * DIM, key_mask, q.dtype, FP8)
+            mixed = tl.dot(weights.to(values.dtype), values, mixed * rescale[:, None], input_precision="ieee")
+            total = total * rescale + tl.sum(weights, 1)
+            best = new_best
 
         if FP8:
             mixed *= tl.load(kv_scales + KV_HEADS + kv_head)
-        total = tl.maximum(total, 1e-30)
+        total = tl.maximum(total, LEAST_TOTAL)
         out = (token * HEADS + head) * SPLITS + split
-        tl.store(y + (out * DIM)[:, None] + dims, (mixed / total[:, None]).to(y.dtype.element_ty), mask)
+        tl.store(y + (out * DIM)[:, None] + dims, (mixed / total[:, None]).to(y.dtype.element_ty), query_mask)
         if SPLITS > 1:
-            tl.store(log_totals + out, best + tl.log2(total), offset < count)
+            tl.store(log_totals + out, best + tl.log2(total), in_block < count)
 
 
 @triton.jit
 def join_splits(
-    parts: tl.tensor,
+    parts: tl.tensor,  # what `attend` wrote to its y
     log_totals: tl.tensor,
     y: tl.tensor,
     rows: tl.tensor,
@@ -160,10 +134,15 @@ def join_splits(
     DIM_BLOCK: tl.constexpr,
     SPLITS: tl.constexpr,
 ) -> None:
-    """Grid: tokens, heads."""
-    if tl.load(rows + tl.program_id(0)) >= 0:
-        out = tl.program_id(0).to(tl.int64) * HEADS + tl.program_id(1)
-        splits, dims = out * SPLITS + tl.arange(0, SPLITS), tl.arange(0, DIM_BLOCK)
+    """Averages the splits' results, each weighted by its softmax's denominator.
+
+    Grid: tokens, heads.
+    """
+    token = tl.program_id(0)
+    if tl.load(rows + token) >= 0:  # It is not padding.
+        out = token.to(tl.int64) * HEADS + tl.program_id(1)
+        splits = out * SPLITS + tl.arange(0, SPLITS)
+        dims = tl.arange(0, DIM_BLOCK)
         logs = tl.load(log_totals + splits)
         weights = tl.exp2(logs - tl.max(logs))
         values = tl.load(parts + splits[:, None] * DIM + dims[None, :], dims[None, :] < DIM, other=0.0)

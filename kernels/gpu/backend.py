@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
-from triton import cdiv, next_power_of_2
 
-from lorakeet.kernels.gpu import attention, convolution, lora, pointwise, quantized, sampling
+from lorakeet.kernels.gpu import activations, attention, kv_cache, lora, norms, quantized, sampling, short_conv
 from lorakeet.kernels.interface import (
     FP8_CACHE,
     MAX_SLICES,
@@ -21,36 +20,60 @@ from lorakeet.kernels.interface import (
     Slices,
     Weight,
 )
-from lorakeet.kernels.pool import LINE, PagedPool, lines
+from lorakeet.kernels.pool import LINE, lines
+from lorakeet.kernels.quantized import Scaling
 from lorakeet.kernels.row_major import RowMajorKernels
+from lorakeet.kernels.sizes import ceil_div, next_power_of_two, round_up
 from lorakeet.kernels.step import Segments, Step, StepShape
 
 # Sums are split until a launch has about this many programs: a few for each multiprocessor.
-PROGRAMS = 512
+ENOUGH_PROGRAMS = 512
+MOST_SHRINK_SPLITS = 8
+MOST_ATTENTION_SPLITS = 16
+
+DECODE_PADDING = 16  # A larger decoding batch is padded to a multiple of this, and a smaller one to a power of two.
+LEAST_DOT_SIZE = 16  # of each side of a tl.dot
+MOST_USEFUL_ALIGNMENT = 16
+
+# What one program takes at a time.
 PREFILL_QUERIES = 64
+HEAD_BLOCK = 16
+ACTIVATION_BLOCK = 1024
+CONV_LINES = 8
+LOGIT_BLOCK = 4096
+ADAPTER_BLOCK_BYTES = 512  # of each vector
+TERM_BLOCK_BYTES = 128  # of each row, along the sum of a product
+FEW_TOKENS = 32  # Up to this many tokens, the quantized product takes small blocks.
+SMALL_TOKEN_BLOCK = 16
+LARGE_TOKEN_BLOCK = 64
 
 
 class TritonKernels(RowMajorKernels):
+    """The kernels for NVIDIA GPUs. On the CPU they run in Triton's interpreter."""
+
     name = "triton"
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
-        self._lines = 8 // dtype.itemsize  # in a block of adapter weights: 512 bytes of each vector
+        self._adapter_lines = ADAPTER_BLOCK_BYTES // (LINE * dtype.itemsize)
+        self._term_block = TERM_BLOCK_BYTES // dtype.itemsize
         self._graph_memory = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
         self._graphs: list[torch.cuda.CUDAGraph] = []  # Their shared memory pool ends with the last of them.
 
     def step_shape(self, tokens: int, spans: int, rank: int, group: int, max_tokens: int) -> StepShape:
         rank = _padded_rank(rank)
-        if tokens > spans:
-            return StepShape(tokens, max(1, PREFILL_QUERIES // group), rank, replayable=False)
-        padded = next_power_of_2(tokens) if tokens <= 16 else cdiv(tokens, 16) * 16
-        return StepShape(min(padded, max_tokens), 1, rank, replayable=True)
+        if tokens > spans:  # Some row has several tokens.
+            query_block = max(1, PREFILL_QUERIES // group)
+            return StepShape(tokens=tokens, query_block=query_block, rank=rank, replayable=False)
+        padded = min(_padded_batch(tokens), max_tokens)
+        return StepShape(tokens=padded, query_block=1, rank=rank, replayable=True)
 
     def capture(self, forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
         if self.device.type != "cuda":
             # `forward` holds the step that it was made for, so the interpreter repeats a graph's very launches.
             return forward
-        self._graphs.append(graph := torch.cuda.CUDAGraph())
+        graph = torch.cuda.CUDAGraph()
+        self._graphs.append(graph)
         # Another thread may be waiting for the previous step's tokens meanwhile.
         with torch.cuda.graph(graph, pool=self._graph_memory, capture_error_mode="thread_local"):
             output = forward()
@@ -62,126 +85,310 @@ class TritonKernels(RowMajorKernels):
         return replay
 
     def linear(self, x: Tensor, weight: Weight, slices: Slices, segments: Segments) -> Tensor:
-        y = self._multiply_base(x, weight)
-        if not segments.rank:
-            return y
-        tiles, count, rank = len(segments.tiles), len(slices.widths), _padded_rank(segments.rank)
-        rank_blocks = count * rank // lora.RANK_BLOCK
-        splits = _splits(tiles * rank_blocks, most=min(8, lines(weight.inputs) // self._lines))
-        shrunk = x.new_empty((len(x), count, splits, rank), dtype=torch.float32)
-        shared = _pool_arguments(segments.pool) | {"x": x, "shrunk": shrunk, "tiles": segments.tiles}
-        shared |= {"first_part": slices.first_part, "INPUTS": weight.inputs, "SLICES": count}
-        shared |= {"SPLITS": splits, "MAX_RANK": rank, "LINES": self._lines}
-        self.launch(lora.shrink, (tiles, rank_blocks, splits), **shared)
-        widths = {f"WIDTH{index}": width for index, width in enumerate((*slices.widths, 0, 0)[:MAX_SLICES])}
-        grid = tiles, sum(cdiv(width, self._lines * LINE) for width in slices.widths)
-        self.launch(lora.expand, grid, y=y, ALIGNMENT=math.gcd(16, *slices.widths), num_stages=1, **widths, **shared)
+        if weight.scaling is None:
+            y = functional.linear(x, weight.data, weight.bias)
+        else:
+            y = self._quantized_product(x, weight, weight.scaling)
+        if segments.rank > 0:
+            shrunk = self._shrink(x, slices, segments)
+            self._expand(slices, segments, x=x, shrunk=shrunk, y=y)
         return y
 
     def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm, segments: Segments) -> Tensor:
-        return self._norm(residual, update, torch.empty_like(residual), norm, segments)
+        y = torch.empty_like(residual)
+        self._norm(norm, segments, residual=residual, update=update, y=y)
+        return y
 
     def norm_heads(self, x: Tensor, norm: Norm, segments: Segments) -> None:
-        self._norm(x, None, x, norm, segments)
+        self._norm(norm, segments, residual=x, update=None, y=x)
+
+    def activate(self, x: Tensor, activation: Activation, segments: Segments) -> Tensor:
+        tokens, width = x.shape
+        grid = (tokens, ceil_div(width, ACTIVATION_BLOCK))
+        self.launch(activations.activate, grid, x=x, WIDTH=width, ACTIVATION=activation.value, BLOCK=ACTIVATION_BLOCK)
+        return x
 
     def gated_activation(self, gate_up: Tensor, activation: Activation, segments: Segments) -> Tensor:
-        tokens, width = len(gate_up), gate_up.shape[1] // 2
+        tokens = len(gate_up)
+        width = gate_up.shape[1] // 2
         y = gate_up.new_empty((tokens, width))
         self.launch(
-            pointwise.gated_activation,
-            (tokens, cdiv(width, 1024)),
-            gate_up,
-            y,
+            activations.gated_activation,
+            grid=(tokens, ceil_div(width, ACTIVATION_BLOCK)),
+            gate_up=gate_up,
+            y=y,
             WIDTH=width,
             ACTIVATION=activation.value,
-            BLOCK=1024,
+            BLOCK=ACTIVATION_BLOCK,
         )
         return y
 
-    def activate(self, x: Tensor, activation: Activation, segments: Segments) -> Tensor:
+    def short_conv(self, bcx: Tensor, state: Tensor, convolution: Convolution, step: Step) -> Tensor:
+        _, kept, channels = state.shape
+        pool = step.segments.pool
+        y = bcx.new_empty((len(bcx), channels))
+        grid = (len(bcx), ceil_div(channels, CONV_LINES * LINE))
         self.launch(
-            pointwise.activate,
-            (len(x), cdiv(x.shape[1], 1024)),
-            x,
-            WIDTH=x.shape[1],
-            ACTIVATION=activation.value,
-            BLOCK=1024,
+            short_conv.convolve,
+            grid,
+            bcx=bcx,
+            state=state,
+            y=y,
+            weight=convolution.weight,
+            bias=_or(convolution.bias, stand_in=convolution.weight),
+            slots=step.segments.slots,
+            rows=step.rows,
+            positions=step.positions,
+            row_table=step.page_table,
+            row_pages=step.page_table.shape[1],
+            storage=pool.storage,
+            page_table=pool.page_table,
+            directory=pool.directory,
+            part=convolution.part,
+            slot_pages=pool.slot_pages,
+            PARTS=pool.parts,
+            PAGE_SHIFT=pool.page_shift,
+            CHANNELS=channels,
+            KEPT=kept,
+            LINES=CONV_LINES,
+            CONV_WIDTH=len(convolution.weight),
+            HAS_BIAS=convolution.bias is not None,
         )
-        return x
-
-    def short_conv(self, bcx: Tensor, state: Tensor, conv: Convolution, step: Step) -> Tensor:
-        _, kept, width = state.shape
-        y, grid = bcx.new_empty((len(bcx), width)), (len(bcx), cdiv(width, 8 * LINE))
-        shared = {"rows": step.rows, "positions": step.positions, "WIDTH": width, "KEPT": kept, "LINES": 8}
-        shared |= {"row_table": step.page_table, "row_pages": step.page_table.shape[1]}
-        layer = {"part": conv.part, "TAPS": len(conv.weight), "HAS_BIAS": conv.bias is not None}
-        tensors = bcx, state, y, conv.weight, _or(conv.bias, conv.weight), step.segments.slots
-        self.launch(convolution.convolve, grid, *tensors, **shared, **layer, **_pool_arguments(step.segments.pool))
-        self.launch(convolution.keep_inputs, grid, bcx, state, **shared)
+        self.launch(
+            short_conv.keep_inputs,
+            grid,
+            bcx=bcx,
+            state=state,
+            rows=step.rows,
+            positions=step.positions,
+            row_table=step.page_table,
+            row_pages=step.page_table.shape[1],
+            CHANNELS=channels,
+            KEPT=kept,
+            LINES=CONV_LINES,
+        )
         return y
 
     def attention(self, qkv: Tensor, cache: Tensor, heads: Heads, step: Step) -> Tensor:
-        tokens, kv_heads, dim = len(qkv), cache.shape[1], heads.dim
-        sizes = {"HEADS": heads.count, "DIM": dim, "DIM_BLOCK": max(16, next_power_of_2(dim))}
-        paged = sizes | {"page_table": step.page_table, "row_pages": step.page_table.shape[1], "KV_HEADS": kv_heads}
-        paged |= {"kv_scales": _or(heads.kv_scales, qkv), "FP8": cache.dtype == FP8_CACHE}
-        rope = qkv[:, :0] if heads.rope is None else step.ropes[heads.rope]
-        grid, rotated = (tokens, cdiv(heads.count + 2 * kv_heads, 16)), rope.shape[1]
-        tensors = qkv, cache, rope if rotated else qkv, step.rows, step.positions
-        self.launch(attention.rotate_and_store, grid, *tensors, HEAD_BLOCK=16, ROTATED=rotated, **paged)
+        self._rotate_and_store(qkv, cache, heads, step)
 
-        splits = _splits(len(step.blocks) * kv_heads, most=16) if step.shape.query_block == 1 else 1
-        y = qkv.new_empty((tokens, heads.count * dim))
-        parts = y if splits == 1 else qkv.new_empty((tokens, heads.count, splits, dim), dtype=torch.float32)
+        tokens = len(qkv)
+        splits = 1
+        if step.shape.query_block == 1:
+            kv_heads = cache.shape[1]
+            splits = _splits(programs=len(step.blocks) * kv_heads, most=MOST_ATTENTION_SPLITS)
+        y = qkv.new_empty((tokens, heads.count * heads.dim))
         log_totals = qkv.new_empty((tokens, heads.count, splits), dtype=torch.float32)
-        queries = max(16, next_power_of_2(step.shape.query_block * heads.count // kv_heads))
-        paged |= {"QUERIES": queries, "KEYS": 128 // self.dtype.itemsize, "SPLITS": splits, "num_stages": 2}
-        paged |= {"BEHIND": heads.behind, "AHEAD": heads.ahead, "SCALE": heads.scale, "SOFTCAP": heads.softcap}
-        grid3 = len(step.blocks), kv_heads, splits
-        self.launch(attention.attend, grid3, qkv, cache, parts, log_totals, step.blocks, **paged)
-        if splits > 1:
-            grid = tokens, heads.count
-            self.launch(attention.join_splits, grid, parts, log_totals, y, step.rows, SPLITS=splits, **sizes)
+        if splits == 1:
+            self._attend(qkv, cache, heads, step, y=y, log_totals=log_totals)
+            return y
+
+        parts = qkv.new_empty((tokens, heads.count, splits, heads.dim), dtype=torch.float32)
+        self._attend(qkv, cache, heads, step, y=parts, log_totals=log_totals)
+        self.launch(
+            attention.join_splits,
+            grid=(tokens, heads.count),
+            parts=parts,
+            log_totals=log_totals,
+            y=y,
+            rows=step.rows,
+            HEADS=heads.count,
+            DIM=heads.dim,
+            DIM_BLOCK=_dot_size(heads.dim),
+            SPLITS=splits,
+        )
         return y
 
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:
-        tokens = logits.new_empty(len(logits), dtype=torch.int32)
-        arguments = logits.contiguous(), draws.floats, draws.integers, tokens, logits.shape[1]
-        self.launch(sampling.sample, (len(logits),), *arguments, BLOCK=4096, num_warps=8)
+        rows, width = logits.shape
+        tokens = logits.new_empty(rows, dtype=torch.int32)
+        self.launch(
+            sampling.sample,
+            grid=(rows,),
+            all_logits=logits.contiguous(),
+            all_floats=draws.floats,
+            all_integers=draws.integers,
+            tokens=tokens,
+            width=width,
+            BLOCK=LOGIT_BLOCK,
+            num_warps=8,
+        )
         return tokens
 
-    def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: object, **keywords: object) -> None:
-        kernel[grid](*arguments, **keywords)
+    def launch(self, kernel: Any, grid: tuple[int, ...], **arguments: object) -> None:
+        """Runs a kernel. Every launch comes through here, so that a test can compile the kernel instead."""
+        kernel[grid](**arguments)
 
-    def _multiply_base(self, x: Tensor, weight: Weight) -> Tensor:
-        if (scaling := weight.scaling) is None:
-            return functional.linear(x, weight.data, weight.bias)
-        y, rows = x.new_empty((len(x), weight.outputs)), 16 if len(x) <= 32 else 64
-        sizes = {
-            "OUTPUTS": weight.outputs,
-            "COLUMNS": scaling.columns,
-            "GROUP": scaling.group,
-            "M": rows,
-            "N": 2 * rows,
-        }
-        sizes |= {"K": min(128 // self.dtype.itemsize, max(16, next_power_of_2(scaling.group)))}
-        sizes |= {
-            "CODE": scaling.code.value,
-            "HAS_ZEROS": scaling.zeros is not None,
-            "HAS_BIAS": weight.bias is not None,
-        }
-        tensors = scaling.ordered(x), weight.data, scaling.scales, _or(scaling.zeros, y), _or(weight.bias, y), y
-        self.launch(quantized.product, (cdiv(len(x), rows), cdiv(weight.outputs, 2 * rows)), *tensors, len(x), **sizes)
+    def _quantized_product(self, x: Tensor, weight: Weight, scaling: Scaling) -> Tensor:
+        tokens = len(x)
+        token_block = SMALL_TOKEN_BLOCK if tokens <= FEW_TOKENS else LARGE_TOKEN_BLOCK
+        output_block = 2 * token_block
+        y = x.new_empty((tokens, weight.outputs))
+        self.launch(
+            quantized.product,
+            grid=(ceil_div(tokens, token_block), ceil_div(weight.outputs, output_block)),
+            x=scaling.ordered(x),
+            values=weight.data,
+            scales=scaling.scales,
+            zeros=_or(scaling.zeros, stand_in=y),
+            bias=_or(weight.bias, stand_in=y),
+            y=y,
+            tokens=tokens,
+            OUTPUTS=weight.outputs,
+            COLUMNS=scaling.columns,
+            GROUP=scaling.group,
+            CODE=scaling.code.value,
+            HAS_ZEROS=scaling.zeros is not None,
+            HAS_BIAS=weight.bias is not None,
+            TOKEN_BLOCK=token_block,
+            OUTPUT_BLOCK=output_block,
+            COLUMN_BLOCK=min(self._term_block, _dot_size(scaling.group)),
+        )
         return y
 
-    def _norm(self, residual: Tensor, update: Tensor | None, y: Tensor, norm: Norm, segments: Segments) -> Tensor:
+    def _shrink(self, x: Tensor, slices: Slices, segments: Segments) -> Tensor:
+        """Returns x · A^T as float32 [tokens, slices, splits of the sum, padded rank]."""
+        tokens, inputs = x.shape
+        pool = segments.pool
+        tile_count = len(segments.tiles)
+        slice_count = len(slices.widths)
+        max_rank = _padded_rank(segments.rank)
+        rank_blocks = slice_count * max_rank // lora.RANK_BLOCK.value
+        input_blocks = lines(inputs) // self._adapter_lines
+        splits = _splits(programs=tile_count * rank_blocks, most=min(MOST_SHRINK_SPLITS, input_blocks))
+        shrunk = x.new_empty((tokens, slice_count, splits, max_rank), dtype=torch.float32)
+        self.launch(
+            lora.shrink,
+            grid=(tile_count, rank_blocks, splits),
+            x=x,
+            shrunk=shrunk,
+            tiles=segments.tiles,
+            storage=pool.storage,
+            page_table=pool.page_table,
+            directory=pool.directory,
+            first_part=slices.first_part,
+            slot_pages=pool.slot_pages,
+            PARTS=pool.parts,
+            PAGE_SHIFT=pool.page_shift,
+            INPUTS=inputs,
+            SLICES=slice_count,
+            SPLITS=splits,
+            MAX_RANK=max_rank,
+            LINES=self._adapter_lines,
+        )
+        return shrunk
+
+    def _expand(self, slices: Slices, segments: Segments, *, x: Tensor, shrunk: Tensor, y: Tensor) -> None:
+        _, slice_count, splits, max_rank = shrunk.shape
+        pool = segments.pool
+        column_blocks = sum(ceil_div(width, self._adapter_lines * LINE) for width in slices.widths)
+        widths = slices.widths + (0,) * (MAX_SLICES - slice_count)
+        self.launch(
+            lora.expand,
+            grid=(len(segments.tiles), column_blocks),
+            x=x,
+            shrunk=shrunk,
+            y=y,
+            tiles=segments.tiles,
+            storage=pool.storage,
+            page_table=pool.page_table,
+            directory=pool.directory,
+            first_part=slices.first_part,
+            slot_pages=pool.slot_pages,
+            PARTS=pool.parts,
+            PAGE_SHIFT=pool.page_shift,
+            INPUTS=x.shape[1],
+            SLICES=slice_count,
+            SPLITS=splits,
+            MAX_RANK=max_rank,
+            LINES=self._adapter_lines,
+            WIDTH0=widths[0],
+            WIDTH1=widths[1],
+            WIDTH2=widths[2],
+            ALIGNMENT=math.gcd(MOST_USEFUL_ALIGNMENT, *widths),
+            num_stages=1,
+        )
+
+    def _norm(self, norm: Norm, segments: Segments, *, residual: Tensor, update: Tensor | None, y: Tensor) -> None:
         width = len(norm.weight)
-        tensors = residual, _or(update, residual), y, norm.weight, _or(norm.bias, norm.weight)
-        sizes = {"WIDTH": width, "LINES": next_power_of_2(lines(width)), "ADAPTERS": segments.rank > 0}
-        sizes |= {"ADD": update is not None, "CENTRE": norm.bias is not None, "part": norm.part}
-        grid, pool = (len(y), y.shape[1] // width), _pool_arguments(segments.pool)
-        self.launch(pointwise.add_norm, grid, *tensors, norm.eps, y.stride(0), segments.slots, **sizes, **pool)
-        return y
+        pool = segments.pool
+        self.launch(
+            norms.add_norm,
+            grid=(len(y), y.shape[1] // width),
+            residual=residual,
+            update=_or(update, stand_in=residual),
+            y=y,
+            weight=norm.weight,
+            bias=_or(norm.bias, stand_in=norm.weight),
+            eps=norm.eps,
+            stride=y.stride(0),
+            slots=segments.slots,
+            storage=pool.storage,
+            page_table=pool.page_table,
+            directory=pool.directory,
+            part=norm.part,
+            slot_pages=pool.slot_pages,
+            PARTS=pool.parts,
+            PAGE_SHIFT=pool.page_shift,
+            WIDTH=width,
+            LINES=next_power_of_two(lines(width)),
+            HAS_UPDATE=update is not None,
+            HAS_BIAS=norm.bias is not None,
+            HAS_ADAPTERS=segments.rank > 0,
+        )
+
+    def _rotate_and_store(self, qkv: Tensor, cache: Tensor, heads: Heads, step: Step) -> None:
+        kv_heads = cache.shape[1]
+        rope = None if heads.rope is None else step.ropes[heads.rope]
+        self.launch(
+            kv_cache.rotate_and_store,
+            grid=(len(qkv), ceil_div(heads.count + 2 * kv_heads, HEAD_BLOCK)),
+            qkv=qkv,
+            cache=cache,
+            rope=_or(rope, stand_in=qkv),
+            rows=step.rows,
+            positions=step.positions,
+            kv_scales=_or(heads.kv_scales, stand_in=qkv),
+            page_table=step.page_table,
+            row_pages=step.page_table.shape[1],
+            HEADS=heads.count,
+            KV_HEADS=kv_heads,
+            DIM=heads.dim,
+            ROTATED=0 if rope is None else rope.shape[1],
+            HEAD_BLOCK=HEAD_BLOCK,
+            DIM_BLOCK=_dot_size(heads.dim),
+            FP8=cache.dtype == FP8_CACHE,
+        )
+
+    def _attend(self, qkv: Tensor, cache: Tensor, heads: Heads, step: Step, *, y: Tensor, log_totals: Tensor) -> None:
+        kv_heads = cache.shape[1]
+        splits = log_totals.shape[2]
+        queries = step.shape.query_block * heads.count // kv_heads
+        self.launch(
+            attention.attend,
+            grid=(len(step.blocks), kv_heads, splits),
+            qkv=qkv,
+            cache=cache,
+            y=y,
+            log_totals=log_totals,
+            blocks=step.blocks,
+            kv_scales=_or(heads.kv_scales, stand_in=qkv),
+            page_table=step.page_table,
+            row_pages=step.page_table.shape[1],
+            HEADS=heads.count,
+            KV_HEADS=kv_heads,
+            DIM=heads.dim,
+            DIM_BLOCK=_dot_size(heads.dim),
+            QUERIES=_dot_size(queries),
+            KEYS=self._term_block,
+            SCALE=heads.scale,
+            SOFTCAP=heads.softcap,
+            BEHIND=heads.behind,
+            AHEAD=heads.ahead,
+            FP8=cache.dtype == FP8_CACHE,
+            SPLITS=splits,
+            num_stages=2,
+        )
 
 
 def _or(tensor: Tensor | None, stand_in: Tensor) -> Tensor:
@@ -189,22 +396,26 @@ def _or(tensor: Tensor | None, stand_in: Tensor) -> Tensor:
     return stand_in if tensor is None else tensor
 
 
+def _dot_size(size: int) -> int:
+    """Returns the least side of a tl.dot that covers `size`."""
+    return max(LEAST_DOT_SIZE, next_power_of_two(size))
+
+
+def _padded_batch(tokens: int) -> int:
+    """Returns the size at which a decoding batch runs. There are few such sizes, so few graphs are captured."""
+    if tokens <= DECODE_PADDING:
+        return next_power_of_two(tokens)
+    return round_up(tokens, DECODE_PADDING)
+
+
 def _padded_rank(rank: int) -> int:
-    """Sizes the grid and the scratch space only: programs past an adapter's own rank do nothing."""
-    return rank and max(lora.RANK_BLOCK, next_power_of_2(rank))
+    """Returns the rank that sizes the grid and the scratch space. Programs past an adapter's own rank do nothing."""
+    if rank == 0:
+        return 0
+    return _dot_size(rank)
 
 
 def _splits(programs: int, most: int) -> int:
-    """A power of two, so that few variants are compiled."""
-    return 1 << max(1, min(most, PROGRAMS // programs)).bit_length() - 1
-
-
-def _pool_arguments(pool: PagedPool) -> dict[str, object]:
-    return {
-        "storage": pool.storage,
-        "page_table": pool.page_table,
-        "directory": pool.directory,
-        "pool_pages": pool.page_table.shape[1],
-        "PARTS": pool.directory.shape[1],
-        "PAGE_SHIFT": pool.page_lines.bit_length() - 1,
-    }
+    """Returns how many ways to split the sum of each of `programs`: a power of two, so few variants are compiled."""
+    wanted = max(1, min(most, ENOUGH_PROGRAMS // programs))
+    return 1 << (wanted.bit_length() - 1)

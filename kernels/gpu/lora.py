@@ -3,60 +3,31 @@
 import triton
 import triton.language as tl
 
-from lorakeet.kernels import pool, step
-from lorakeet.kernels.pool import Field
+from lorakeet.kernels.gpu.adapter import load_vector, load_vectors
+from lorakeet.kernels.gpu.constants import (
+    ENTRY_A,
+    ENTRY_B,
+    ENTRY_DENSE,
+    ENTRY_FIELDS,
+    ENTRY_GAIN,
+    ENTRY_RANK,
+    ENTRY_SCALE,
+    ENTRY_SHIFT,
+    LINE,
+    TILE_COUNT,
+    TILE_FIELDS,
+    TILE_FIRST,
+    TILE_SLOT,
+    TILE_TOKENS,
+)
 
-RANK_BLOCK = 16  # the least that tl.dot takes
-
-LINE = tl.constexpr(pool.LINE)
-TILE = tl.constexpr(step.TILE_TOKENS)
-RANKS = tl.constexpr(RANK_BLOCK)
-FIELDS = tl.constexpr(len(Field))
-RANK, SCALE, A, B, DENSE, GAIN, SHIFT, _ = (tl.constexpr(int(field)) for field in Field)
-
-
-@triton.jit
-def load_vectors(
-    storage: tl.tensor,
-    pages: tl.tensor,
-    address: tl.tensor,
-    vectors: tl.tensor,
-    wanted: tl.tensor,
-    first_line: tl.tensor,
-    stride: tl.tensor,
-    LINES: tl.constexpr,
-    PAGE_SHIFT: tl.constexpr,
-) -> tl.tensor:
-    """[len(vectors), LINES * LINE] of the matrix at `address`, whose vectors are stride lines long."""
-    line = first_line + tl.arange(0, LINES)
-    at = address + vectors[:, None] * stride + line[None, :]
-    mask = wanted[:, None] & (line[None, :] < stride)
-    page = tl.load(pages + (at >> PAGE_SHIFT), mask, other=0).to(tl.int64)
-    start = ((page << PAGE_SHIFT) + (at & ((1 << PAGE_SHIFT) - 1))) * LINE
-    values = tl.load(storage + start[:, :, None] + tl.arange(0, LINE)[None, None, :], mask[:, :, None], other=0.0)
-    return tl.reshape(values, (vectors.shape[0], LINES * LINE))
-
-
-@triton.jit
-def load_vector(
-    storage: tl.tensor,
-    pages: tl.tensor,
-    address: tl.tensor,
-    first_line: tl.tensor,
-    stride: tl.tensor,
-    LINES: tl.constexpr,
-    PAGE_SHIFT: tl.constexpr,
-) -> tl.tensor:
-    """[1, LINES * LINE] in float32, or zeros if the address is 0."""
-    only = tl.arange(0, 1)
-    values = load_vectors(storage, pages, address, only, only + address > 0, first_line, stride, LINES, PAGE_SHIFT)
-    return values.to(tl.float32)
+RANK_BLOCK = tl.constexpr(16)  # the least that tl.dot takes
 
 
 @triton.jit
 def project(
-    x_rows: tl.tensor,
-    live: tl.tensor,
+    x_rows: tl.tensor,  # the address of each token's inputs
+    live: tl.tensor,  # whether each of the tile's tokens exists
     storage: tl.tensor,
     pages: tl.tensor,
     address: tl.tensor,
@@ -68,13 +39,14 @@ def project(
     LINES: tl.constexpr,
     PAGE_SHIFT: tl.constexpr,
 ) -> tl.tensor:
-    """[TILE, len(vectors)]: x times the chosen vectors, summed over lines [begin, end)."""
-    total = tl.zeros((TILE, vectors.shape[0]), tl.float32)
+    """Returns [TILE_TOKENS, len(vectors)]: x times the chosen vectors, summed over lines [begin, end)."""
+    input_lines: tl.constexpr = (INPUTS + LINE - 1) // LINE
+    total = tl.zeros((TILE_TOKENS, vectors.shape[0]), tl.float32)
     for line in range(begin, end, LINES):
-        k = line * LINE + tl.arange(0, LINES * LINE)
-        x = tl.load(x_rows[:, None] + k[None, :], live[:, None] & (k[None, :] < INPUTS), other=0.0)
-        w = load_vectors(storage, pages, address, vectors, wanted, line, (INPUTS + LINE - 1) // LINE, LINES, PAGE_SHIFT)
-        total = tl.dot(x, tl.trans(w), total, input_precision="ieee")
+        columns = line * LINE + tl.arange(0, LINES * LINE)
+        x = tl.load(x_rows[:, None] + columns[None, :], live[:, None] & (columns[None, :] < INPUTS), other=0.0)
+        weights = load_vectors(storage, pages, address, vectors, wanted, line, input_lines, LINES, PAGE_SHIFT)
+        total = tl.dot(x, tl.trans(weights), total, input_precision="ieee")
     return total
 
 
@@ -87,7 +59,7 @@ def shrink(
     page_table: tl.tensor,
     directory: tl.tensor,
     first_part: tl.tensor,
-    pool_pages: tl.tensor,
+    slot_pages: tl.tensor,
     PARTS: tl.constexpr,
     PAGE_SHIFT: tl.constexpr,
     INPUTS: tl.constexpr,
@@ -96,20 +68,38 @@ def shrink(
     MAX_RANK: tl.constexpr,
     LINES: tl.constexpr,
 ) -> None:
-    """Grid: tiles, slices * blocks of ranks, splits of the sum. Expand adds the splits up, so no atomics."""
-    tile = tiles + tl.program_id(0) * 3
-    count, slot = tl.load(tile + 1), tl.load(tile + 2)
-    part, first_rank, split = tl.program_id(1) % SLICES, tl.program_id(1) // SLICES * RANKS, tl.program_id(2)
-    entry = directory + (slot * PARTS + first_part + part) * FIELDS
-    rank = tl.load(entry + RANK)
+    """Computes x · A^T in splits of the sum. `expand` adds the splits up, so no atomics are needed.
+
+    Grid: tiles, slices * blocks of ranks, splits.
+    """
+    tile = tiles + tl.program_id(0) * TILE_FIELDS
+    count = tl.load(tile + TILE_COUNT)
+    slot = tl.load(tile + TILE_SLOT)
+    part = tl.program_id(1) % SLICES
+    first_rank = tl.program_id(1) // SLICES * RANK_BLOCK
+    split = tl.program_id(2)
+
+    entry = directory + (slot * PARTS + first_part + part) * ENTRY_FIELDS
+    rank = tl.load(entry + ENTRY_RANK)
     if first_rank < rank:  # Padding tiles have slot 0, whose ranks are 0.
-        tokens, live = (tl.load(tile) + tl.arange(0, TILE)).to(tl.int64), tl.arange(0, TILE) < count
-        ranks = first_rank + tl.arange(0, RANKS)
-        share: tl.constexpr = (INPUTS + SPLITS * LINES * LINE - 1) // (SPLITS * LINES * LINE) * LINES
-        pages, address, begin = page_table + slot * pool_pages, tl.load(entry + A), split * share
-        rows, wanted = x + tokens * INPUTS, ranks < rank
+        tokens = (tl.load(tile + TILE_FIRST) + tl.arange(0, TILE_TOKENS)).to(tl.int64)
+        live = tl.arange(0, TILE_TOKENS) < count
+        ranks = first_rank + tl.arange(0, RANK_BLOCK)
+        round_inputs: tl.constexpr = SPLITS * LINES * LINE  # that all the splits cover with one block each
+        split_lines: tl.constexpr = (INPUTS + round_inputs - 1) // round_inputs * LINES
         total = project(
-            rows, live, storage, pages, address, ranks, wanted, begin, begin + share, INPUTS, LINES, PAGE_SHIFT
+            x_rows=x + tokens * INPUTS,
+            live=live,
+            storage=storage,
+            pages=page_table + slot * slot_pages,
+            address=tl.load(entry + ENTRY_A),
+            vectors=ranks,
+            wanted=ranks < rank,
+            begin=split * split_lines,
+            end=split * split_lines + split_lines,
+            INPUTS=INPUTS,
+            LINES=LINES,
+            PAGE_SHIFT=PAGE_SHIFT,
         )
         out = shrunk + ((tokens * SLICES + part) * SPLITS + split) * MAX_RANK
         tl.store(out[:, None] + ranks[None, :], total, live[:, None])
@@ -125,7 +115,7 @@ def expand(
     page_table: tl.tensor,
     directory: tl.tensor,
     first_part: tl.tensor,
-    pool_pages: tl.tensor,
+    slot_pages: tl.tensor,
     PARTS: tl.constexpr,
     PAGE_SHIFT: tl.constexpr,
     INPUTS: tl.constexpr,
@@ -138,42 +128,75 @@ def expand(
     WIDTH2: tl.constexpr,
     ALIGNMENT: tl.constexpr,  # divides every width
 ) -> None:
-    """Grid: tiles, blocks of columns of every slice in turn."""
-    tile = tiles + tl.program_id(0) * 3
-    count, slot = tl.load(tile + 1), tl.load(tile + 2)
-    block: tl.constexpr = LINES * LINE
-    blocks0: tl.constexpr = (WIDTH0 + block - 1) // block
-    blocks1: tl.constexpr = (WIDTH1 + block - 1) // block
-    past0, past1 = (tl.program_id(1) >= blocks0).to(tl.int32), (tl.program_id(1) >= blocks0 + blocks1).to(tl.int32)
-    part, line = past0 + past1, (tl.program_id(1) - past0 * blocks0 - past1 * blocks1) * LINES
-    width = tl.multiple_of(WIDTH0 + past0 * (WIDTH1 - WIDTH0) + past1 * (WIDTH2 - WIDTH1), ALIGNMENT)
-    first_column = tl.multiple_of(past0 * WIDTH0 + past1 * WIDTH1, ALIGNMENT)
+    """Adds scale * shrunk · B to y, and applies the rest of the formula in pool.py.
 
-    entry = directory + (slot * PARTS + first_part + part) * FIELDS
-    rank, dense = tl.load(entry + RANK), tl.load(entry + DENSE)
-    gain, shift = tl.load(entry + GAIN), tl.load(entry + SHIFT)
+    Grid: tiles, blocks of columns of every slice in turn.
+    """
+    tile = tiles + tl.program_id(0) * TILE_FIELDS
+    count = tl.load(tile + TILE_COUNT)
+    slot = tl.load(tile + TILE_SLOT)
+
+    # Finds this program's slice, and its block of columns within that slice.
+    block_width: tl.constexpr = LINES * LINE
+    blocks0: tl.constexpr = (WIDTH0 + block_width - 1) // block_width
+    blocks1: tl.constexpr = (WIDTH1 + block_width - 1) // block_width
+    block = tl.program_id(1)
+    part = tl.where(block < blocks0, 0, 1) + tl.where(block < blocks0 + blocks1, 0, 1)
+    first_line = (block - pick(part, 0, blocks0, blocks0 + blocks1)) * LINES
+    width = tl.multiple_of(pick(part, WIDTH0, WIDTH1, WIDTH2), ALIGNMENT)
+    slice_start = tl.multiple_of(pick(part, 0, WIDTH0, WIDTH0 + WIDTH1), ALIGNMENT)
+
+    entry = directory + (slot * PARTS + first_part + part) * ENTRY_FIELDS
+    rank = tl.load(entry + ENTRY_RANK)
+    dense = tl.load(entry + ENTRY_DENSE)
+    gain = tl.load(entry + ENTRY_GAIN)
+    shift = tl.load(entry + ENTRY_SHIFT)
     if (rank | dense | gain | shift) != 0:
-        tokens, live = (tl.load(tile) + tl.arange(0, TILE)).to(tl.int64), tl.arange(0, TILE) < count
-        columns = line * LINE + tl.arange(0, block)
-        pages, stride, address = page_table + slot * pool_pages, (width + LINE - 1) // LINE, tl.load(entry + B)
-        total = tl.zeros((TILE, block), tl.float32)
-        for first_rank in range(0, rank, RANKS):
-            ranks = first_rank + tl.arange(0, RANKS)
-            splits = shrunk + ((tokens * SLICES + part) * SPLITS * MAX_RANK)[:, None] + ranks[None, :]
-            low = tl.zeros((TILE, RANKS), tl.float32)
-            for split in tl.static_range(SPLITS):
-                low += tl.load(splits + split * MAX_RANK, live[:, None], other=0.0)
-            b = load_vectors(storage, pages, address, ranks, ranks < rank, line, stride, LINES, PAGE_SHIFT)
-            total = tl.dot(low.to(b.dtype), b, total, input_precision="ieee")
-        total *= tl.load(entry + SCALE).to(tl.float32, bitcast=True)
-        if dense != 0:
-            rows, wanted, end = x + tokens * INPUTS, columns < width, (INPUTS + LINE - 1) // LINE
-            total += project(rows, live, storage, pages, dense, columns, wanted, 0, end, INPUTS, 1, PAGE_SHIFT)
+        tokens = (tl.load(tile + TILE_FIRST) + tl.arange(0, TILE_TOKENS)).to(tl.int64)
+        live = tl.arange(0, TILE_TOKENS) < count
+        columns = first_line * LINE + tl.arange(0, block_width)
+        pages = page_table + slot * slot_pages
+        width_lines = (width + LINE - 1) // LINE
+        b_address = tl.load(entry + ENTRY_B)
 
-        out = y + (tokens * (WIDTH0 + WIDTH1 + WIDTH2))[:, None] + (first_column + columns)[None, :]
+        total = tl.zeros((TILE_TOKENS, block_width), tl.float32)
+        for first_rank in range(0, rank, RANK_BLOCK):
+            ranks = first_rank + tl.arange(0, RANK_BLOCK)
+            first_split = shrunk + ((tokens * SLICES + part) * SPLITS * MAX_RANK)[:, None] + ranks[None, :]
+            low_rank = tl.zeros((TILE_TOKENS, RANK_BLOCK), tl.float32)
+            for split in tl.static_range(SPLITS):
+                low_rank += tl.load(first_split + split * MAX_RANK, live[:, None], other=0.0)
+            b = load_vectors(storage, pages, b_address, ranks, ranks < rank, first_line, width_lines, LINES, PAGE_SHIFT)
+            total = tl.dot(low_rank.to(b.dtype), b, total, input_precision="ieee")
+        total *= tl.load(entry + ENTRY_SCALE).to(tl.float32, bitcast=True)
+
+        if dense != 0:
+            total += project(
+                x_rows=x + tokens * INPUTS,
+                live=live,
+                storage=storage,
+                pages=pages,
+                address=dense,
+                vectors=columns,
+                wanted=columns < width,
+                begin=0,
+                end=(INPUTS + LINE - 1) // LINE,
+                INPUTS=INPUTS,
+                LINES=1,
+                PAGE_SHIFT=PAGE_SHIFT,
+            )
+
+        out = y + (tokens * (WIDTH0 + WIDTH1 + WIDTH2))[:, None] + (slice_start + columns)[None, :]
         mask = live[:, None] & (columns < width)[None, :]
         total += tl.load(out, mask, other=0.0).to(tl.float32)
         if (gain | shift) != 0:
-            total += total * load_vector(storage, pages, gain, line, stride, LINES, PAGE_SHIFT)
-            total += load_vector(storage, pages, shift, line, stride, LINES, PAGE_SHIFT)
+            total += total * load_vector(storage, pages, gain, first_line, width_lines, LINES, PAGE_SHIFT)
+            total += load_vector(storage, pages, shift, first_line, width_lines, LINES, PAGE_SHIFT)
         tl.store(out, total.to(y.dtype.element_ty), mask)
+
+
+@triton.jit
+def pick(index: tl.tensor, FIRST: tl.constexpr, SECOND: tl.constexpr, THIRD: tl.constexpr) -> tl.tensor:
+    """Returns (FIRST, SECOND, THIRD)[index], for an index that is known only when the kernel runs."""
+    if_not_first = tl.where(index == 1, SECOND, THIRD)
+    return tl.where(index == 0, FIRST, if_not_first)

@@ -1,27 +1,27 @@
-"""The product with a quantized matrix, and FP8 in integer arithmetic, which every GPU has."""
+"""The product with a quantized matrix, in the layout of row_major.py."""
 
 import triton
 import triton.language as tl
 
+from lorakeet.kernels.gpu.fp8 import from_fp8
 from lorakeet.kernels.quantized import Code
 
-FP8, INT4 = tl.constexpr(Code.FP8.value), tl.constexpr(Code.INT4.value)
+FP8 = tl.constexpr(Code.FP8.value)
+INT4 = tl.constexpr(Code.INT4.value)
 
 
 @triton.jit
-def from_fp8(bits: tl.tensor) -> tl.tensor:
-    """Shifted by 7, the bits are those of a float16 that is 256 times smaller."""
-    return ((bits.to(tl.int32) << 7) & 0xBF80).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256
-
-
-@triton.jit
-def to_fp8(values: tl.tensor) -> tl.tensor:
-    """Rounds float32 to the nearest even value, and saturates."""
-    size = tl.minimum(tl.abs(values), 448.0)
-    rebased = size.to(tl.int32, bitcast=True) - (120 << 23)
-    subnormal = (size + 16384.0).to(tl.int32, bitcast=True) & 15
-    magnitude = tl.where(size < 0.015625, subnormal, (rebased + 0x7FFFF + ((rebased >> 20) & 1)) >> 20)
-    return (magnitude - tl.where(values < 0, 128, 0)).to(tl.int8)
+def widen(bits: tl.tensor, outputs: tl.tensor, CODE: tl.constexpr) -> tl.tensor:
+    """Returns the float32 values of some stored rows. `outputs` says which rows they are."""
+    if CODE == FP8:
+        values = from_fp8(bits)
+    elif CODE == INT4:
+        # A nibble is sign-extended by shifting it to the top of an int32, and down again.
+        to_top = (28 - outputs % 2 * 4).to(tl.int32)
+        values = ((bits.to(tl.int32) << to_top[:, None]) >> 28).to(tl.float32)
+    else:
+        values = bits.to(tl.float32)
+    return values
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -39,33 +39,38 @@ def product(
     CODE: tl.constexpr,
     HAS_ZEROS: tl.constexpr,
     HAS_BIAS: tl.constexpr,
-    M: tl.constexpr,
-    N: tl.constexpr,
-    K: tl.constexpr,
+    TOKEN_BLOCK: tl.constexpr,
+    OUTPUT_BLOCK: tl.constexpr,
+    COLUMN_BLOCK: tl.constexpr,
 ) -> None:
-    """Grid: blocks of tokens, blocks of outputs. Values are exact in any 16-bit type, so scales come after the sum."""
-    rows = (tl.program_id(0) * M + tl.arange(0, M)).to(tl.int64)[:, None]
-    outputs = (tl.program_id(1) * N + tl.arange(0, N)).to(tl.int64)
+    """Computes x · weight^T + bias. The values are exact in any 16-bit type, so the scales come after each sum.
+
+    Grid: blocks of tokens, blocks of outputs.
+    """
+    rows = (tl.program_id(0) * TOKEN_BLOCK + tl.arange(0, TOKEN_BLOCK)).to(tl.int64)[:, None]
+    outputs = (tl.program_id(1) * OUTPUT_BLOCK + tl.arange(0, OUTPUT_BLOCK)).to(tl.int64)
+    wanted = outputs < OUTPUTS
+    stored_rows = outputs // 2 if CODE == INT4 else outputs
+    row_starts = values + (stored_rows * COLUMNS)[:, None]
+
+    # No block of columns crosses from one group into the next.
     groups: tl.constexpr = (COLUMNS + GROUP - 1) // GROUP
-    steps: tl.constexpr = (GROUP + K - 1) // K
-    wanted, total = outputs < OUTPUTS, tl.zeros((M, N), tl.float32)
-    stored = values + ((outputs // 2 if CODE == INT4 else outputs) * COLUMNS)[:, None]
-    for step in range(groups * steps):
-        group, within = step // steps, step % steps * K + tl.arange(0, K)[None, :]
-        k = group * GROUP + within
-        inside = (within < GROUP) & (k < COLUMNS)
-        left = tl.load(x + rows * COLUMNS + k, (rows < tokens) & inside, other=0.0)
-        bits = tl.load(stored + k, wanted[:, None] & inside, other=0)
-        if CODE == FP8:
-            right = from_fp8(bits)
-        elif CODE == INT4:
-            right = ((bits.to(tl.int32) << (28 - outputs % 2 * 4).to(tl.int32)[:, None]) >> 28).to(tl.float32)
-        else:
-            right = bits.to(tl.float32)
+    group_blocks: tl.constexpr = (GROUP + COLUMN_BLOCK - 1) // COLUMN_BLOCK
+    total = tl.zeros((TOKEN_BLOCK, OUTPUT_BLOCK), tl.float32)
+    for block in range(groups * group_blocks):
+        group = block // group_blocks
+        within_group = block % group_blocks * COLUMN_BLOCK + tl.arange(0, COLUMN_BLOCK)[None, :]
+        columns = group * GROUP + within_group
+        inside = (within_group < GROUP) & (columns < COLUMNS)
+
+        inputs = tl.load(x + rows * COLUMNS + columns, (rows < tokens) & inside, other=0.0)
+        bits = tl.load(row_starts + columns, wanted[:, None] & inside, other=0)
+        weights = widen(bits, outputs, CODE)
         if HAS_ZEROS:
-            right -= tl.load(zeros + outputs * groups + group, wanted, other=0.0)[:, None]
+            weights -= tl.load(zeros + outputs * groups + group, wanted, other=0.0)[:, None]
         scale = tl.load(scales + outputs * groups + group, wanted, other=0.0)
-        total += tl.dot(left, tl.trans(right.to(left.dtype)), input_precision="ieee") * scale[None, :]
+        total += tl.dot(inputs, tl.trans(weights.to(inputs.dtype)), input_precision="ieee") * scale[None, :]
+
     if HAS_BIAS:
         total += tl.load(bias + outputs, wanted, other=0.0).to(tl.float32)[None, :]
     tl.store(y + rows * OUTPUTS + outputs[None, :], total.to(y.dtype.element_ty), (rows < tokens) & wanted[None, :])

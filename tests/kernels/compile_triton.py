@@ -28,19 +28,40 @@ TYPES = {
 }
 
 
+LAUNCH_OPTIONS = ("num_warps", "num_stages")
+WARP_THREADS = 32
+
+
+def source_of(kernel, arguments):
+    """Specialises a kernel as a launch would, with every tensor aligned to 16 bytes."""
+    signature = {}
+    constants = {}
+    attributes = {}
+    for index, parameter in enumerate(kernel.params):
+        value = arguments[parameter.name]
+        if parameter.is_constexpr:
+            signature[parameter.name] = "constexpr"
+            constants[parameter.name] = value
+        elif isinstance(value, torch.Tensor):
+            signature[parameter.name] = TYPES[value.dtype]
+            attributes[(index,)] = [["tt.divisibility", 16]]
+        else:
+            signature[parameter.name] = TYPES[type(value)]
+    return ASTSource(kernel, signature, constants, attributes)
+
+
 class Compiler(backend.TritonKernels):
-    def launch(self, kernel, grid, *arguments, **keywords):
-        options = {name: keywords.pop(name) for name in ("num_warps", "num_stages") if name in keywords}
-        values = dict(zip(kernel.arg_names, arguments, strict=False)) | keywords
-        constants = {parameter.name: values[parameter.name] for parameter in kernel.params if parameter.is_constexpr}
-        kinds = {name: getattr(values[name], "dtype", type(values[name])) for name in kernel.arg_names}
-        signature = {name: "constexpr" if name in constants else TYPES[kind] for name, kind in kinds.items()}
-        aligned = [index for index, kind in enumerate(signature.values()) if kind.startswith("*")]
-        source = ASTSource(kernel, signature, constants, {(index,): [["tt.divisibility", 16]] for index in aligned})
-        compiled = triton.compile(source, target=GPUTarget("cuda", int(sys.argv[1]), 32), options=options)
+    """Compiles each kernel in place of launching it, for the architecture on the command line."""
+
+    def launch(self, kernel, grid, **arguments):
+        options = {name: arguments[name] for name in LAUNCH_OPTIONS if name in arguments}
+        target = GPUTarget("cuda", int(sys.argv[1]), WARP_THREADS)
+        compiled = triton.compile(source_of(kernel, arguments), target=target, options=options)
         ptx = compiled.asm["ptx"]
-        report = {"kernel": kernel.__name__, "cubin": len(compiled.asm["cubin"]), "shared": compiled.metadata.shared}
-        report |= {
+        report = {
+            "kernel": kernel.__name__,
+            "cubin": len(compiled.asm["cubin"]),
+            "shared": compiled.metadata.shared,
             "tensor_cores": "mma" in ptx,
             "wide_loads": ".v4." in ptx or "cp.async" in ptx,
             "dtype": str(self.dtype),
@@ -48,29 +69,33 @@ class Compiler(backend.TritonKernels):
         print(json.dumps(report))
 
 
-def launch_everything(dtype, hidden, heads, kv_heads, dim, code, unusual=False):
+def launch_everything(dtype, *, hidden, heads, kv_heads, dim, code, unusual=False):
+    """An unusual layer has a window, a softcap, a partial RoPE, an FP8 cache, biases and zero points."""
     kernels = Compiler(torch.device("cpu"), dtype)
-    directory, table = torch.zeros(2, 4, len(Field), dtype=torch.int32), torch.zeros(2, 8, dtype=torch.int32)
-    pool, widths = (
-        PagedPool(torch.zeros(8, 16, LINE, dtype=dtype), table, directory),
-        (heads * dim, *[kv_heads * dim] * 2),
-    )
+    table = torch.zeros(2, 8, dtype=torch.int32)
+    directory = torch.zeros(2, 4, len(Field), dtype=torch.int32)
+    pool = PagedPool(torch.zeros(8, 16, LINE, dtype=dtype), table, directory)
+    slices = Slices(0, (heads * dim, kv_heads * dim, kv_heads * dim))
+    outputs = sum(slices.widths)
+
+    layer = Heads(count=heads, dim=dim, scale=dim**-0.5, rope=0)
+    if unusual:
+        layer = replace(layer, rope=1, softcap=30.0, behind=9, ahead=9, kv_scales=torch.ones(2, kv_heads))
+    cache = torch.zeros(1, *kernels.kv_page_shape(kv_heads, dim), dtype=FP8_CACHE if unusual else dtype)
     for count in (1, 40):
-        shape = kernels.step_shape(count, 1, 16, heads // kv_heads, 64)
+        shape = kernels.step_shape(tokens=count, spans=1, rank=16, group=heads // kv_heads, max_tokens=64)
         step = StepBuffers(pool, table, 64, [dim, 16]).prepare([Chunk(1, 0, 0, count, 0, 1)], shape)
-        x, qkv = (torch.zeros(shape.tokens, width, dtype=dtype) for width in (hidden, sum(widths)))
-        cache = torch.zeros(1, *kernels.kv_page_shape(kv_heads, dim), dtype=FP8_CACHE if unusual else dtype)
-        layer = Heads(count=heads, dim=dim, scale=dim**-0.5, rope=0)
-        if unusual:
-            layer = replace(layer, rope=1, softcap=30.0, behind=9, ahead=9, kv_scales=torch.ones(2, kv_heads))
+        qkv = torch.zeros(shape.tokens, outputs, dtype=dtype)
         kernels.attention(qkv, cache, layer, step)
     kernels.attention(qkv, cache, replace(layer, rope=None, softcap=50.0), step)
+
+    x = torch.zeros(shape.tokens, hidden, dtype=dtype)
     with mock.patch.object(backend.functional, "linear", return_value=qkv):
-        kernels.linear(x, Weight(x, None, sum(widths), hidden), Slices(0, widths), step.segments)
-    vector, bytes_ = torch.zeros(hidden), torch.zeros(1, dtype=torch.int8)
+        kernels.linear(x, Weight(x, None, outputs, hidden), slices, step.segments)
+    vector = torch.zeros(hidden)
     bias = vector if unusual else None
-    scaling = Scaling(code, hidden, 128, vector, bias, None)
-    kernels.linear(x, Weight(bytes_, None, sum(widths), hidden, scaling), Slices(0, widths), step.segments)
+    scaling = Scaling(code, columns=hidden, group=128, scales=vector, zeros=bias, order=None)
+    kernels.linear(x, Weight(torch.zeros(1, dtype=torch.int8), None, outputs, hidden, scaling), slices, step.segments)
     kernels.add_norm(x, x, Norm(vector, bias, 1e-5, 0), step.segments)
     kernels.short_conv(x, torch.zeros(1, 2, hidden, dtype=dtype), Convolution(torch.zeros(3, hidden), bias, 0), step)
     for activation in Activation:
@@ -80,6 +105,6 @@ def launch_everything(dtype, hidden, heads, kv_heads, dim, code, unusual=False):
 
 
 if __name__ == "__main__":
-    launch_everything(torch.bfloat16, 4096, 32, 8, 128, Code.FP8)
-    launch_everything(torch.float16, 104, 3, 1, 72, Code.INT4, unusual=True)
-    launch_everything(torch.float32, 576, 9, 3, 64, Code.INT8)
+    launch_everything(torch.bfloat16, hidden=4096, heads=32, kv_heads=8, dim=128, code=Code.FP8)
+    launch_everything(torch.float16, hidden=104, heads=3, kv_heads=1, dim=72, code=Code.INT4, unusual=True)
+    launch_everything(torch.float32, hidden=576, heads=9, kv_heads=3, dim=64, code=Code.INT8)

@@ -32,6 +32,8 @@ INLINE Vec load(const Half* from) {
 
 INLINE Vec load(const Fp8* from) {
   const ShortVec extended = __builtin_convertvector(load_bytes(from), ShortVec);
-  const ShortVec halves = (extended << FP8_TO_HALF_SHIFT) & FP8_TO_HALF_MASK;
-  return (Vec)_mm512_cvtph_ps((__m256i)halves) * FP8_OVER_HALF;
+  const ShortVec half_bits = (extended << FP8_TO_HALF_SHIFT) & FP8_TO_HALF_MASK;
+  Half halves[LANES];
+  std::memcpy(halves, &half_bits, sizeof half_bits);
+  return load(halves) * FP8_OVER_HALF;
 }

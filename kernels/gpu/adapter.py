@@ -1,0 +1,46 @@
+"""Reads one adapter through its page table. pool.py describes its lines and addresses."""
+
+import triton
+import triton.language as tl
+
+from lorakeet.kernels.gpu.constants import LINE
+
+
+@triton.jit
+def load_vectors(
+    storage: tl.tensor,
+    pages: tl.tensor,  # the adapter's row of the pool's page table
+    address: tl.tensor,
+    vectors: tl.tensor,
+    wanted: tl.tensor,  # for each of `vectors`; the others read as zeros
+    first_line: tl.tensor,
+    vector_lines: tl.tensor,
+    LINES: tl.constexpr,
+    PAGE_SHIFT: tl.constexpr,
+) -> tl.tensor:
+    """Returns [len(vectors), LINES * LINE]: some lines of the chosen vectors of the matrix at `address`."""
+    lines = first_line + tl.arange(0, LINES)
+    addresses = address + vectors[:, None] * vector_lines + lines[None, :]
+    mask = wanted[:, None] & (lines[None, :] < vector_lines)
+    page = tl.load(pages + (addresses >> PAGE_SHIFT), mask, other=0).to(tl.int64)
+    line_in_page = addresses & ((1 << PAGE_SHIFT) - 1)
+    starts = ((page << PAGE_SHIFT) + line_in_page) * LINE
+    values = tl.load(storage + starts[:, :, None] + tl.arange(0, LINE)[None, None, :], mask[:, :, None], other=0.0)
+    return tl.reshape(values, (vectors.shape[0], LINES * LINE))
+
+
+@triton.jit
+def load_vector(
+    storage: tl.tensor,
+    pages: tl.tensor,
+    address: tl.tensor,
+    first_line: tl.tensor,
+    vector_lines: tl.tensor,
+    LINES: tl.constexpr,
+    PAGE_SHIFT: tl.constexpr,
+) -> tl.tensor:
+    """Returns float32 [1, LINES * LINE]: some lines of the vector at `address`, or zeros if the address is 0."""
+    vector_zero = tl.arange(0, 1)
+    present = vector_zero + address > 0  # The sum has the shape [1], which load_vectors needs.
+    values = load_vectors(storage, pages, address, vector_zero, present, first_line, vector_lines, LINES, PAGE_SHIFT)
+    return values.to(tl.float32)

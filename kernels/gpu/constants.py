@@ -1,0 +1,36 @@
+"""The constants that all back ends share, wrapped as constexpr: a Triton kernel can read no other global."""
+
+import triton.language as tl
+
+from lorakeet.kernels import interface, pool, step
+from lorakeet.kernels.pool import Field
+from lorakeet.kernels.step import QueryBlock, TokenTile
+
+LINE = tl.constexpr(pool.LINE)
+PAGE_TOKENS = tl.constexpr(step.PAGE_TOKENS)
+TILE_TOKENS = tl.constexpr(step.TILE_TOKENS)
+NO_TOKEN = tl.constexpr(interface.NO_TOKEN)
+
+# The columns of the pool's directory.
+ENTRY_FIELDS = tl.constexpr(len(Field))
+ENTRY_RANK = tl.constexpr(Field.RANK.value)
+ENTRY_SCALE = tl.constexpr(Field.SCALE.value)
+ENTRY_A = tl.constexpr(Field.A.value)
+ENTRY_B = tl.constexpr(Field.B.value)
+ENTRY_DENSE = tl.constexpr(Field.DENSE.value)
+ENTRY_GAIN = tl.constexpr(Field.GAIN.value)
+ENTRY_SHIFT = tl.constexpr(Field.SHIFT.value)
+
+# The columns of Segments.tiles.
+TILE_FIELDS = tl.constexpr(step.TILE_FIELDS)
+TILE_FIRST = tl.constexpr(TokenTile._fields.index("first"))
+TILE_COUNT = tl.constexpr(TokenTile._fields.index("tokens"))
+TILE_SLOT = tl.constexpr(TokenTile._fields.index("slot"))
+
+# The columns of Step.blocks.
+BLOCK_FIELDS = tl.constexpr(step.BLOCK_FIELDS)
+BLOCK_FIRST = tl.constexpr(QueryBlock._fields.index("first"))
+BLOCK_COUNT = tl.constexpr(QueryBlock._fields.index("tokens"))
+BLOCK_ROW = tl.constexpr(QueryBlock._fields.index("row"))
+BLOCK_POSITION = tl.constexpr(QueryBlock._fields.index("position"))
+BLOCK_LENGTH = tl.constexpr(QueryBlock._fields.index("length"))

@@ -1,0 +1,85 @@
+"""Writes and reads the KV cache, which is [pages, KV heads, keys and values, PAGE_TOKENS, head_dim]."""
+
+import triton
+import triton.language as tl
+
+from lorakeet.kernels.gpu.constants import PAGE_TOKENS
+from lorakeet.kernels.gpu.fp8 import from_fp8, to_fp8
+
+
+@triton.jit
+def store_cached(target: tl.tensor, values: tl.tensor, scale: tl.tensor, mask: tl.tensor, FP8: tl.constexpr) -> None:
+    if FP8:
+        tl.store(target, to_fp8(values.to(tl.float32) / scale), mask)
+    else:
+        tl.store(target, values, mask)
+
+
+@triton.jit
+def load_cached(source: tl.tensor, mask: tl.tensor, dtype: tl.constexpr, FP8: tl.constexpr) -> tl.tensor:
+    """Returns keys or values as `dtype`. The caller applies an FP8 cache's scale."""
+    stored = tl.load(source, mask, other=0)
+    return from_fp8(stored).to(dtype) if FP8 else stored
+
+
+@triton.jit
+def rotate_and_store(
+    qkv: tl.tensor,
+    cache: tl.tensor,
+    rope: tl.tensor,
+    rows: tl.tensor,
+    positions: tl.tensor,
+    kv_scales: tl.tensor,
+    page_table: tl.tensor,
+    row_pages: tl.tensor,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    ROTATED: tl.constexpr,  # how many values of a head RoPE turns
+    HEAD_BLOCK: tl.constexpr,
+    DIM_BLOCK: tl.constexpr,
+    FP8: tl.constexpr,
+) -> None:
+    """Rotates the queries in place, and writes the rotated keys and the values to the cache.
+
+    Grid: tokens, blocks of heads. A token has its query heads, then its key heads, then its value heads.
+    """
+    all_heads: tl.constexpr = HEADS + 2 * KV_HEADS
+    token = tl.program_id(0).to(tl.int64)
+    row = tl.load(rows + token)
+    position = tl.load(positions + token)
+    if row >= 0:  # It is not padding.
+        head = (tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK))[:, None]
+        is_query = head < HEADS
+        is_value = head >= HEADS + KV_HEADS
+        is_cached = (head >= HEADS) & (head < all_heads)
+        source = qkv + (token * all_heads + head) * DIM
+
+        page = tl.load(page_table + row * row_pages + position // PAGE_TOKENS).to(tl.int64)
+        side = is_value.to(tl.int32)  # the index on the cache's axis of keys and values
+        kv_head = head - HEADS - side * KV_HEADS
+        target = cache + (((page * KV_HEADS + kv_head) * 2 + side) * PAGE_TOKENS + position % PAGE_TOKENS) * DIM
+        scale = tl.load(kv_scales + head - HEADS, is_cached, other=1.0) if FP8 else 1.0
+
+        if ROTATED > 0:
+            pairs: tl.constexpr = ROTATED // 2
+            pair = tl.arange(0, DIM_BLOCK // 2)[None, :]
+            mask = (head < all_heads) & (pair < pairs)
+            low = tl.load(source + pair, mask, other=0.0).to(tl.float32)
+            high = tl.load(source + pairs + pair, mask, other=0.0).to(tl.float32)
+            # Values are turned by an angle of 0.
+            angles = rope + token * ROTATED
+            cos = tl.where(is_value, 1.0, tl.load(angles + pair, pair < pairs, other=0.0))
+            sin = tl.where(is_value, 0.0, tl.load(angles + pairs + pair, pair < pairs, other=0.0))
+            new_low = (low * cos - high * sin).to(qkv.dtype.element_ty)
+            new_high = (high * cos + low * sin).to(qkv.dtype.element_ty)
+            tl.store(source + pair, new_low, mask & is_query)
+            tl.store(source + pairs + pair, new_high, mask & is_query)
+            store_cached(target + pair, new_low, scale, mask & is_cached, FP8)
+            store_cached(target + pairs + pair, new_high, scale, mask & is_cached, FP8)
+
+        if ROTATED < DIM:
+            rest = ROTATED + tl.arange(0, DIM_BLOCK)[None, :]
+            rest_mask = is_cached & (rest < DIM)
+            unrotated = tl.load(source + rest, rest_mask, other=0.0)
+            store_cached(target + rest, unrotated, scale, rest_mask, FP8)
