@@ -30,6 +30,9 @@ ACTIVATIONS: dict[Activation, int] = {activation: getattr(constants, activation.
 # The dtype of a tensor that a pointer to each C type may point into.
 TENSOR_DTYPES = {"float": torch.float32, "int32_t": torch.int32, "uint32_t": torch.int32}
 
+# Adding an address to it makes a `void *`, which fits any pointer field and costs less than ffi.cast.
+NULL = ffi.NULL
+
 Converter = Callable[[Any], object]
 
 
@@ -71,10 +74,10 @@ def _pointer_converter(pointer_type: Any, field_name: str) -> Converter:
 
     def address_of(tensor: Tensor | None) -> object:
         if tensor is None:
-            return ffi.NULL
+            return NULL
         if dtype is not None and tensor.dtype is not dtype:
             raise TypeError(f"{field_name} takes a tensor of {dtype}, not of {tensor.dtype}")
-        return ffi.cast(pointer_type, tensor.data_ptr())
+        return NULL + tensor.data_ptr()
 
     return address_of
 
@@ -90,7 +93,6 @@ def _tensor_dtype(ctype: Any) -> torch.dtype | None:
 
 
 _ZEROS = ()  # cffi zeroes the fields that a tuple leaves out.
-_FLOAT_POINTER = ffi.typeof("float *")
 
 
 def _matrix(tensor: Tensor | None) -> object:
@@ -100,7 +102,7 @@ def _matrix(tensor: Tensor | None) -> object:
     row_stride, column_stride = tensor.stride()
     if tensor.dtype is not torch.float32 or (column_stride != 1 and width > 1):
         raise TypeError("native kernels take float32 activations with contiguous rows")
-    return ffi.cast(_FLOAT_POINTER, tensor.data_ptr()), row_stride, width
+    return NULL + tensor.data_ptr(), row_stride, width
 
 
 def _scaling(scaling: Scaling | None) -> object:
