@@ -40,8 +40,8 @@ from lorakeet.scheduler.services.inference import InferenceService
 from lorakeet.scheduler.services.listening import PublicServer, check_addresses, executor_server
 from lorakeet.scheduler.services.overview import Overview
 from lorakeet.scheduler.supervisor import Supervisor
-from lorakeet.scheduler.text.prompts import Prompts
 from lorakeet.scheduler.text.tokenizer import Tokenizers
+from lorakeet.scheduler.workers.prompts import Prompts
 
 log = logging.getLogger(__name__)
 

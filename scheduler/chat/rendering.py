@@ -9,7 +9,7 @@ from lorakeet.common.sandbox import Sandbox, SandboxError, render_chat
 from lorakeet.protos import inference_pb2 as pb
 from lorakeet.scheduler.chat.format import ChatFormat
 from lorakeet.scheduler.chat.messages import TemplateMessage, chat_size, template_messages
-from lorakeet.scheduler.text.prompts import Prompts
+from lorakeet.scheduler.workers.prompts import Prompts
 
 # An adapter's template may write its messages twice over, and this many more characters.
 TEMPLATE_ALLOWANCE = 256 << 10

@@ -123,7 +123,7 @@ class Engine:
         planner = replica.planner
         if replica.has_spare_rows:
             self._steal_work(replica)
-        replica.send_plans(self._staging, self._streams)
+        replica.send_plans(self._staging, lambda request: self._streams[request].attachment)
         while planner.rejected:
             self._close(planner.rejected.pop()).fail(ResourceExhaustedError(NO_ROOM))
         if replica.draining and replica.is_idle:

@@ -1,11 +1,11 @@
 """One copy of the model, on one executor or a group of them: its planner, and when to send it another plan."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 from lorakeet.link.plan import Plan, Result
 from lorakeet.protos import inference_pb2 as pb
-from lorakeet.scheduler.adapters.residency.staging import Lease, Staging
-from lorakeet.scheduler.engine.streams import Stream
+from lorakeet.scheduler.adapters.residency.interface import Lease
+from lorakeet.scheduler.adapters.residency.staging import Staging
 from lorakeet.scheduler.engine.throughput import ThroughputLog
 from lorakeet.scheduler.inputs.attachments import Attachment
 from lorakeet.scheduler.policy import router
@@ -17,6 +17,8 @@ from lorakeet.scheduler.policy.request import Request, StepOutput
 SLOW_STEP_SECONDS = 0.15
 # By kind of device: a step of up to this many tokens is bound by reading the weights, so its tokens cost little.
 CHEAP_TOKENS = {"cpu": 16, "cuda": 128}
+
+AttachmentOf = Callable[[Request], Attachment | None]
 
 
 class Replica:
@@ -59,12 +61,12 @@ class Replica:
         tokens_per_request = cheap_tokens // max(1, router.load_of(self.planner))
         return tokens_per_request - 1  # One is the request's own last token.
 
-    def send_plans(self, staging: Staging, streams: Mapping[Request, Stream]) -> None:
+    def send_plans(self, staging: Staging, attachment_of: AttachmentOf) -> None:
         while self._wants_a_plan():
             pending = self.planner.plan()
             if pending is None:
                 return
-            self._held[pending.plan.step] = _hold_shared_memory(pending, staging, streams)
+            self._held[pending.plan.step] = _hold_shared_memory(pending, staging, attachment_of)
             self._send(pending.plan)
 
     def apply(self, result: Result) -> list[StepOutput]:
@@ -102,7 +104,7 @@ class Replica:
 
 
 def _hold_shared_memory(
-    pending: PendingPlan, staging: Staging, streams: Mapping[Request, Stream]
+    pending: PendingPlan, staging: Staging, attachment_of: AttachmentOf
 ) -> list[Lease | Attachment]:
     """Holds the adapters, embeddings and pixels that a plan reads. They must outlast it, even if a request does not."""
     held: list[Lease | Attachment] = [staging.hold(adapter.digest) for adapter in pending.installed]
@@ -110,7 +112,7 @@ def _hold_shared_memory(
     if pending.plan.encodings:
         readers += pending.requests
     for request in readers:
-        attachment = streams[request].attachment
+        attachment = attachment_of(request)
         if attachment:
             held.append(attachment.hold())
     return held

@@ -3,15 +3,13 @@
 import asyncio
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from lorakeet.common.errors import LorakeetError
-from lorakeet.scheduler.adapters.residency.staging import Lease
+from lorakeet.scheduler.adapters.residency.interface import Lease
+from lorakeet.scheduler.engine.replica import Replica
 from lorakeet.scheduler.inputs.attachments import Attachment
 from lorakeet.scheduler.policy.request import Request, StepOutput
-
-if TYPE_CHECKING:
-    from lorakeet.scheduler.engine.replica import Replica
 
 MAX_BACKLOG = 1 << 14  # tokens and alternatives. Past it, the request is paused until its client has caught up.
 

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 from lorakeet.common.errors import InvalidArgumentError
@@ -18,8 +19,9 @@ from lorakeet.scheduler.inputs.embeddings import count_embeddings, read_embeddin
 from lorakeet.scheduler.inputs.images.placeholders import PlacedTile, Placeholder
 from lorakeet.scheduler.inputs.images.tiles import cut_files
 from lorakeet.scheduler.policy.request import ImageTile
-from lorakeet.scheduler.text.prompts import Prompts, check_ids
 from lorakeet.scheduler.text.tokenizer import Tokenizer
+from lorakeet.scheduler.text.vocabulary import Vocabulary, check_ids
+from lorakeet.scheduler.workers.prompts import Prompts
 
 
 @dataclass
@@ -143,7 +145,7 @@ class Inputs:
         else:
             text = await self._text(prompt, tokenizer)
             needs_special_tokens = kind == "text"  # A chat's template has written them already.
-            ids = await self.prompts.encode(text, tokenizer.vocabulary, special=needs_special_tokens)
+            ids = await self._encode(text, tokenizer.vocabulary, special=needs_special_tokens)
 
         check_ids("the prompt", ids, vocab_size)
         if self._vision:
@@ -158,9 +160,14 @@ class Inputs:
         images = await asyncio.wrap_future(cutting)
         expanded_text = self._placeholder.expand(text, images)
         # transformers' processor adds no special tokens either.
-        ids = await self.prompts.encode(expanded_text, tokenizer.vocabulary, special=False)
+        ids = await self._encode(expanded_text, tokenizer.vocabulary, special=False)
         check_ids("the prompt", ids, vocab_size)
         return ImagePrompt(ids, self._placeholder.place_tiles(ids, images, tokenizer.vocabulary))
+
+    async def _encode(self, text: str, vocabulary: Vocabulary, special: bool) -> list[int]:
+        """Returns the text's ids. With `special`, the tokenizer adds its own tokens, such as BOS."""
+        self.prompts.check_size(len(text))
+        return await self.prompts.off_loop(len(text), partial(vocabulary.encode, text, special))
 
     async def _attach_tiles(self, encoded: ImagePrompt) -> Input:
         attachment = await self._attachments.write([placed.tile.pixels for placed in encoded.placed_tiles])

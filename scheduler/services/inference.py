@@ -11,7 +11,7 @@ from lorakeet.link.plan import Pooling
 from lorakeet.loading.spec import ModelSpec
 from lorakeet.protos import inference_pb2 as pb
 from lorakeet.scheduler.adapters.registry import Registry
-from lorakeet.scheduler.adapters.residency.staging import Lease
+from lorakeet.scheduler.adapters.residency.interface import Lease
 from lorakeet.scheduler.decoding.guides import DecodingGuides
 from lorakeet.scheduler.engine.streams import Stream
 from lorakeet.scheduler.inputs.inputs import Inputs
@@ -23,8 +23,8 @@ from lorakeet.scheduler.services.requests import build_embed_request, build_gene
 from lorakeet.scheduler.services.responses import Responder, embed_response
 from lorakeet.scheduler.services.status import Context, rpc
 from lorakeet.scheduler.services.validation import check_embed_fields, check_generate_fields, sampling_defaults
-from lorakeet.scheduler.text.prompts import check_ids
 from lorakeet.scheduler.text.tokenizer import Tokenizer
+from lorakeet.scheduler.text.vocabulary import check_ids
 
 CANNOT_GENERATE = "this model is bidirectional or has no head, so it cannot generate; call Embed"
 

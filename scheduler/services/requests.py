@@ -7,11 +7,11 @@ from typing import Any
 from lorakeet.common.errors import InvalidArgumentError
 from lorakeet.link.plan import Pooling, Sampling
 from lorakeet.protos import inference_pb2 as pb
-from lorakeet.scheduler.adapters.residency.staging import Lease
+from lorakeet.scheduler.adapters.residency.interface import Lease
 from lorakeet.scheduler.inputs.inputs import Input, check_length
 from lorakeet.scheduler.policy.request import Request
 from lorakeet.scheduler.services.validation import sampling_overrides
-from lorakeet.scheduler.text.prompts import check_ids
+from lorakeet.scheduler.text.vocabulary import check_ids
 
 
 def build_generate_request(

@@ -111,6 +111,15 @@ class Vocabulary:
         return word_and_token[len(word) :].encode()
 
 
+def check_ids(where: str, ids: Sequence[int], vocab_size: int) -> None:
+    """Refuses ids outside the vocabulary. `where` names their field, for the message."""
+    if not ids:
+        return
+    largest = max(ids)
+    if largest >= vocab_size:
+        raise InvalidArgumentError(f"{where} has the token id {largest}, outside the vocabulary of {vocab_size} tokens")
+
+
 def _decoder_has_step(backend: tokenizers.Tokenizer, step_type: str) -> bool:
     """The steps of a decoder can be nested, and only its saved form shows them all."""
     if not backend.decoder:

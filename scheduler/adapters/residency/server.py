@@ -3,10 +3,11 @@
 import asyncio
 import time
 from collections import Counter
+from typing import Protocol
 
 from lorakeet.scheduler.adapters.residency.interface import Lease, Location, Source
 from lorakeet.scheduler.adapters.residency.staging import Staging
-from lorakeet.scheduler.engine.engine import Engine
+from lorakeet.scheduler.policy.request import Adapter
 
 # A pin whose room is held by long requests takes effect when they end. The reply does not wait for that.
 INSTALL_WAIT_SECONDS = 5
@@ -14,12 +15,24 @@ INSTALL_POLL_SECONDS = 0.02
 PINS_TENANT = ""  # All pins queue for the loaders as one tenant.
 
 
+class DevicePools(Protocol):
+    """The executors' pools of adapters, which the engine keeps."""
+
+    def pin(self, adapter: Adapter) -> None: ...
+
+    def unpin(self, digest: str) -> None: ...
+
+    def check_fit(self, digest: str, size: int) -> None: ...
+
+    def is_resident(self, digest: str) -> bool: ...
+
+
 class ServerResidency:
     """Implements Residency. A pinned adapter stays in host memory too, because a new executor is filled from there."""
 
-    def __init__(self, staging: Staging, engine: Engine) -> None:
+    def __init__(self, staging: Staging, pools: DevicePools) -> None:
         self._staging = staging
-        self._engine = engine
+        self._pools = pools
         self._pin_counts: Counter[str] = Counter()  # by digest, which several names may share
 
     async def acquire(self, source: Source, tenant: str) -> Lease:
@@ -36,7 +49,7 @@ class ServerResidency:
 
         self._pin_counts[digest] += 1
         self._staging.pin(lease)
-        self._engine.pin(lease.adapter)
+        self._pools.pin(lease.adapter)
         try:
             await self._wait_for_install(digest)
         except asyncio.CancelledError:
@@ -49,16 +62,16 @@ class ServerResidency:
         self._pin_counts[digest] -= 1
         if self._pin_counts[digest] == 0:
             del self._pin_counts[digest]
-            self._engine.unpin(digest)
+            self._pools.unpin(digest)
             self._staging.unpin(digest)
         pin.release()
 
     def check_fit(self, digest: str, *, device_size: int, host_size: int) -> None:
-        self._engine.check_fit(digest, device_size)
+        self._pools.check_fit(digest, device_size)
         self._staging.check_fit(digest, host_size)
 
     def locate(self, digest: str) -> Location:
-        if self._engine.is_resident(digest):
+        if self._pools.is_resident(digest):
             return Location.DEVICE
         if digest in self._staging:
             return Location.HOST_MEMORY
@@ -66,5 +79,5 @@ class ServerResidency:
 
     async def _wait_for_install(self, digest: str) -> None:
         deadline = time.monotonic() + INSTALL_WAIT_SECONDS
-        while not self._engine.is_resident(digest) and time.monotonic() < deadline:  # noqa: ASYNC110
+        while not self._pools.is_resident(digest) and time.monotonic() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(INSTALL_POLL_SECONDS)

@@ -14,8 +14,6 @@ from lorakeet.scheduler.adapters.residency.interface import Lease, Source
 from lorakeet.scheduler.policy.request import Adapter
 from lorakeet.scheduler.policy.tier import Tier
 
-__all__ = ["Lease", "Staging"]
-
 # Each loader holds one adapter in private memory until it has room, so this bounds the excess over the budget.
 LOADERS = 2
 

@@ -9,7 +9,7 @@ from lorakeet.common.errors import AdapterError, InvalidArgumentError
 from lorakeet.protos import inference_pb2 as pb
 from lorakeet.scheduler.chat.format import MAX_ADAPTER_TEMPLATE, ChatFormat
 from lorakeet.scheduler.chat.rendering import ChatRenderer
-from lorakeet.scheduler.text.prompts import Prompts
+from lorakeet.scheduler.workers.prompts import Prompts
 from tests.support import tiny
 
 BASE = ChatFormat(tiny.TEMPLATE, {"bos_token": "<s>", "eos_token": "</s>"})

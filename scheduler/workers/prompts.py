@@ -1,13 +1,11 @@
-"""Limits the size of prompts, and encodes them, off the event loop unless that is quick."""
+"""Limits the size of prompts, and works on them off the event loop unless that is quick."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from typing import TypeVar
 
 from lorakeet.common.errors import InvalidArgumentError
-from lorakeet.scheduler.text.vocabulary import Vocabulary
 
 T = TypeVar("T")
 
@@ -28,11 +26,6 @@ class Prompts:
                 f"the prompt is too long: its size is {size}, past the --max-prompt of {self.max_size}"
             )
 
-    async def encode(self, text: str, vocabulary: Vocabulary, special: bool) -> list[int]:
-        """Returns the text's ids. With `special`, the tokenizer adds its own tokens, such as BOS."""
-        self.check_size(len(text))
-        return await self.off_loop(len(text), partial(vocabulary.encode, text, special))
-
     async def off_loop(self, size: int, work: Callable[[], T]) -> T:
         """Runs `work` in a thread. Small work is done at once, because a thread would cost more."""
         if size <= QUICK_SIZE:
@@ -41,12 +34,3 @@ class Prompts:
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
-
-
-def check_ids(where: str, ids: Sequence[int], vocab_size: int) -> None:
-    """Refuses ids outside the vocabulary. `where` names their field, for the message."""
-    if not ids:
-        return
-    largest = max(ids)
-    if largest >= vocab_size:
-        raise InvalidArgumentError(f"{where} has the token id {largest}, outside the vocabulary of {vocab_size} tokens")
