@@ -74,7 +74,7 @@ INLINE void flush_scaled(Vec (&sums)[ROWS][VECS], const float* x, int64_t x_stri
         add_product(sums[r][v], load(right.zeros + scale_index), splat(minus_sum));
       }
       float* to = out + r * out_stride + v * LANES;
-      Vec total = span > 0 ? load(to) : Vec{};
+      Vec total = span != 0 ? load(to) : Vec{};
       add_product(total, sums[r][v], load(right.scales + scale_index));
       store(to, total);
       sums[r][v] = Vec{};
