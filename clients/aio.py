@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Self, Unpack, cast
 from lorakeet.clients import messages
 from lorakeet.clients.connection import DEFAULT_SERVER, Connection, ConnectionOptions
 from lorakeet.clients.errors import server_errors
-from lorakeet.clients.messages import GenerateOptions, Pooling, Progress
+from lorakeet.clients.messages import GenerateOptions, Pooling
 from lorakeet.clients.prompts import Image, Messages, Prompt, as_chat, prompt_message
+from lorakeet.clients.uploads import Progress, upload_requests
 from lorakeet.protos import inference_pb2 as pb
 from lorakeet.protos.inference_pb2_grpc import AdapterServiceStub, InferenceServiceStub
 
@@ -98,7 +99,7 @@ class AsyncClient:
     async def upload_adapter(
         self, name: str, folder: str | os.PathLike[str], *, pinned: bool = False, progress: Progress | None = None
     ) -> pb.Adapter:
-        requests = messages.upload_requests(name, folder, pinned, progress)
+        requests = upload_requests(name, folder, pinned, progress)
         with server_errors():
             response = await self._adapters.UploadAdapter(requests, **self._call_options)
         return response.adapter

@@ -119,6 +119,7 @@ class Settings(google.protobuf.message.Message):
     STAGE_LAYERS_FIELD_NUMBER: builtins.int
     DRAFT_TOKENS_FIELD_NUMBER: builtins.int
     DRAFT_MODEL_FIELD_NUMBER: builtins.int
+    COMMIT_FIELD_NUMBER: builtins.int
     run: builtins.str
     """Differs for each start of a scheduler, and names its shared memory."""
     shared_memory: builtins.str
@@ -139,6 +140,8 @@ class Settings(google.protobuf.message.Message):
     draft_tokens: builtins.int
     """The most tokens that a chunk may guess ahead, and the draft model if there is one."""
     draft_model: builtins.str
+    commit: builtins.str
+    """Of a model from the Hub, so that an executor on another host fetches the same files."""
     @property
     def stage_layers(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """How many layers each stage of the pipeline has."""
@@ -163,8 +166,9 @@ class Settings(google.protobuf.message.Message):
         stage_layers: collections.abc.Iterable[builtins.int] | None = ...,
         draft_tokens: builtins.int = ...,
         draft_model: builtins.str = ...,
+        commit: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["adapter_memory", b"adapter_memory", "draft_model", b"draft_model", "draft_tokens", b"draft_tokens", "dtype", b"dtype", "fp8_cache", b"fp8_cache", "image_memory", b"image_memory", "kv_memory", b"kv_memory", "load_format", b"load_format", "max_batch_tokens", b"max_batch_tokens", "max_context", b"max_context", "model", b"model", "model_path", b"model_path", "quantize", b"quantize", "run", b"run", "shared_memory", b"shared_memory", "stage_layers", b"stage_layers", "tensor_parallel", b"tensor_parallel"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapter_memory", b"adapter_memory", "commit", b"commit", "draft_model", b"draft_model", "draft_tokens", b"draft_tokens", "dtype", b"dtype", "fp8_cache", b"fp8_cache", "image_memory", b"image_memory", "kv_memory", b"kv_memory", "load_format", b"load_format", "max_batch_tokens", b"max_batch_tokens", "max_context", b"max_context", "model", b"model", "model_path", b"model_path", "quantize", b"quantize", "run", b"run", "shared_memory", b"shared_memory", "stage_layers", b"stage_layers", "tensor_parallel", b"tensor_parallel"]) -> None: ...
 
 global___Settings = Settings
 

@@ -77,7 +77,7 @@ class Scheduler:
         check_addresses(config)
         self._access = Access(config.api_keys)
         # The model is found before the event loop starts, so that Ctrl-C ends a download.
-        self._spec = ModelSpec.from_pretrained(config.model, config.load_format)
+        self._spec = ModelSpec.from_pretrained(config.model, config.load_format, revision=config.revision)
         self._shards = plan_shards(
             self._spec.architecture, config.tensor_parallel, config.pipeline_parallel, config.pipeline_layers
         )
@@ -130,8 +130,7 @@ class Scheduler:
         loop = asyncio.get_running_loop()
         for number in (signal.SIGINT, signal.SIGTERM):
             loop.add_signal_handler(number, self._stop_signals.put_nowait, number)
-        if self._config.api_keys:
-            loop.add_signal_handler(signal.SIGHUP, self._reload_keys)
+        loop.add_signal_handler(signal.SIGHUP, self._reload_keys)
 
     def _build_core(self) -> Core:
         config = self._config
@@ -175,6 +174,7 @@ class Scheduler:
             model=self._spec.name,
             model_path=str(self._spec.source.path),
             load_format=self._spec.source.format,
+            commit=self._spec.source.commit,
             dtype=core.dtype,
             quantize=config.quantize is not None,
             fp8_cache=config.kv_dtype == "fp8",
@@ -211,7 +211,7 @@ class Scheduler:
         config = self._config
         prompts = Prompts(config.max_prompt)
         chats = ChatRenderer(prompts)
-        inputs = Inputs(self._spec.architecture, prompts, chats, Attachments(core.memory), config.max_images)
+        inputs = Inputs(self._spec.architecture, prompts, chats, Attachments(core.memory), config)
         for part in (chats, prompts, inputs, self._guides):
             self._teardown.callback(part.close)
         try:
@@ -298,6 +298,9 @@ class Scheduler:
             log.error("An executor could not start: %r.", cause)
 
     def _reload_keys(self) -> None:
+        if not self._config.api_keys:
+            log.info("There are no API keys to read again.")
+            return
         try:
             self._access.reload()
         except StartupError as error:

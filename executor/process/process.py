@@ -95,7 +95,7 @@ def _find_model(config: ExecutorConfig, settings: pb.Settings) -> ModelSpec:
     if Path(settings.model_path).exists():
         return ModelSpec.from_pretrained(settings.model_path, settings.load_format)
     # This host lacks the scheduler's files, but the operator may have given a Hugging Face id.
-    return ModelSpec.from_pretrained(settings.model, settings.load_format)
+    return ModelSpec.from_pretrained(settings.model, settings.load_format, revision=settings.commit or None)
 
 
 def _join_message(launch: Launch, replica_size: int) -> pb.Join:

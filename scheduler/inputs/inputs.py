@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
-from lorakeet.common.errors import InvalidArgumentError
+from lorakeet.common.config import SchedulerConfig
+from lorakeet.common.errors import ContextOverflowError, InvalidArgumentError
 from lorakeet.link.plan import Handle
 from lorakeet.models.architecture import Architecture
 from lorakeet.protos import inference_pb2 as pb
@@ -51,14 +52,14 @@ class Inputs:
         prompts: Prompts,
         chats: ChatRenderer,
         attachments: Attachments,
-        max_images: int,
+        config: SchedulerConfig,
     ) -> None:
         self.prompts = prompts
         self._architecture = architecture
         self._vision = architecture.vision
         self._chats = chats
         self._attachments = attachments
-        self._max_images = max_images
+        self._max_images = config.max_images
         self._threads = ThreadPoolExecutor(PREPARERS, "image")
 
     async def token_ids(self, prompt: pb.Prompt, tokenizer: Tokenizer, vocab_size: int) -> list[int]:
@@ -191,6 +192,6 @@ def check_length(tokens: int, context: float, output: int = 0) -> None:
     if tokens == 0:
         raise InvalidArgumentError("the prompt is empty: it has no tokens")
     if tokens + output > context:
-        raise InvalidArgumentError(
+        raise ContextOverflowError(
             f"the prompt is too long: it has {tokens} tokens, and the context holds {context}, output included"
         )

@@ -148,7 +148,7 @@ class InferenceService:
                 with call.running(request, stream):
                     return await _last_output(stream)
         except InvalidArgumentError as error:
-            raise InvalidArgumentError(f"inputs[{index}]: {error}") from error
+            raise type(error)(f"inputs[{index}]: {error}") from error
 
     def _pooling(self, message: pb.EmbedRequest) -> Pooling:
         if message.pooling:

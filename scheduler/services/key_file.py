@@ -14,6 +14,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 
 from lorakeet.common.credentials import read_file
 from lorakeet.common.errors import StartupError
+from lorakeet.common.text_files import decode_text
 
 MIN_KEY = 16  # characters
 DIGEST_BYTES = 32
@@ -88,7 +89,7 @@ def read_key_file(file: Path) -> list[KeyEntry]:
 
 def _parse_toml(data: bytes) -> dict[str, Any]:
     try:
-        return tomllib.loads(data.decode("utf-8-sig"))
+        return tomllib.loads(decode_text(data))
     except ValueError as error:
         # tomllib ends its messages with the position, as in "(at line 3, column 7)".
         _, marker, position = str(error).rpartition(" (at ")

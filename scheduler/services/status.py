@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import grpc
 
-from lorakeet.common.errors import LorakeetError
+from lorakeet.common.errors import REASON_KEY, LorakeetError
 
 Context = grpc.aio.ServicerContext[Any, Any]
 Service = TypeVar("Service")
@@ -35,7 +35,8 @@ def rpc(
         except LorakeetError as error:
             status = grpc.StatusCode[error.status]
             details = _truncate(str(error))
-        await context.abort(status, details)
+            metadata = ((REASON_KEY, error.reason),) if error.reason else ()
+        await context.abort(status, details, metadata)
 
     return answer
 

@@ -10,6 +10,8 @@ from typing import Any
 
 import click
 
+from lorakeet.common.text_files import read_text_file
+
 BASE = "base"  # What the user calls the base model. The server calls it "".
 TRACE_FIELDS = {"prompt": str, "prompt_tokens": int, "output_tokens": int, "adapter": str, "at": int | float}
 
@@ -88,11 +90,8 @@ def _lognormal_lengths(median: float, sigma: float) -> Lengths:
 
 
 def read_trace(path: Path) -> list[dict[str, Any]]:
-    data = path.read_bytes()
-    text = data.decode(json.detect_encoding(data))
-
     entries = []
-    for number, line in enumerate(text.split("\n"), start=1):
+    for number, line in enumerate(read_text_file(path).split("\n"), start=1):
         if not line.strip():
             continue
         try:

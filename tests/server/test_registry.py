@@ -14,7 +14,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from lorakeet.clients import Client, ServerError
-from lorakeet.clients.messages import upload_requests
+from lorakeet.clients.uploads import upload_requests
 from lorakeet.protos import inference_pb2 as pb
 from lorakeet.protos.inference_pb2_grpc import AdapterServiceStub
 from scripts.server import Process, Server

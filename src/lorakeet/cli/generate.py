@@ -8,6 +8,7 @@ import click
 
 from lorakeet.cli import options
 from lorakeet.cli.connecting import connect, connection_options, take_connection
+from lorakeet.common.text_files import read_text_file
 
 
 @click.command()
@@ -76,4 +77,4 @@ def _as_chat(text: str, system: str | None) -> list[dict[str, str]]:
 def _read_schema(json_or_path: str | None) -> str | None:
     if not json_or_path or json_or_path.lstrip().startswith("{"):
         return json_or_path
-    return Path(json_or_path).read_text("utf-8-sig")
+    return read_text_file(Path(json_or_path))

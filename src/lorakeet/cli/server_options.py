@@ -38,6 +38,7 @@ _grace_period = seconds("--grace-period", "For open requests to finish after SIG
 
 _model = together(
     options.model,
+    click.option("--revision", help="The branch, tag or commit of a Hugging Face model. Default: main."),
     options.load_format,
     options.dtype,
     click.option("--quantize", type=click.Choice(["int8"]), help="Rounds the base model's weights as they are loaded."),
@@ -105,6 +106,11 @@ _access = together(
     file("--tls-key", "Its private key."),
     file("--tls-client-ca", "Turns on mutual TLS: clients need a certificate signed by it."),
     click.option("--allow-unauthenticated", is_flag=True, help="Listens beyond loopback without keys or mutual TLS."),
+    click.option(
+        "--allow-control-tokens",
+        is_flag=True,
+        help="Reads a control token's spelling in a user or tool message as that token.",
+    ),
     click.option("--metrics-listen", metavar="HOST:PORT", help="Serves Prometheus metrics. Default: off."),
 )
 

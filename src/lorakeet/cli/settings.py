@@ -1,6 +1,5 @@
 """Settings from three places: a flag overrides an environment variable, which overrides the config file."""
 
-import codecs
 import difflib
 import tomllib
 from collections.abc import Mapping
@@ -11,6 +10,7 @@ from typing import Any
 import click
 
 from lorakeet.cli.options import FILE
+from lorakeet.common.text_files import read_text_file
 
 EXECUTOR_TABLE = "executor"
 
@@ -61,9 +61,7 @@ def key_of(flag: str) -> str:
 
 def _read_toml(path: Path) -> dict[str, Any]:
     try:
-        data = path.read_bytes()
-        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return tomllib.loads(data.decode("utf-16" if is_utf16 else "utf-8-sig"))
+        return tomllib.loads(read_text_file(path))
     except (OSError, ValueError) as error:
         raise click.ClickException(f"{path} cannot be read as TOML: {error}") from error
 

@@ -37,6 +37,7 @@ class SchedulerConfig(Limits):
     allow_hub_adapters: bool = False
 
     # How the model is run.
+    revision: str | None = None
     load_format: str = "auto"
     dtype: str = "auto"
     quantize: str | None = None
@@ -76,6 +77,7 @@ class SchedulerConfig(Limits):
     tls_key: Path | None = None
     tls_client_ca: Path | None = None
     allow_unauthenticated: bool = False
+    allow_control_tokens: bool = False
     metrics_listen: str | None = None
 
 

@@ -2,12 +2,14 @@
 
 LONGEST_COMPLAINT = 300  # characters
 LONGEST_QUOTE = 200
+REASON_KEY = "lorakeet-reason"  # in a failed call's trailing metadata
 
 
 class LorakeetError(Exception):
     """A failure that is reported by its message alone, without a traceback."""
 
     status = "INTERNAL"
+    reason = ""  # a word for programs, where they must tell apart two causes of one status
 
 
 class StartupError(LorakeetError):
@@ -18,6 +20,12 @@ class InvalidArgumentError(LorakeetError, ValueError):
     """A request is malformed, so sending it again will not help."""
 
     status = "INVALID_ARGUMENT"
+
+
+class ContextOverflowError(InvalidArgumentError):
+    """A prompt does not fit the context, so a shorter one would be served."""
+
+    reason = "context_length_exceeded"
 
 
 class UnimplementedError(LorakeetError):

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from lorakeet.common.text_files import read_text_file
 from lorakeet.loading import consolidated
 from lorakeet.loading.source import Source
 from lorakeet.models.architecture import Architecture
@@ -29,7 +30,7 @@ def read_json(path: Path, required: bool = False) -> dict[str, Any]:
     if not required and not path.exists():
         return {}
     try:
-        return dict(json.loads(path.read_bytes()))
+        return dict(json.loads(read_text_file(path)))
     except (ValueError, TypeError) as error:
         raise ValueError(f"{path.name} is not a JSON object: {error}") from error
 

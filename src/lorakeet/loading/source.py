@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lorakeet.common.errors import NotFoundError
+from lorakeet.common.text_files import read_text_file
 from lorakeet.loading import hub
 
 SMALL_FILES = ("*.json", "*.jinja", "tokenizer.model*", "merges.txt")
@@ -37,13 +38,14 @@ class Source:
     format: str
     folder: Path
     file: Path | None = None  # of a GGUF model
+    commit: str = ""  # of a model from the Hub
 
     @property
     def path(self) -> Path:
         return self.file or self.folder
 
 
-def locate(model: str, load_format: str, needs_tokenizer: bool = True) -> Source:
+def locate(model: str, load_format: str, needs_tokenizer: bool = True, revision: str | None = None) -> Source:
     """Looks for a file, then a folder, then a whole copy in the Hub's cache, and only then asks the Hub."""
     path = Path(model).expanduser()
     formats = list(FORMATS) if load_format == "auto" else [load_format]
@@ -67,7 +69,7 @@ def weight_files(source: Source) -> list[Path]:
         return [single_file]
     shard_index = source.folder / names.shard_index
     if shard_index.exists():
-        shards = set(json.loads(shard_index.read_bytes())["weight_map"].values())
+        shards = set(json.loads(read_text_file(shard_index))["weight_map"].values())
         return [source.folder / shard for shard in sorted(shards)]
     return sorted(source.folder.glob(names.weights_pattern)) or [single_file]
 

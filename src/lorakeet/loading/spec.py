@@ -28,10 +28,12 @@ class ModelSpec:
     generation_config: Mapping[str, Any] = field(repr=False)
 
     @classmethod
-    def from_pretrained(cls, model: str | Path, load_format: str = "auto") -> "ModelSpec":
-        """Reads the config of a folder, a GGUF file or a Hugging Face id."""
+    def from_pretrained(
+        cls, model: str | Path, load_format: str = "auto", *, revision: str | None = None
+    ) -> "ModelSpec":
+        """Reads the config of a folder, a GGUF file or a Hugging Face id, which may be at a `revision`."""
         try:
-            return _read_spec(str(model), load_format)
+            return _read_spec(str(model), load_format, revision)
         except KeyError as error:
             raise StartupError(f"cannot load the model {model}: its config lacks {error}") from error
         except (NotFoundError, OSError, ValueError, TypeError, AttributeError, ZeroDivisionError) as error:
@@ -55,8 +57,8 @@ def token_ids(value: Any) -> frozenset[int]:
     return frozenset(ids)
 
 
-def _read_spec(model: str, load_format: str) -> ModelSpec:
-    source = locate(model, load_format)
+def _read_spec(model: str, load_format: str, revision: str | None) -> ModelSpec:
+    source = locate(model, load_format, revision=revision)
     config = read_config(source)
     description = describe(config, source.folder)
     generation_config = read_json(source.folder / "generation_config.json")

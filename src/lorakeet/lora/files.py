@@ -13,6 +13,7 @@ from torch import Tensor
 
 from lorakeet.common.adapter_files import ALL_FILES, CONFIG, NEW_EMBEDDINGS, WEIGHTS
 from lorakeet.common.errors import AdapterError, LorakeetError, UnsupportedAdapterError, first_line, quoted
+from lorakeet.common.text_files import decode_text
 from lorakeet.loading.tensors import LFS_POINTER
 
 MAX_TEXT_BYTES = 64 << 20
@@ -52,7 +53,6 @@ def _check_is_adapter(files: Files, entry_names: Iterable[str]) -> None:
 
 
 def read_text(files: Files, name: str) -> str:
-    """Decodes UTF-8, -16 or -32, with or without a byte-order mark, as editors on any platform save it."""
     path = files[name]
     size = path.stat().st_size
     if size > MAX_TEXT_BYTES:
@@ -60,10 +60,9 @@ def read_text(files: Files, name: str) -> str:
     data = path.read_bytes()
     _refuse_placeholder(name, data)
     try:
-        text = data.decode(json.detect_encoding(data))
+        return decode_text(data)
     except UnicodeDecodeError as error:
         raise AdapterError(f"{name} is not UTF-8 text ({error}); save it as UTF-8") from error
-    return text.replace("\r\n", "\n")
 
 
 def parse_json(name: str, text: str) -> dict[str, Any]:
