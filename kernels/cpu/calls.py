@@ -16,7 +16,8 @@ ffi.cdef(HEADER.read_text(encoding="utf-8"))
 # The header's #defines and enum members. cffi offers them as attributes of any library, even the process's own.
 constants = ffi.dlopen(None)
 
-BUILDS = tuple(name.lower() for name in ffi.typeof("Build").relements)  # slowest first
+# Slowest first. cffi does not keep an enum's members in the header's order.
+BUILDS = tuple(name.lower() for _, name in sorted(ffi.typeof("Build").elements.items()))
 
 
 def open_build(name: str) -> Any:

@@ -1,5 +1,6 @@
 import gc
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -118,3 +119,11 @@ def test_a_replay_keeps_its_memory_alive_and_to_itself():
     x.normal_()
     torch.testing.assert_close(replay(), x @ matrix.T @ matrix.T, atol=1e-3, rtol=0)
     assert bystander.equal(before)
+
+
+def test_the_fastest_build_that_the_processor_can_run_is_chosen():
+    flags = set(Path("/proc/cpuinfo").read_text().split())
+    expected = "portable"
+    if {"avx2", "fma", "f16c"} <= flags:
+        expected = "avx512" if "avx512f" in flags else "avx2"
+    assert NativeKernels(torch.float32, 1).name == expected
