@@ -163,6 +163,15 @@ class Chat(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     MESSAGES_FIELD_NUMBER: builtins.int
+    TEMPLATE_ARGUMENTS_FIELD_NUMBER: builtins.int
+    CONTINUE_FINAL_MESSAGE_FIELD_NUMBER: builtins.int
+    ADD_GENERATION_PROMPT_FIELD_NUMBER: builtins.int
+    template_arguments: builtins.str
+    """More variables for the chat template, as a JSON object, such as {"enable_thinking": false}."""
+    continue_final_message: builtins.bool
+    """Leaves the last message open, so that the model continues it and does not start a new one."""
+    add_generation_prompt: builtins.bool
+    """Ends the prompt with the start of an assistant's message. Unset: true, unless `continue_final_message` is set."""
     @property
     def messages(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Message]:
         """The conversation so far, oldest first."""
@@ -171,8 +180,13 @@ class Chat(google.protobuf.message.Message):
         self,
         *,
         messages: collections.abc.Iterable[global___Message] | None = ...,
+        template_arguments: builtins.str = ...,
+        continue_final_message: builtins.bool = ...,
+        add_generation_prompt: builtins.bool | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["messages", b"messages"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "add_generation_prompt", b"add_generation_prompt"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "add_generation_prompt", b"add_generation_prompt", "continue_final_message", b"continue_final_message", "messages", b"messages", "template_arguments", b"template_arguments"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_add_generation_prompt", b"_add_generation_prompt"]) -> typing.Literal["add_generation_prompt"] | None: ...
 
 global___Chat = Chat
 
@@ -184,8 +198,14 @@ class Message(google.protobuf.message.Message):
 
     ROLE_FIELD_NUMBER: builtins.int
     PARTS_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    REASONING_FIELD_NUMBER: builtins.int
     role: builtins.str
     """Such as "system", "user" or "assistant". It must not be empty."""
+    name: builtins.str
+    """The speaker's name, for a chat template that shows it."""
+    reasoning: builtins.str
+    """What the model thought before it wrote this message. The chat template gets it as `reasoning_content`."""
     @property
     def parts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Part]:
         """The content, in order."""
@@ -195,8 +215,10 @@ class Message(google.protobuf.message.Message):
         *,
         role: builtins.str = ...,
         parts: collections.abc.Iterable[global___Part] | None = ...,
+        name: builtins.str = ...,
+        reasoning: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["parts", b"parts", "role", b"role"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "parts", b"parts", "reasoning", b"reasoning", "role", b"role"]) -> None: ...
 
 global___Message = Message
 
