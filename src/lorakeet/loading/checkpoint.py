@@ -1,6 +1,5 @@
 """The base model's tensors under one set of names, read one at a time."""
 
-import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -10,17 +9,12 @@ from torch import Tensor
 from lorakeet.common.config import DTYPES
 from lorakeet.common.errors import StartupError, first_line
 from lorakeet.kernels.quantized import Quantized
-from lorakeet.loading import consolidated
 from lorakeet.loading.kv_scales import KVScales
+from lorakeet.loading.naming import index_by_name
 from lorakeet.loading.schemes import join_quantized
-from lorakeet.loading.source import weight_files
 from lorakeet.loading.spec import ModelSpec
-from lorakeet.loading.tensors import QUANTIZED, Index, Stored, deinterleaved, index_files
+from lorakeet.loading.tensors import QUANTIZED, deinterleaved
 from lorakeet.models.modules import Module
-from lorakeet.models.names import module_name
-
-# Tables that follow from the config, and scales for attention in FP8 arithmetic, which no kernel here does.
-REDUNDANT = re.compile(r"\.(rotary_emb\.(inv_freq|cos_cached|sin_cached)|(q|prob)_scale|[qkv]_zero_point)$")
 
 
 class Checkpoint:
@@ -30,7 +24,7 @@ class Checkpoint:
         self._spec = spec
         self._architecture = spec.architecture
         with self._explained():
-            self._index = self._index_by_name()
+            self._index = index_by_name(spec.source, self._architecture)
             join_quantized(self._index, spec.quantization, self._architecture.modules.values())
             self._tie_tables()
             self._deinterleave_heads()
@@ -52,28 +46,6 @@ class Checkpoint:
         """Quantized values are widened."""
         with self._explained():
             return self._index[name].tensor()
-
-    def _stored_tensors(self) -> Iterable[tuple[str, Stored]]:
-        source = self._spec.source
-        if source.format == "gguf":
-            from lorakeet.loading import gguf_file  # The gguf package is slow to import.
-
-            return gguf_file.index(source.path, self._architecture)
-        tensors = index_files(weight_files(source))
-        if source.format == "mistral":
-            return [(consolidated.tensor_name(name), stored) for name, stored in tensors]
-        return tensors
-
-    def _index_by_name(self) -> Index:
-        index: Index = {}
-        for spelling, stored in self._stored_tensors():
-            name = module_name(spelling)
-            if REDUNDANT.search(name) or self._architecture.never_runs(name):
-                continue
-            if name in index:
-                raise ValueError(f"it has two tensors for {name}")
-            index[name] = stored
-        return index
 
     def _tie_tables(self) -> None:
         if not self._architecture.tied:

@@ -9,6 +9,7 @@ from lorakeet.common.config import DTYPES
 from lorakeet.common.errors import NotFoundError, StartupError, first_line
 from lorakeet.loading.config import describe, read_config, read_json
 from lorakeet.loading.source import Source, locate
+from lorakeet.loading.tying import tied_as_stored
 from lorakeet.models.architecture import Architecture
 from lorakeet.models.family import Family
 
@@ -71,7 +72,7 @@ def _read_spec(model: str, load_format: str, revision: str | None) -> ModelSpec:
         source=source,
         dtype=dtype if dtype in DTYPES else "float32",
         family=description.family,
-        architecture=description.architecture,
+        architecture=tied_as_stored(description.architecture, source),
         unread_options=description.unread_options,
         quantization=_first_given(scopes, "quantization_config", "compression_config") or {},
         eos_token_ids=frozenset().union(*end_tokens),

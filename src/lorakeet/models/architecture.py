@@ -1,7 +1,7 @@
 """A whole model as its family describes it. Loading, adapter checks, packing, sharding and the executor all read it."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
 
 from lorakeet.models.config import DecoderConfig
@@ -37,6 +37,11 @@ class Architecture:
     def tied(self) -> bool:
         """Whether the embedding and the head are one matrix."""
         return self.config.tie_word_embeddings
+
+    def with_own_head(self) -> "Architecture":
+        """The same model with a head apart from its embedding, whichever class its config names."""
+        config = self.config.model_copy(update={"tie_word_embeddings": False, "architectures": ()})
+        return replace(self, config=config)
 
     @cached_property
     def causal(self) -> bool:
