@@ -33,7 +33,8 @@ def compressed(base, root, weights, ignore=("lm_head",), **scheme):
     return folders
 
 
-def gptq(base, root, bits=4, group=32, shuffled=False, version="gptq", skip=("lm_head",)):
+def gptq(base, root, bits=4, group=32, shuffled=False, version="gptq", skip=("lm_head",), any_zeros=False):
+    """With `any_zeros`, the zero points take every value, and not only those near the middle."""
     tensors, generator = load_file(base / "model.safetensors"), torch.Generator().manual_seed(0)
     widened = dict(tensors)
     for key, weight in widened.items():
@@ -45,17 +46,29 @@ def gptq(base, root, bits=4, group=32, shuffled=False, version="gptq", skip=("lm
         shape = outputs, int(groups.max()) + 1
         scales = (torch.rand(shape, generator=generator) + 1).mul(weight.abs().max() / 2**bits).half()
         zeros = torch.randint(-1, 2, shape, generator=generator) + 2 ** (bits - 1)
+        if any_zeros:
+            zeros = torch.randint(2**bits, shape, generator=generator)
         values = (weight / scales[:, groups] + zeros[:, groups]).round().clamp(0, 2**bits - 1)
         widened[key] = (values - zeros[:, groups]) * scales[:, groups]
         name = key.removesuffix("weight")
         del tensors[key]
         tensors[f"{name}qweight"], tensors[f"{name}scales"] = _words(values, bits).T.contiguous(), scales.T.contiguous()
-        tensors[f"{name}qzeros"], tensors[f"{name}g_idx"] = _words(zeros.T - int(version == "gptq"), bits), groups.int()
+        tensors[f"{name}qzeros"] = _zero_words(zeros.T, bits, version)
+        tensors[f"{name}g_idx"] = groups.int()
         tensors.setdefault(f"{name}bias", torch.zeros(outputs))
     folder = exports.with_tensors(base, root / "quantized", tensors)
     config = {"quant_method": "gptq", "bits": bits, "group_size": group, "checkpoint_format": version}
-    tiny.edit_json(folder / "config.json", quantization_config=config | {"desc_act": shuffled})
+    tiny.edit_json(folder / "config.json", quantization_config=config | {"desc_act": shuffled, "sym": False})
     return folder, exports.with_tensors(base, root / "oracle", widened)
+
+
+def _zero_words(zeros, bits, version):
+    """GPTQModel lowers the first format's zero points by whole words, but at 3 bits one by one."""
+    if version == "gptq_v2":
+        return _words(zeros, bits)
+    if bits == 3:
+        return _words(zeros - 1, bits)
+    return _words(zeros, bits) - {2: 0x55555555, 4: 0x11111111, 8: 0x01010101}[bits]
 
 
 def _words(values, bits):

@@ -8,7 +8,7 @@ from pydantic import AliasChoices, Field, model_validator
 from torch import Tensor
 
 from lorakeet.kernels.quantized import Quantized
-from lorakeet.loading.schemes.scheme import Scheme, integer_code, unpack
+from lorakeet.loading.schemes.scheme import WORD_BITS, Scheme, integer_code, unpack
 from lorakeet.models.modules import Module
 
 EXCLUDES = "-:"  # A rule of `dynamic` that begins so only leaves modules unquantized.
@@ -43,12 +43,16 @@ class Gptq(Scheme):
         return torch.arange(module.inputs) // size
 
     def _zero_points(self, packed: Tensor, module: Module) -> Tensor:
-        zeros = unpack(packed, self.bits, module.outputs).int()
+        """The first version of the format stores one less than each. GPTQModel takes it off in one of two ways."""
         if self.layout == "gptq_v2":
-            return zeros
-        # The first version of the format stores one less, and wraps around.
+            return unpack(packed, self.bits, module.outputs)
+        if WORD_BITS % self.bits == 0:  # It lowers a whole word at a time, so a 0 borrows from its neighbour.
+            one_in_each_field = sum(1 << shift for shift in range(0, WORD_BITS, self.bits))
+            return unpack(packed + one_in_each_field, self.bits, module.outputs)
+        # Fields straddle words, so it lowers each by itself, and a 0 wraps around.
+        lowered = unpack(packed, self.bits, module.outputs)
         half = 2 ** (self.bits - 1)
-        wrapped: Tensor = (zeros + 1 + half) % (2 * half) - half
+        wrapped: Tensor = (lowered + 1 + half) % (2 * half) - half
         return wrapped
 
     @model_validator(mode="after")

@@ -46,7 +46,7 @@ def unpack(words: Tensor, bits: int, count: int) -> Tensor:
     """[rows, count] signed int8, from the stream of bits in each row of int32 words."""
     if words.dtype != torch.int32 or words.shape[1] != words_for(count, bits):
         raise ShapeError
-    data = words.contiguous().view(torch.uint8)
+    data = words.flatten().contiguous().view(torch.uint8).view(len(words), -1)
     if 8 % bits == 0:
         shifts = torch.arange(0, 8, bits, dtype=torch.uint8)
         shifted = (data[:, :, None] >> shifts).flatten(1)[:, :count]
