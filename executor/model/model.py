@@ -56,14 +56,19 @@ class Model:
         """
         update = None
         for layer in self.layers:
-            for place, index in enumerate(self.draft_layers):
-                if index == layer.index:
-                    torch.add(residual, 0 if update is None else update, out=draft_inputs[:, place])
+            self._keep_for_draft(layer.index, residual, update, draft_inputs)
             update = layer(residual, update, caches, step)
         assert update is not None
         if self.norm:
+            self._keep_for_draft(len(self.architecture.layers), residual, update, draft_inputs)
             return self.norm(residual, update, step)
         return update
+
+    def _keep_for_draft(self, layer: int, residual: Tensor, update: Tensor | None, draft_inputs: Tensor) -> None:
+        """Copies out the input of `layer`, if the draft reads it."""
+        for place, index in enumerate(self.draft_layers):
+            if index == layer:
+                torch.add(residual, 0 if update is None else update, out=draft_inputs[:, place])
 
     def _whole_embedding(self, weights: Weights) -> Weight:
         if self.embed and weights.shard.size == 1:

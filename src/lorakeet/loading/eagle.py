@@ -1,8 +1,7 @@
 """An EAGLE-3 draft model's checkpoint, in its authors' layout or in that of the speculators package."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -20,16 +19,22 @@ from lorakeet.models.options import Options
 from lorakeet.models.parts import Attention, GatedMLP, Residual
 
 LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
+SPECFORGE_LAYERS = 3  # how many of the target's layers its drafts read
 ID_OFFSETS = module_name("d2t")  # what to add to each of the draft's token ids to get the target's
 PROJECTION_BIAS = module_name("fc.bias")
 # The inverse of d2t, and what training keeps of the target.
 REDUNDANT = ("t2d", "verifier_", "rotary_emb.")
 
 
+class EagleConfig(Options):
+    eagle_aux_hidden_state_layer_ids: tuple[int, ...] = ()
+    use_aux_hidden_state: Literal[True] = True
+
+
 class Config(Options):
     speculators_model_type: Literal["eagle3"] = "eagle3"
     eagle_aux_hidden_state_layer_ids: tuple[int, ...] = ()
-    eagle_config: Mapping[str, Any] = {}
+    eagle_config: EagleConfig | None = None
     draft_vocab_size: int = 0
     norm_before_fc: bool = False
     fc_norm: bool = False
@@ -109,13 +114,27 @@ def _describe(config: Config, decoder: Architecture, target: Architecture, tenso
 
 
 def _draft_layers(config: Config, layers: int) -> tuple[int, ...]:
-    default = (2, layers // 2, layers - 3)
-    chosen = tuple(config.eagle_aux_hidden_state_layer_ids or config.eagle_config.get(LAYER_IDS) or default)
-    if not all(0 <= index < layers for index in chosen):
+    """The layers whose inputs the draft reads. The number of layers stands for the last one's output."""
+    usual = (2, layers // 2, layers - 3)
+    chosen = config.eagle_aux_hidden_state_layer_ids or _nested_layers(config.eagle_config, usual) or usual
+    if not all(0 <= index <= layers for index in chosen):
         raise ValueError(
-            f"it reads the layers {list(chosen)}, and the model has {layers}; set {LAYER_IDS} in its config"
+            f"it reads the layers {list(chosen)}, counted by their inputs, and the model has {layers}; "
+            f"set {LAYER_IDS} in its config"
         )
     return chosen
+
+
+def _nested_layers(config: EagleConfig | None, usual: tuple[int, ...]) -> tuple[int, ...]:
+    """SpecForge names layers by their outputs under `eagle_config`, but other tools write inputs there."""
+    ids = config.eagle_aux_hidden_state_layer_ids if config else ()
+    if not ids or ids == usual:
+        return ids
+    # The output of layer 1 is the first of the usual inputs.
+    names_outputs = ids[0] == 1 or len(ids) == SPECFORGE_LAYERS
+    if names_outputs:
+        return tuple(index + 1 for index in ids)
+    return ids
 
 
 def _index(source: Source) -> Index:

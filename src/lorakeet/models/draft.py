@@ -10,7 +10,8 @@ from lorakeet.models.parts import Attention, GatedMLP, Norm, RMSNorm
 @dataclass(frozen=True, kw_only=True)
 class Draft:
     target: Architecture
-    draft_layers: tuple[int, ...]  # the target's layers whose inputs it reads
+    # The target's layers whose inputs it reads. One past the last layer is the final norm.
+    draft_layers: tuple[int, ...]
     hidden_size: int
     vocab_size: int  # It may guess only the commonest of the target's tokens.
 
