@@ -10,13 +10,14 @@ from lorakeet.clients.errors import (
     UnavailableError,
 )
 from lorakeet.clients.messages import GenerateOptions
-from lorakeet.clients.prompts import Prompt
+from lorakeet.clients.prompts import ChatOptions, Prompt
 from lorakeet.clients.sync import Client
 
 __all__ = [
     "AccessError",
     "AsyncClient",
     "BadRequestError",
+    "ChatOptions",
     "Client",
     "GenerateOptions",
     "LimitError",

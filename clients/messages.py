@@ -3,9 +3,9 @@
 import json
 import struct
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal
 
-from lorakeet.clients.prompts import Image, Prompt, prompt_message
+from lorakeet.clients.prompts import ChatOptions, Image, Prompt, prompt_message
 from lorakeet.protos import inference_pb2 as pb
 
 CONSTRAINTS = {"json_schema", "regex", "choices"}
@@ -13,8 +13,8 @@ CONSTRAINTS = {"json_schema", "regex", "choices"}
 Pooling = Literal["last", "mean"]
 
 
-class GenerateOptions(TypedDict, total=False):
-    """The fields of GenerateRequest, Sampling and Stopping, under the same names. None leaves one unset."""
+class GenerateOptions(ChatOptions, total=False):
+    """The fields of GenerateRequest, Chat, Sampling and Stopping, under the same names. None leaves one unset."""
 
     images: Sequence[Image] | None
     adapter: str | None
@@ -62,10 +62,11 @@ def generate_request(prompt: Prompt, options: GenerateOptions) -> pb.GenerateReq
 
     images = fields.pop("images", None)
     blend = fields.pop("blend", None)
+    chat_options = _take(fields, ChatOptions.__optional_keys__)
     sampling = _take(fields, pb.Sampling.DESCRIPTOR.fields_by_name)
     stopping = _take(fields, pb.Stopping.DESCRIPTOR.fields_by_name)
     return pb.GenerateRequest(
-        prompt=prompt_message(prompt, images),
+        prompt=prompt_message(prompt, images, chat_options),
         blend=_weighted_adapters(blend),
         sampling=pb.Sampling(**sampling),
         stopping=pb.Stopping(**stopping),

@@ -1,19 +1,31 @@
 """Turns the forms in which a caller may write a prompt into the Prompt message."""
 
 import copy
+import json
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from lorakeet.protos import inference_pb2 as pb
 
 Image = bytes | str | os.PathLike[str]
 """An image file's contents, or its path on this machine."""
 Messages = Sequence[Mapping[str, Any]]
-"""A chat, whose messages look like {"role": "user", "content": "Hello"}."""
+"""A chat, whose messages look like {"role": "user", "content": "Hello"}, and may add name and reasoning_content."""
 Prompt = str | Sequence[int] | Messages | pb.Prompt
 """Raw text, token ids, a chat, or a ready Prompt message."""
+
+REQUIRED_KEYS = {"role", "content"}
+OPTIONAL_KEYS = {"name", "reasoning_content"}
+
+
+class ChatOptions(TypedDict, total=False):
+    """The fields of Chat, under the same names. None leaves one unset."""
+
+    template_arguments: Mapping[str, Any] | None
+    continue_final_message: bool | None
+    add_generation_prompt: bool | None
 
 
 def as_chat(chat: str | Messages) -> Messages:
@@ -23,9 +35,12 @@ def as_chat(chat: str | Messages) -> Messages:
     return chat
 
 
-def prompt_message(prompt: Prompt, images: Sequence[Image] | None = None) -> pb.Prompt:
+def prompt_message(
+    prompt: Prompt, images: Sequence[Image] | None = None, chat_options: Mapping[str, Any] | None = None
+) -> pb.Prompt:
     """Builds the message for a prompt. In a chat, `images` go before the text of the user's last message."""
     message = _without_images(prompt)
+    _set_chat_options(message, chat_options or {})
     if isinstance(images, str | bytes):
         raise TypeError("images takes a list, of paths or of bytes")
     if not images:
@@ -55,13 +70,33 @@ def _without_images(prompt: Prompt) -> pb.Prompt:
     return pb.Prompt(tokens=pb.TokenIds(ids=items))
 
 
+def _set_chat_options(message: pb.Prompt, options: Mapping[str, Any]) -> None:
+    unknown = options.keys() - ChatOptions.__optional_keys__
+    if unknown:
+        raise TypeError(f"unknown options: {', '.join(sorted(unknown))}")
+    fields = {name: value for name, value in options.items() if value is not None}
+    if fields and not message.HasField("chat"):
+        raise ValueError(f"only a chat takes {' and '.join(sorted(fields))}")
+    if "template_arguments" in fields:
+        fields["template_arguments"] = json.dumps(dict(fields["template_arguments"]), ensure_ascii=False)
+    for name, value in fields.items():
+        setattr(message.chat, name, value)
+
+
 def _turn(message: Mapping[str, Any]) -> pb.Message:
-    if set(message) != {"role", "content"}:
-        raise ValueError(f"a chat message needs role and content and nothing else, not {sorted(message)}")
+    if message.keys() - OPTIONAL_KEYS != REQUIRED_KEYS:
+        raise ValueError(
+            f"a chat message needs role and content, and may add name and reasoning_content, not {sorted(message)}"
+        )
     content = message["content"]
     if isinstance(content, str):
         content = [content]
-    return pb.Message(role=message["role"], parts=[_part(part) for part in content])
+    return pb.Message(
+        role=message["role"],
+        parts=[_part(part) for part in content],
+        name=message.get("name", ""),
+        reasoning=message.get("reasoning_content", ""),
+    )
 
 
 def _part(part: str | Mapping[str, Any]) -> pb.Part:

@@ -1,24 +1,27 @@
 """Turns a Prompt message of any kind into what the planner runs."""
 
-import asyncio
 import math
 from collections.abc import AsyncIterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
 from lorakeet.common.config import SchedulerConfig
-from lorakeet.common.errors import ContextOverflowError, InvalidArgumentError
+from lorakeet.common.errors import InvalidArgumentError
 from lorakeet.link.plan import Handle
 from lorakeet.models.architecture import Architecture
 from lorakeet.protos import inference_pb2 as pb
+from lorakeet.scheduler.chat.messages import Conversation, read_chat
 from lorakeet.scheduler.chat.rendering import ChatRenderer
-from lorakeet.scheduler.inputs.attachments import PREPARERS, Attachment, Attachments
+from lorakeet.scheduler.inputs.attachments import Attachment, Attachments
+from lorakeet.scheduler.inputs.chats.encoding import ChatText
+from lorakeet.scheduler.inputs.chats.guard import ChatGuard
 from lorakeet.scheduler.inputs.embeddings import count_embeddings, read_embeddings
 from lorakeet.scheduler.inputs.images.placeholders import PlacedTile, Placeholder
 from lorakeet.scheduler.inputs.images.tiles import cut_files
+from lorakeet.scheduler.inputs.lengths import check_length as check_length
+from lorakeet.scheduler.inputs.lengths import check_text_can_fit
 from lorakeet.scheduler.policy.request import ImageTile
 from lorakeet.scheduler.text.tokenizer import Tokenizer
 from lorakeet.scheduler.text.vocabulary import Vocabulary, check_ids
@@ -34,6 +37,24 @@ class Input:
     embeddings: Handle | None = None
     salt: bytes = b""  # what the prompt's KV pages depend on, besides its tokens and tiles
     attachment: Attachment | None = None  # the shared memory of the tiles or the embeddings
+
+
+@dataclass(frozen=True)
+class RawText:
+    """A text in which every control token's spelling is that token."""
+
+    text: str
+    special: bool  # The tokenizer adds its own tokens, such as BOS.
+
+    def encode(self, vocabulary: Vocabulary) -> list[int]:
+        return vocabulary.encode(self.text, self.special)
+
+
+class WrittenPrompt(NamedTuple):
+    """A prompt that is given as text or as a chat, before it is encoded."""
+
+    source: RawText | ChatText
+    image_files: Sequence[bytes]
 
 
 class ImagePrompt(NamedTuple):
@@ -60,20 +81,23 @@ class Inputs:
         self._chats = chats
         self._attachments = attachments
         self._max_images = config.max_images
-        self._threads = ThreadPoolExecutor(PREPARERS, "image")
+        self._allows_control_tokens = config.allow_control_tokens
+        placeholders = [self._placeholder.spelling] if self._vision else []
+        self._guard = ChatGuard(prompts, placeholders)
 
     async def token_ids(self, prompt: pb.Prompt, tokenizer: Tokenizer, vocab_size: int) -> list[int]:
         """Returns the ids that `open` would give, however many they are."""
         if prompt.HasField("embeddings"):
             raise InvalidArgumentError("a prompt given as embeddings has no token ids")
-        image_files = self._image_files(prompt)
-        if not image_files:
-            return await self._encode_without_images(prompt, tokenizer, vocab_size)
+        self._check_kind(prompt)
+        if prompt.HasField("tokens"):
+            return await self._given_ids(prompt.tokens, tokenizer.vocabulary, vocab_size, max_context=math.inf)
 
-        text = await self._text(prompt, tokenizer)
-        self._placeholder.check_text(text, images=len(image_files))
+        written = await self._write(prompt, tokenizer, max_context=math.inf)
+        if not written.image_files:
+            return await self._encode_without_images(written, tokenizer.vocabulary, vocab_size)
         async with self._attachments.turn():
-            encoded = await self._encode_with_images(text, image_files, tokenizer, vocab_size, max_context=math.inf)
+            encoded = await self._encode_with_images(written, tokenizer.vocabulary, vocab_size, max_context=math.inf)
         return encoded.ids
 
     @asynccontextmanager
@@ -93,7 +117,7 @@ class Inputs:
                 prepared.attachment.release()
 
     def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        self._attachments.close()
 
     @property
     def _placeholder(self) -> Placeholder:
@@ -101,74 +125,103 @@ class Inputs:
         return Placeholder(self._vision.tiling.tokens.placeholder)
 
     async def _prepare(self, prompt: pb.Prompt, tokenizer: Tokenizer, vocab_size: int, max_context: int) -> Input:
-        image_files = self._image_files(prompt)
-        if image_files:
-            text = await self._text(prompt, tokenizer)
-            self._placeholder.check_text(text, images=len(image_files))
-            async with self._attachments.turn():
-                encoded = await self._encode_with_images(text, image_files, tokenizer, vocab_size, max_context)
-                return await self._attach_tiles(encoded)
+        self._check_kind(prompt)
+        vocabulary = tokenizer.vocabulary
         if prompt.HasField("embeddings"):
             return await self._attach_embeddings(prompt.embeddings, max_context)
-        return Input(await self._encode_without_images(prompt, tokenizer, vocab_size))
+        if prompt.HasField("tokens"):
+            return Input(await self._given_ids(prompt.tokens, vocabulary, vocab_size, max_context))
 
-    def _image_files(self, prompt: pb.Prompt) -> list[bytes]:
-        """Returns the prompt's images in order, and refuses them if they cannot be served."""
-        files = list(prompt.images)
-        for message in prompt.chat.messages:
-            for part in message.parts:
-                if part.HasField("image"):
-                    files.append(part.image)
+        written = await self._write(prompt, tokenizer, max_context)
+        if not written.image_files:
+            return Input(await self._encode_without_images(written, vocabulary, vocab_size))
+        async with self._attachments.turn():
+            encoded = await self._encode_with_images(written, vocabulary, vocab_size, max_context)
+            check_length(len(encoded.ids), max_context)
+            return await self._attach_tiles(encoded)
 
-        if files and not self._vision:
-            raise InvalidArgumentError("the prompt has an image, but this model reads only text")
+    def _check_kind(self, prompt: pb.Prompt) -> None:
+        self._check_image_count(len(prompt.images))
         if prompt.images and not prompt.HasField("text"):
             raise InvalidArgumentError(
                 f"prompt.images goes with text that has a {self._placeholder.spelling} for each; a chat has parts"
             )
-        if len(files) > self._max_images:
-            raise InvalidArgumentError(f"the prompt has {len(files)} images, past the limit of {self._max_images}")
-        return files
-
-    async def _text(self, prompt: pb.Prompt, tokenizer: Tokenizer) -> str:
-        """Returns the text of a prompt that is given as text or as a chat."""
-        if prompt.HasField("text"):
-            return prompt.text
-        return await self._chats.render(prompt.chat, tokenizer.chat_format, in_parts=self._vision is not None)
-
-    async def _encode_without_images(self, prompt: pb.Prompt, tokenizer: Tokenizer, vocab_size: int) -> list[int]:
-        kind = prompt.WhichOneof("input")
-        if kind is None:
+        if prompt.WhichOneof("input") is None:
             raise InvalidArgumentError("the prompt is empty: give it text, tokens or a chat")
-        if kind == "tokens":
-            self.prompts.check_size(len(prompt.tokens.ids))
-            ids = list(prompt.tokens.ids)
-        else:
-            text = await self._text(prompt, tokenizer)
-            needs_special_tokens = kind == "text"  # A chat's template has written them already.
-            ids = await self._encode(text, tokenizer.vocabulary, special=needs_special_tokens)
 
+    def _check_image_count(self, count: int) -> None:
+        if count and not self._vision:
+            raise InvalidArgumentError("the prompt has an image, but this model reads only text")
+        if count > self._max_images:
+            raise InvalidArgumentError(f"the prompt has {count} images, past the limit of {self._max_images}")
+
+    async def _given_ids(
+        self, tokens: pb.TokenIds, vocabulary: Vocabulary, vocab_size: int, max_context: float
+    ) -> list[int]:
+        count = len(tokens.ids)
+        self.prompts.check_size(count)
+        if count > max_context:
+            check_length(count, max_context)
+        return await self.prompts.off_loop(count, lambda: self._checked(list(tokens.ids), vocabulary, vocab_size))
+
+    async def _write(self, prompt: pb.Prompt, tokenizer: Tokenizer, max_context: float) -> WrittenPrompt:
+        if prompt.HasField("chat"):
+            written = await self._write_chat(prompt.chat, tokenizer, max_context)
+        else:
+            text = prompt.text
+            await self._check_text(text, tokenizer.vocabulary, max_context)
+            # With images, transformers' processor adds no special tokens.
+            written = WrittenPrompt(RawText(text, special=not prompt.images), list(prompt.images))
+        if written.image_files:
+            self._placeholder.check_text(written.source.text, images=len(written.image_files))
+        return written
+
+    async def _write_chat(self, chat: pb.Chat, tokenizer: Tokenizer, max_context: float) -> WrittenPrompt:
+        async def render(conversation: Conversation) -> str:
+            return await self._chats.render(conversation, tokenizer.chat_format, in_parts=self._vision is not None)
+
+        conversation = await self.prompts.off_loop(chat.ByteSize(), partial(read_chat, chat, self.prompts.check_size))
+        self._check_image_count(len(conversation.images))
+        text = await render(conversation)
+        await self._check_text(text, tokenizer.vocabulary, max_context)
+        if self._allows_control_tokens:
+            return WrittenPrompt(RawText(text, special=False), conversation.images)  # The template writes BOS.
+        return WrittenPrompt(await self._guard.protect(conversation, text, tokenizer, render), conversation.images)
+
+    async def _check_text(self, text: str, vocabulary: Vocabulary, max_context: float) -> None:
+        self.prompts.check_size(len(text))
+        await check_text_can_fit(text, vocabulary, max_context, self.prompts)
+
+    async def _encode_without_images(
+        self, written: WrittenPrompt, vocabulary: Vocabulary, vocab_size: int
+    ) -> list[int]:
+        def encode() -> list[int]:
+            return self._checked(written.source.encode(vocabulary), vocabulary, vocab_size)
+
+        return await self.prompts.off_loop(len(written.source.text), encode)
+
+    def _checked(self, ids: list[int], vocabulary: Vocabulary, vocab_size: int) -> list[int]:
+        """Checks the ids of a prompt that has no images, and returns them."""
         check_ids("the prompt", ids, vocab_size)
         if self._vision:
-            self._placeholder.check_absent(ids, tokenizer.vocabulary)
+            self._placeholder.check_absent(ids, vocabulary)
         return ids
 
     async def _encode_with_images(
-        self, text: str, files: Sequence[bytes], tokenizer: Tokenizer, vocab_size: int, max_context: float
+        self, written: WrittenPrompt, vocabulary: Vocabulary, vocab_size: int, max_context: float
     ) -> ImagePrompt:
         assert self._vision
-        cutting = self._threads.submit(cut_files, files, self._vision.tiling, max_context)
-        images = await asyncio.wrap_future(cutting)
-        expanded_text = self._placeholder.expand(text, images)
-        # transformers' processor adds no special tokens either.
-        ids = await self._encode(expanded_text, tokenizer.vocabulary, special=False)
-        check_ids("the prompt", ids, vocab_size)
-        return ImagePrompt(ids, self._placeholder.place_tiles(ids, images, tokenizer.vocabulary))
+        cut = partial(cut_files, written.image_files, self._vision.tiling, max_context)
+        images = await self._attachments.workers.run(cut)
+        expanded = replace(written.source, text=self._placeholder.expand(written.source.text, images))
+        self.prompts.check_size(len(expanded.text))
 
-    async def _encode(self, text: str, vocabulary: Vocabulary, special: bool) -> list[int]:
-        """Returns the text's ids. With `special`, the tokenizer adds its own tokens, such as BOS."""
-        self.prompts.check_size(len(text))
-        return await self.prompts.off_loop(len(text), partial(vocabulary.encode, text, special))
+        def encode() -> ImagePrompt:
+            ids = expanded.encode(vocabulary)
+            check_ids("the prompt", ids, vocab_size)
+            return ImagePrompt(ids, self._placeholder.place_tiles(ids, images, vocabulary))
+
+        return await self.prompts.off_loop(len(expanded.text), encode)
 
     async def _attach_tiles(self, encoded: ImagePrompt) -> Input:
         attachment = await self._attachments.write([placed.tile.pixels for placed in encoded.placed_tiles])
@@ -182,16 +235,6 @@ class Inputs:
         tokens = count_embeddings(message, width)
         check_length(tokens, max_context)
         async with self._attachments.turn():
-            embeddings = await asyncio.wrap_future(self._threads.submit(read_embeddings, message.data, width))
+            embeddings = await self._attachments.workers.run(partial(read_embeddings, message.data, width))
             attachment = await self._attachments.write([embeddings.values])
         return Input([0] * tokens, embeddings=attachment.handles[0], salt=embeddings.digest, attachment=attachment)
-
-
-def check_length(tokens: int, context: float, output: int = 0) -> None:
-    """Refuses a prompt that is empty, or that leaves no room in the context for `output` more tokens."""
-    if tokens == 0:
-        raise InvalidArgumentError("the prompt is empty: it has no tokens")
-    if tokens + output > context:
-        raise ContextOverflowError(
-            f"the prompt is too long: it has {tokens} tokens, and the context holds {context}, output included"
-        )

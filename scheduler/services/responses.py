@@ -28,8 +28,8 @@ class Responder:
         self._request = request
         self._vocabulary = vocabulary
         self._digests = digests
-        is_chat = message.prompt.HasField("chat")
-        self._text = TextStream(vocabulary, message.stopping.stop, message.stopping.keep_special_tokens, is_chat)
+        starts_text = message.prompt.HasField("chat") and not message.prompt.chat.continue_final_message
+        self._text = TextStream(vocabulary, message.stopping.stop, message.stopping.keep_special_tokens, starts_text)
         self._alternatives = message.logprobs
         self._tokens_per_message = MAX_ENTRIES // (1 + self._alternatives)
         self._generated = 0  # tokens written

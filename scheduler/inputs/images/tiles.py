@@ -10,7 +10,7 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional
 
-from lorakeet.common.errors import InvalidArgumentError
+from lorakeet.common.errors import ContextOverflowError
 from lorakeet.models.tiling import Tiling
 from lorakeet.scheduler.inputs.images.decode import check_header, decode
 
@@ -45,7 +45,7 @@ def cut_files(files: Sequence[bytes], tiling: Tiling, max_context: float) -> lis
         images.append(image)
         tokens += image.tokens
         if tokens > max_context:
-            raise InvalidArgumentError(
+            raise ContextOverflowError(
                 f"the prompt is too long: up to image {number} its images take {tokens} tokens, "
                 f"and the context holds {max_context}"
             )

@@ -8,6 +8,7 @@ import pytest
 from lorakeet.common.errors import AdapterError, InvalidArgumentError
 from lorakeet.protos import inference_pb2 as pb
 from lorakeet.scheduler.chat.format import MAX_ADAPTER_TEMPLATE, ChatFormat
+from lorakeet.scheduler.chat.messages import read_chat
 from lorakeet.scheduler.chat.rendering import ChatRenderer
 from lorakeet.scheduler.workers.prompts import Prompts
 from tests.support import tiny
@@ -22,7 +23,7 @@ def render(messages, chat_format):
     for message in messages:
         chat.messages.add(role=message["role"]).parts.add(text=message["content"])
     with closing(Prompts(max_size=1000)) as prompts, closing(ChatRenderer(prompts)) as renderer:
-        return asyncio.run(renderer.render(chat, chat_format, in_parts=False))
+        return asyncio.run(renderer.render(read_chat(chat, prompts.check_size), chat_format, in_parts=False))
 
 
 def test_the_models_format_gives_transformers_text():

@@ -1,0 +1,1 @@
+"""From a chat to token ids, in such a way that a user's text never becomes a control token."""
