@@ -44,10 +44,14 @@ class Connection:
             return grpc.secure_channel(self._server, self._credentials, self._channel_options)
         return grpc.insecure_channel(self._server, self._channel_options)
 
-    def open_async(self) -> grpc.aio.Channel:
+    def open_async(self, *, own_connection: bool = False) -> grpc.aio.Channel:
+        """Unless `own_connection` is set, gRPC lets a process's channels to one server share a connection."""
+        options = list(self._channel_options)
+        if own_connection:
+            options.append(("grpc.use_local_subchannel_pool", 1))
         if self._credentials:
-            return grpc.aio.secure_channel(self._server, self._credentials, self._channel_options)
-        return grpc.aio.insecure_channel(self._server, self._channel_options)
+            return grpc.aio.secure_channel(self._server, self._credentials, options)
+        return grpc.aio.insecure_channel(self._server, options)
 
 
 def _authorization(api_key: str | None) -> tuple[tuple[str, str], ...]:

@@ -2,18 +2,23 @@
 
 import ipaddress
 import logging
+import resource
 import socket
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Sequence
+from contextlib import aclosing, asynccontextmanager, suppress
 from typing import Any
 
 import grpc
 import uvicorn
 from starlette.applications import Starlette
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp
 
 from lorakeet.clients.connection import Connection, ConnectionOptions
+from lorakeet.clients.gateway.callers import Callers
+from lorakeet.clients.gateway.channels import Channels
 from lorakeet.clients.gateway.errors import EXPECTED_ERRORS, error_response
-from lorakeet.clients.gateway.middleware import CancelOnDisconnect
+from lorakeet.clients.gateway.middleware import Door
 from lorakeet.clients.gateway.routes import ROUTES
 from lorakeet.common.errors import StartupError
 from lorakeet.protos import inference_pb2 as pb
@@ -21,11 +26,17 @@ from lorakeet.protos.inference_pb2_grpc import InferenceServiceStub
 
 log = logging.getLogger(__name__)
 
-BACKLOG = 2048  # connections that may wait to be accepted
+BACKLOG = 16384  # connections that may wait to be accepted, if the kernel allows as many
 GRACE_SECONDS = 30  # for open requests to finish after SIGTERM
 
 
-def run_gateway(server: str, options: ConnectionOptions, listen: str, allow_unauthenticated: bool) -> None:
+def run_gateway(
+    server: str,
+    options: ConnectionOptions,
+    listen: str,
+    allow_unauthenticated: bool,
+    allowed_origins: Sequence[str] = (),
+) -> None:
     """Serves HTTP on `listen`, as a client of `server`, until a signal stops it."""
     host, _, port = listen.rpartition(":")
     try:
@@ -42,17 +53,37 @@ def run_gateway(server: str, options: ConnectionOptions, listen: str, allow_unau
             "give it --api-keys, or accept that with --allow-unauthenticated"
         )
 
+    _allow_many_connections()
+    app = build_app(connection, allowed_origins)
+    config = uvicorn.Config(
+        app,
+        loop="asyncio",  # uvloop accepts one connection in each pass, so a burst of them would hold up the next.
+        backlog=BACKLOG,
+        log_level="warning",
+        timeout_graceful_shutdown=GRACE_SECONDS,
+    )
+    log.info("The gateway for %s is at http://%s:%d/v1.", server, host, bound_port)
+    uvicorn.Server(config).run(sockets=[listener])
+
+
+def build_app(connection: Connection, allowed_origins: Sequence[str]) -> ASGIApp:
     @asynccontextmanager
     async def lifespan(_app: Starlette) -> AsyncIterator[dict[str, Any]]:
-        async with connection.open_async() as channel:
-            log.info("The gateway for %s is at http://%s:%d/v1.", server, host, bound_port)
-            yield {"channel": channel}  # Each request finds this as request.state.channel.
+        async with aclosing(Channels(connection)) as channels:
+            yield {"channels": channels, "callers": Callers(channels)}  # Each request finds these in request.state.
 
     app = Starlette(routes=ROUTES, lifespan=lifespan)
     for error_class in EXPECTED_ERRORS:
         app.add_exception_handler(error_class, error_response)
-    config = uvicorn.Config(CancelOnDisconnect(app), log_level="warning", timeout_graceful_shutdown=GRACE_SECONDS)
-    uvicorn.Server(config).run(sockets=[listener])
+    # This is outermost, so that a preflight needs no key, and a web page can read every refusal.
+    return CORSMiddleware(Door(app), allow_origins=allowed_origins, allow_methods=("GET", "POST"), allow_headers=("*",))
+
+
+def _allow_many_connections() -> None:
+    """Raises the limit on open files as far as it goes. One key's burst would use up the usual 1,024."""
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):  # Some systems refuse an unlimited number.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
 
 
 def _open_listener(host: str, port: int) -> socket.socket:

@@ -9,6 +9,8 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
+from lorakeet.common.errors import LONGEST_QUOTE, REASON_KEY
+
 HTTP_STATUSES = {
     grpc.StatusCode.INVALID_ARGUMENT: 400,
     grpc.StatusCode.UNIMPLEMENTED: 400,
@@ -17,6 +19,7 @@ HTTP_STATUSES = {
     grpc.StatusCode.NOT_FOUND: 404,
     grpc.StatusCode.RESOURCE_EXHAUSTED: 429,
     grpc.StatusCode.UNAVAILABLE: 503,
+    grpc.StatusCode.DEADLINE_EXCEEDED: 503,
 }
 # OpenAI's values for an error's `type` and `code`.
 ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -65,15 +68,36 @@ def describe(error: Exception) -> Failure:
         return Failure(error.status_code, error.detail)
     if isinstance(error, grpc.RpcError):
         status = HTTP_STATUSES.get(error.code(), 500)
-        return Failure(status, error.details() or "", code=ERROR_CODES.get(error.code()))
+        return Failure(status, error.details() or "", code=_error_code(error))
     assert isinstance(error, BadRequestError)
     return Failure(400, str(error), param=error.param)
+
+
+def shortened(text: str) -> str:
+    """Cuts a caller's text to the length that an error may quote."""
+    if len(text) > LONGEST_QUOTE:
+        return f"{text[:LONGEST_QUOTE]}..."
+    return text
+
+
+def _error_code(error: grpc.RpcError) -> str | None:
+    """Returns the reason that the server gave, which is spelt as OpenAI's code is, or else the status's code."""
+    trailers: Any = error.trailing_metadata() or ()
+    for name, value in trailers:
+        if name == REASON_KEY:
+            return str(value)
+    return ERROR_CODES.get(error.code())
 
 
 def _describe_invalid_body(error: ValidationError) -> Failure:
     # Each alternative of a union reports a problem. The deepest is from the alternative that came closest.
     problem = max(error.errors(include_input=False), key=lambda problem: len(problem["loc"]))
-    path = [str(step) for step in problem["loc"]]
+    path = [shortened(str(step)) for step in problem["loc"] if not _names_an_alternative(step)]
     if not path:
         return Failure(400, f"the body: {problem['msg']}")
     return Failure(400, f"{'.'.join(path)}: {problem['msg']}", param=path[0])
+
+
+def _names_an_alternative(step: int | str) -> bool:
+    """Says whether a step of an error's path is pydantic's name for a member of a union, such as `list[str]`."""
+    return isinstance(step, str) and (step == "str" or "[" in step)

@@ -10,11 +10,10 @@ from typing import NamedTuple
 import grpc
 from starlette.responses import JSONResponse, Response, StreamingResponse
 
-from lorakeet.clients.gateway.bodies import Generation
+from lorakeet.clients.gateway.batch import Batch
 from lorakeet.clients.gateway.choices import Choice, Json
 from lorakeet.clients.gateway.errors import describe
 from lorakeet.clients.gateway.upstream import IndexedResponse, Upstream
-from lorakeet.protos import inference_pb2 as pb
 
 END_OF_STREAM = "data: [DONE]\n\n"
 
@@ -34,20 +33,18 @@ COMPLETION = ReplyKind(id_prefix="cmpl", whole_object="text_completion", chunk_o
 class Reply:
     """The answer to one HTTP request, which has one Generate call for each of its choices."""
 
-    def __init__(self, kind: ReplyKind, body: Generation, model: str, choices: Sequence[Choice]) -> None:
+    def __init__(self, kind: ReplyKind, batch: Batch, model: str, choices: Sequence[Choice]) -> None:
         self._kind = kind
-        self._body = body
+        self._batch = batch
         self._model = model
         self._choices = choices
         self._id = f"{kind.id_prefix}-{secrets.token_hex(12)}"
         self._created = int(time.time())
 
-    async def respond(self, upstream: Upstream, requests: Sequence[pb.GenerateRequest]) -> Response:
-        """Runs `requests`, which are in the order of the choices."""
-        for request in requests:
-            request.request_id = self._id
-        responses = upstream.generate(requests)
-        if not self._body.stream:
+    async def respond(self, upstream: Upstream) -> Response:
+        self._batch.request.request_id = self._id
+        responses = upstream.generate(self._batch)
+        if not self._batch.stream:
             return JSONResponse(await self._whole(responses))
 
         # The headers wait for the first message, so that a refusal gets its own HTTP status.
@@ -66,18 +63,28 @@ class Reply:
     async def _events(self, first: IndexedResponse, rest: AsyncGenerator[IndexedResponse]) -> AsyncIterator[str]:
         async with aclosing(rest):
             try:
+                if self._kind is CHAT:
+                    yield "".join(_event(self._opening_chunk(index)) for index in range(len(self._choices)))
                 yield _event(self._chunk(first))
                 async for message in rest:
                     yield _event(self._chunk(message))
-                if self._body.stream_options.get("include_usage"):
+                if self._batch.include_usage:
                     yield _event(self._usage_chunk())
             except grpc.RpcError as error:
                 yield _event(describe(error).as_json())
         yield END_OF_STREAM
 
+    def _opening_chunk(self, index: int) -> Json:
+        """OpenAI's SDK needs choices to open in order, and counts an opening chunk's log-probabilities twice."""
+        delta = {"role": "assistant", "content": ""}
+        opening = {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
+        return self._envelope(self._kind.chunk_object, [opening])
+
     def _chunk(self, message: IndexedResponse) -> Json:
-        choice = self._choices[message.call_index]
-        return self._envelope(self._kind.chunk_object, [choice.add(message.response)])
+        addition = self._choices[message.call_index].add(message.response)
+        if self._kind is CHAT:
+            addition["delta"].pop("role", None)  # The SDK would append it to the opening chunk's role.
+        return self._envelope(self._kind.chunk_object, [addition])
 
     def _usage_chunk(self) -> Json:
         chunk = self._envelope(self._kind.chunk_object, choices=[])
@@ -89,7 +96,7 @@ class Reply:
 
     def _usage(self) -> Json:
         # Each prompt has n choices in a row, and its tokens count only once.
-        one_for_each_prompt = self._choices[:: self._body.n]
+        one_for_each_prompt = self._choices[:: self._batch.n]
         prompt_tokens = sum(choice.usage.prompt_tokens for choice in one_for_each_prompt)
         cached_tokens = sum(choice.usage.cached_prompt_tokens for choice in one_for_each_prompt)
         completion_tokens = sum(choice.usage.generated_tokens for choice in self._choices)

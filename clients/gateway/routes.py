@@ -9,98 +9,102 @@ from starlette.routing import Route
 
 from lorakeet.clients import messages
 from lorakeet.clients.gateway import bodies
+from lorakeet.clients.gateway.callers import Visit
 from lorakeet.clients.gateway.choices import ChatChoice, Echo, Json, TextChoice
 from lorakeet.clients.gateway.errors import BadRequestError
 from lorakeet.clients.gateway.replies import CHAT, COMPLETION, Reply
-from lorakeet.clients.gateway.upstream import Upstream
+from lorakeet.clients.gateway.upstream import Upstream, is_healthy
+from lorakeet.common.errors import quoted
 from lorakeet.protos import inference_pb2 as pb
 
 FLOAT32_BYTES = 4
+HEALTH_PATH = "/health"
 
 
 async def health(request: Request) -> Response:
-    if await Upstream(request).is_healthy():
+    if await is_healthy(request.state.channels.public):
         return Response(status_code=200)
     return Response(status_code=503)
 
 
 async def list_models(request: Request) -> Response:
-    models = await _models(Upstream(request))
+    models = await _models(Upstream(request.state.visit))
     return JSONResponse({"object": "list", "data": models})
 
 
 async def get_model(request: Request) -> Response:
     name = request.path_params["name"]
-    for model in await _models(Upstream(request)):
+    for model in await _models(Upstream(request.state.visit)):
         if model["id"] == name:
             return JSONResponse(model)
-    raise HTTPException(404, f"there is no model named {name!r}")
+    raise HTTPException(404, f"there is no model named {quoted(name)}")
 
 
 async def chat(request: Request) -> Response:
-    body = bodies.Chat.model_validate_json(await request.body())
-    upstream = Upstream(request)
-    prompt = body.prompt()
-    adapter = await upstream.adapter_for(body.model)
-    requests = body.requests([prompt], adapter)
+    visit: Visit = request.state.visit
+    batch = await visit.parse_body(lambda body: bodies.Chat.parse(body).batch())
+    visit.hold(batch.size)
+    upstream = Upstream(visit)
+    batch.request.adapter = await upstream.adapter_for(batch.model)
 
-    choices = [ChatChoice(index, has_logprobs=body.logprobs) for index in range(body.n)]
-    model = body.model or await upstream.base_model()
-    return await Reply(CHAT, body, model, choices).respond(upstream, requests)
+    choices = [ChatChoice(index, has_logprobs=batch.has_logprobs) for index in range(batch.n)]
+    return await Reply(CHAT, batch, batch.model or upstream.base_model, choices).respond(upstream)
 
 
 async def complete(request: Request) -> Response:
-    body = bodies.Completion.model_validate_json(await request.body())
-    upstream = Upstream(request)
-    adapter = await upstream.adapter_for(body.model)
-    prompts = bodies.as_prompts(body.prompt)
-    requests = body.requests(prompts, adapter)
+    visit: Visit = request.state.visit
+    batch = await visit.parse_body(lambda body: bodies.Completion.parse(body).batch())
+    visit.hold(batch.size)
+    upstream = Upstream(visit)
+    batch.request.adapter = await upstream.adapter_for(batch.model)
 
     choices: list[TextChoice] = []
-    for prompt in prompts:
+    for prompt in batch.prompts:
         echo = None
-        if body.echo:
-            echo = await _echo_of(prompt, adapter, upstream)
-        for _ in range(body.n):
-            choices.append(TextChoice(index=len(choices), has_logprobs=body.logprobs is not None, echo=echo))
-    model = body.model or await upstream.base_model()
-    return await Reply(COMPLETION, body, model, choices).respond(upstream, requests)
+        if batch.echo:
+            echo = await _echo_of(prompt, batch.request.adapter, upstream)
+        for _ in range(batch.n):
+            choices.append(TextChoice(index=len(choices), has_logprobs=batch.has_logprobs, echo=echo))
+    return await Reply(COMPLETION, batch, batch.model or upstream.base_model, choices).respond(upstream)
 
 
 async def embed(request: Request) -> Response:
-    body = bodies.Embeddings.model_validate_json(await request.body())
-    upstream = Upstream(request)
-    prompts = bodies.as_prompts(body.input)
-    adapter = await upstream.adapter_for(body.model)
-    response = await upstream.embed(messages.embed_request(prompts, adapter=adapter, normalize=True))
+    visit: Visit = request.state.visit
+    call = await visit.parse_body(lambda body: bodies.Embeddings.parse(body).call())
+    upstream = Upstream(visit)
+    call.request.adapter = await upstream.adapter_for(call.model)
+    response = await upstream.embed(call.request)
 
     width = response.embeddings.shape[1]
-    if body.dimensions not in (None, width):
+    if call.dimensions not in (None, width):
         raise BadRequestError("dimensions", f"this model's embeddings have {width} dimensions, and cannot be shortened")
-    encode = _base64_vectors if body.encoding_format == "base64" else messages.vectors
+    encode = _base64_vectors if call.encoding_format == "base64" else messages.vectors
     vectors = encode(response)
     data = [{"object": "embedding", "index": index, "embedding": vector} for index, vector in enumerate(vectors)]
     usage = {"prompt_tokens": response.usage.prompt_tokens, "total_tokens": response.usage.prompt_tokens}
-    return JSONResponse({"object": "list", "data": data, "model": body.model, "usage": usage})
+    return JSONResponse({"object": "list", "data": data, "model": call.model, "usage": usage})
 
 
 async def load_adapter(request: Request) -> Response:
-    body = bodies.AdapterChange.model_validate_json(await request.body())
-    await Upstream(request).load_adapter(name=body.lora_name, source=body.lora_path)
+    visit: Visit = request.state.visit
+    body = await visit.parse_body(bodies.AdapterChange.parse)
+    await Upstream(visit).load_adapter(name=body.lora_name, source=body.lora_path)
     return PlainTextResponse(f"Success: the adapter {body.lora_name!r} is loaded.")
 
 
 async def unload_adapter(request: Request) -> Response:
-    body = bodies.AdapterChange.model_validate_json(await request.body())
-    await Upstream(request).unload_adapter(body.lora_name)
+    visit: Visit = request.state.visit
+    body = await visit.parse_body(bodies.AdapterChange.parse)
+    await Upstream(visit).unload_adapter(body.lora_name)
     return PlainTextResponse(f"Success: the adapter {body.lora_name!r} is unloaded.")
 
 
 async def _models(upstream: Upstream) -> list[Json]:
-    """Lists the base model, and then the adapters by name."""
-    base = await upstream.base_model()
+    """Lists the base model, or the adapter that has its name, and then the other adapters by name."""
+    base = upstream.base_model
+    is_adapter = bool(await upstream.adapter_for(base))
     adapters = await upstream.usable_adapters()
-    models = [_model(base, parent=None)]
+    models = [_model(base, parent=base if is_adapter else None)]
     for name in sorted(adapters - {base}):
         models.append(_model(name, parent=base))
     return models
@@ -126,7 +130,7 @@ def _base64_vectors(response: pb.EmbedResponse) -> list[str]:
 
 
 ROUTES = [
-    Route("/health", health),
+    Route(HEALTH_PATH, health),
     Route("/v1/models", list_models),
     Route("/v1/models/{name:path}", get_model),
     Route("/v1/chat/completions", chat, methods=["POST"]),

@@ -2,18 +2,31 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Sequence
-from typing import TYPE_CHECKING, NamedTuple, cast
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import grpc
-from starlette.requests import Request
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from grpc_health.v1.health_pb2_grpc import HealthStub
 
+from lorakeet.clients.gateway.batch import Batch
+from lorakeet.clients.gateway.callers import Visit
 from lorakeet.protos import inference_pb2 as pb
 from lorakeet.protos.inference_pb2_grpc import AdapterServiceStub, InferenceServiceStub
 
 if TYPE_CHECKING:
     from lorakeet.protos.inference_pb2_grpc import AdapterServiceAsyncStub, InferenceServiceAsyncStub
 
+GENERATE = "/lorakeet.v1.InferenceService/Generate"
 HEALTH_TIMEOUT = 5  # seconds
+UNREAD_MESSAGES = 64  # Past this, a reply's calls wait for its client.
+# The last two are for what the server refuses as an adapter, such as the base's own folder under --adapter-dir.
+NO_USABLE_ADAPTER = (
+    grpc.StatusCode.NOT_FOUND,
+    grpc.StatusCode.PERMISSION_DENIED,
+    grpc.StatusCode.INVALID_ARGUMENT,
+    grpc.StatusCode.UNIMPLEMENTED,
+)
 
 
 class IndexedResponse(NamedTuple):
@@ -23,32 +36,56 @@ class IndexedResponse(NamedTuple):
     response: pb.GenerateResponse
 
 
+Arrivals = asyncio.Queue[IndexedResponse | Exception | None]
+"""The messages of several calls, each of which ends with None or with its error."""
+
+
+async def is_healthy(channel: grpc.aio.Channel) -> bool:
+    """Asks the server's health service, which needs no key."""
+    service: Any = HealthStub(channel)  # Its type stubs list no methods.
+    try:
+        health = await service.Check(HealthCheckRequest(), timeout=HEALTH_TIMEOUT)
+    except grpc.RpcError:
+        return False
+    return bool(health.status == HealthCheckResponse.SERVING)
+
+
 class Upstream:
     """The server, as one HTTP request sees it: the calls carry that request's API key."""
 
-    def __init__(self, request: Request) -> None:
-        channel = request.state.channel
-        self._inference = cast("InferenceServiceAsyncStub", InferenceServiceStub(channel))
-        self._adapters = cast("AdapterServiceAsyncStub", AdapterServiceStub(channel))
-        self._metadata = _authorization(request)
+    def __init__(self, visit: Visit) -> None:
+        self.base_model = visit.base_model
+        self._caller = visit.caller
+        self._channel = visit.channel
+        self._metadata = visit.caller.metadata
 
-    async def is_healthy(self) -> bool:
-        """Asks without a key. A server that demands one counts as healthy, because it has answered."""
-        try:
-            info = await self._inference.GetServerInfo(pb.GetServerInfoRequest(), timeout=HEALTH_TIMEOUT)
-        except grpc.RpcError as error:
-            return bool(error.code() == grpc.StatusCode.UNAUTHENTICATED)
-        return bool(info.executors)
+    @cached_property
+    def _inference(self) -> "InferenceServiceAsyncStub":
+        return cast("InferenceServiceAsyncStub", InferenceServiceStub(self._channel))
 
-    async def base_model(self) -> str:
-        info = await self._inference.GetServerInfo(pb.GetServerInfoRequest(), metadata=self._metadata)
-        return info.model
+    @cached_property
+    def _adapters(self) -> "AdapterServiceAsyncStub":
+        return cast("AdapterServiceAsyncStub", AdapterServiceStub(self._channel))
 
     async def adapter_for(self, model: str) -> str:
-        """Returns the adapter that a body's `model` names, or "" for the base model."""
-        if not model or model == await self.base_model():
-            return ""
-        return model
+        """Returns the adapter that a body's `model` names, or "" for the base model.
+
+        An adapter that has the base model's name answers to it, as it does over gRPC.
+        """
+        if model != self.base_model:
+            return model
+        if await self._caller.adapter_check.answer(self._has_adapter_named_like_base):
+            return model
+        return ""
+
+    async def _has_adapter_named_like_base(self) -> bool:
+        try:
+            await self.detokenize([], self.base_model)  # It is the cheapest call that looks up one name.
+        except grpc.RpcError as error:
+            if error.code() in NO_USABLE_ADAPTER:
+                return False
+            raise
+        return True
 
     async def usable_adapters(self) -> set[str]:
         """Returns the names of the adapters that the caller may use, without any that the server has refused."""
@@ -61,29 +98,50 @@ class Upstream:
                 return names
             request.page_token = page.next_page_token
 
-    async def generate(self, requests: Sequence[pb.GenerateRequest]) -> AsyncGenerator[IndexedResponse]:
-        """Runs all the requests at once, and yields their messages as they come. Closing it cancels them all."""
-        calls = [self._inference.Generate(request, metadata=self._metadata) for request in requests]
-        # Each unfinished call has one pending read, which this maps to the call's index.
-        reads = {asyncio.ensure_future(call.read()): index for index, call in enumerate(calls)}
+    async def generate(self, batch: Batch) -> AsyncGenerator[IndexedResponse]:
+        """Runs all the choices at once, and yields their messages as they come. Closing it cancels them all."""
+        arrivals: Arrivals = asyncio.Queue(UNREAD_MESSAGES)
+        calls = asyncio.create_task(self._run_calls(batch, arrivals))
+        unfinished = batch.count
         try:
-            while reads:
-                finished_reads, _ = await asyncio.wait(reads, return_when=asyncio.FIRST_COMPLETED)
-                for read in finished_reads:
-                    index = reads.pop(read)
-                    response = read.result()
-                    if isinstance(response, pb.GenerateResponse):  # Otherwise the call has ended.
-                        yield IndexedResponse(index, response)
-                        next_read = asyncio.ensure_future(calls[index].read())
-                        reads[next_read] = index
+            while unfinished:
+                arrival = await arrivals.get()
+                if isinstance(arrival, Exception):
+                    raise arrival
+                if arrival is None:
+                    unfinished -= 1
+                else:
+                    yield arrival
         finally:
-            for call in calls:
+            calls.cancel()
+
+    async def _run_calls(self, batch: Batch, arrivals: Arrivals) -> None:
+        async with asyncio.TaskGroup() as calls, self._caller.turn():
+            for index, message in enumerate(batch.messages()):
+                calls.create_task(self._run_call(index, message, arrivals))
+                await asyncio.sleep(0)  # Starting a thousand calls in one pass would hold up everyone else.
+
+    async def _run_call(self, index: int, message: bytes, arrivals: Arrivals) -> None:
+        # The stub's own method takes only a message that is not yet serialized.
+        generate: grpc.aio.UnaryStreamMultiCallable[bytes, pb.GenerateResponse] = self._channel.unary_stream(
+            GENERATE, response_deserializer=pb.GenerateResponse.FromString
+        )
+        try:
+            call = generate(message, metadata=self._metadata)
+            try:
+                async for response in call:
+                    await arrivals.put(IndexedResponse(index, response))
+            finally:
                 call.cancel()
-            for read in reads:
-                read.cancel()
+        except Exception as error:
+            await arrivals.put(error)
+        else:
+            await arrivals.put(None)
 
     async def embed(self, request: pb.EmbedRequest) -> pb.EmbedResponse:
-        return await self._inference.Embed(request, metadata=self._metadata)
+        async with self._caller.turn():
+            call = self._inference.Embed(request, metadata=self._metadata)
+        return await call
 
     async def tokenize(self, prompt: pb.Prompt, adapter: str) -> Sequence[int]:
         request = pb.TokenizeRequest(prompt=prompt, adapter=adapter)
@@ -99,11 +157,3 @@ class Upstream:
 
     async def unload_adapter(self, name: str) -> None:
         await self._adapters.UnloadAdapter(pb.UnloadAdapterRequest(name=name), metadata=self._metadata)
-
-
-def _authorization(request: Request) -> tuple[tuple[str, str], ...]:
-    """Returns the metadata that passes the caller's key on. A header that gRPC cannot carry counts as no key."""
-    header = request.headers.get("authorization", "")
-    if header and header.isascii() and header.isprintable():
-        return (("authorization", header),)
-    return ()

@@ -1,5 +1,6 @@
 """`lorakeet gateway`."""
 
+import re
 from typing import TYPE_CHECKING, Any, cast
 
 import click
@@ -10,13 +11,36 @@ from lorakeet.common.logs import set_up_logging
 if TYPE_CHECKING:
     from lorakeet.clients.connection import ConnectionOptions
 
+ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[^/?#@*,\s]+")
+DEFAULT_PORTS = {"http": ":80", "https": ":443"}
+
+
+def _read_origins(_context: click.Context, _option: click.Parameter, given: tuple[str, ...]) -> list[str]:
+    """Spells each origin as a browser does, because no other spelling would ever match."""
+    origins = []
+    for text in given:
+        origin = text.lower().removesuffix("/")
+        if not ORIGIN.fullmatch(origin):
+            raise click.BadParameter(f"{text!r} is not an origin, such as https://example.com:8443, or * for any")
+        scheme, _, _ = origin.partition(":")
+        origins.append(origin.removesuffix(DEFAULT_PORTS.get(scheme, "")))
+    return origins
+
 
 @click.command()
 @address_option
 @tls_options
 @click.option("--listen", default="127.0.0.1:8000", show_default=True, metavar="HOST:PORT")
 @click.option("--allow-unauthenticated", is_flag=True, help="Listens beyond loopback for a server without API keys.")
-def gateway(server: str, listen: str, allow_unauthenticated: bool, **tls: Any) -> None:
+@click.option(
+    "--allow-origin",
+    "allowed_origins",
+    multiple=True,
+    metavar="ORIGIN",
+    callback=_read_origins,
+    help="Lets web pages from this origin call the gateway. It can be repeated.",
+)
+def gateway(server: str, listen: str, allow_unauthenticated: bool, allowed_origins: list[str], **tls: Any) -> None:
     """Serves OpenAI's HTTP API in front of a running server. Needs lorakeet[gateway].
 
     Example: lorakeet gateway --server 127.0.0.1:50051 --listen 127.0.0.1:8000
@@ -27,4 +51,4 @@ def gateway(server: str, listen: str, allow_unauthenticated: bool, **tls: Any) -
     except ModuleNotFoundError as error:
         raise click.ClickException(f"the gateway needs the extra lorakeet[gateway]: {error}") from error
 
-    run_gateway(server, cast("ConnectionOptions", tls), listen, allow_unauthenticated)
+    run_gateway(server, cast("ConnectionOptions", tls), listen, allow_unauthenticated, allowed_origins)
