@@ -208,7 +208,7 @@ class Message(google.protobuf.message.Message):
     """What the model thought before it wrote this message. The chat template gets it as `reasoning_content`."""
     @property
     def parts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Part]:
-        """The content, in order."""
+        """The content, in order. A template that reads it as one string gets the texts with a newline between them."""
 
     def __init__(
         self,
@@ -492,7 +492,7 @@ class Stopping(google.protobuf.message.Message):
     """Keeps special tokens in `text`."""
     @property
     def stop(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """The returned text ends before the first of these."""
+        """The returned text ends before the first of these. One may hold a special token's whole spelling, shown or not."""
 
     @property
     def stop_token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
@@ -575,12 +575,18 @@ class TokenLogprob(google.protobuf.message.Message):
     LOGPROB_FIELD_NUMBER: builtins.int
     TOP_FIELD_NUMBER: builtins.int
     TOKEN_FIELD_NUMBER: builtins.int
+    TEXT_OFFSET_FIELD_NUMBER: builtins.int
+    TEXT_LENGTH_FIELD_NUMBER: builtins.int
     token_id: builtins.int
     """The token that is scored."""
     logprob: builtins.float
     """The natural logarithm of its probability."""
     token: builtins.bytes
     """The token's own bytes, which may be part of a character."""
+    text_offset: builtins.int
+    """For a generated token: where it starts in the reply's text, in code points. A stop string may end the text sooner."""
+    text_length: builtins.int
+    """For a generated token: how many code points it writes all or part of. 0 for a token that the text leaves out."""
     @property
     def top(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TokenLogprob]:
         """The most likely tokens at this position, best first."""
@@ -592,8 +598,10 @@ class TokenLogprob(google.protobuf.message.Message):
         logprob: builtins.float = ...,
         top: collections.abc.Iterable[global___TokenLogprob] | None = ...,
         token: builtins.bytes = ...,
+        text_offset: builtins.int = ...,
+        text_length: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["logprob", b"logprob", "token", b"token", "token_id", b"token_id", "top", b"top"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["logprob", b"logprob", "text_length", b"text_length", "text_offset", b"text_offset", "token", b"token", "token_id", b"token_id", "top", b"top"]) -> None: ...
 
 global___TokenLogprob = TokenLogprob
 

@@ -1,8 +1,10 @@
 """Turns one choice's gRPC stream into OpenAI's chunks, and keeps the whole for a reply that is not streamed."""
 
 from abc import ABC, abstractmethod
+from collections import deque
 from typing import Any, NamedTuple
 
+from lorakeet.clients.gateway.offsets import prompt_offsets
 from lorakeet.protos import inference_pb2 as pb
 
 Json = dict[str, Any]
@@ -37,12 +39,16 @@ class Choice(ABC):
         self._texts: list[str] = []
         self._logprobs: Logprobs = {}
         self._finish_reason: str | None = None
+        self._generated_length = 0  # characters of generated text so far
+        self._held_entries: deque[pb.TokenLogprob] = deque()  # of tokens whose text may yet be cut by a stop string
 
     def add(self, response: pb.GenerateResponse) -> Json:
         """Takes the stream's next message, and returns it as this choice's part of a chunk."""
         self._finish_reason = FINISH_REASONS.get(response.finish_reason)
         self.usage = response.usage
-        piece = self._read(response)
+        self._generated_length += len(response.text)
+        self._held_entries.extend(response.logprobs)
+        piece = self._read(response, self._take_settled_entries())
         is_first = not self._texts
         self._texts.append(piece.text)
         for name, values in piece.logprobs.items():
@@ -54,6 +60,16 @@ class Choice(ABC):
         text = "".join(self._texts)
         return self._whole_fields(text) | self._shared_fields(self._logprobs)
 
+    def _take_settled_entries(self) -> list[pb.TokenLogprob]:
+        """Returns the entries of the tokens whose text has begun to arrive, or all that are left at the end."""
+        settled = []
+        while self._held_entries and (self._finish_reason or self._has_begun(self._held_entries[0])):
+            settled.append(self._held_entries.popleft())
+        return settled
+
+    def _has_begun(self, entry: pb.TokenLogprob) -> bool:
+        return entry.text_offset < self._generated_length
+
     def _shared_fields(self, logprobs: Logprobs) -> Json:
         return {
             "index": self._index,
@@ -62,7 +78,7 @@ class Choice(ABC):
         }
 
     @abstractmethod
-    def _read(self, response: pb.GenerateResponse) -> Piece: ...
+    def _read(self, response: pb.GenerateResponse, entries: list[pb.TokenLogprob]) -> Piece: ...
 
     @abstractmethod
     def _chunk_fields(self, text: str, is_first: bool) -> Json:
@@ -76,13 +92,10 @@ class Choice(ABC):
 class ChatChoice(Choice):
     """A choice of /v1/chat/completions."""
 
-    def _read(self, response: pb.GenerateResponse) -> Piece:
-        entries = list(response.logprobs)
-        if _ends_with_hidden_stop_token(response):
-            entries.pop()
-
+    def _read(self, response: pb.GenerateResponse, entries: list[pb.TokenLogprob]) -> Piece:
+        in_content = [entry for entry in entries if entry.text_length and self._has_begun(entry)]
         content = []
-        for entry in entries:
+        for entry in in_content:
             fields = _chat_logprob(entry)
             fields["top_logprobs"] = [_chat_logprob(alternative) for alternative in entry.top]
             content.append(fields)
@@ -103,30 +116,35 @@ class TextChoice(Choice):
 
     def __init__(self, index: int, has_logprobs: bool, echo: Echo | None) -> None:
         super().__init__(index, has_logprobs)
-        self._unsent_echo = echo
-        self._text_offset = 0  # of the next token, in characters
+        self._echo = echo
+        self._echo_text = echo.text if echo else ""
+        self._last_offset = 0  # in the generated text
+        self._prompt_entries: list[pb.TokenLogprob] = []
+        self._awaits_prompt = echo is not None  # Its scores come in several messages, and are laid out together.
 
-    def _read(self, response: pb.GenerateResponse) -> Piece:
+    def _read(self, response: pb.GenerateResponse, entries: list[pb.TokenLogprob]) -> Piece:
         text = response.text
+        if not self._texts:
+            text = self._echo_text + text
+
         logprobs: Logprobs = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-
-        echo = self._unsent_echo
-        if echo is not None:
-            self._unsent_echo = None
-            text = echo.text + text
-            if echo.first_token is not None:
-                self._add_token(logprobs, echo.first_token, logprob=None, top=None)
-
-        for entry in (*response.prompt_logprobs, *response.logprobs):
-            self._add_token(logprobs, entry.token, logprob=_finite_logprob(entry), top=_top_logprobs(entry))
+        self._prompt_entries.extend(response.prompt_logprobs)
+        if self._awaits_prompt and (response.token_ids or self._finish_reason):
+            self._awaits_prompt = False
+            self._add_prompt(logprobs)
+        for entry in entries:
+            offset = min(entry.text_offset, self._generated_length)  # A stop string may have cut the text before it.
+            self._last_offset = max(self._last_offset, offset)  # A hidden token can come inside a character.
+            _add_token(logprobs, entry.token, len(self._echo_text) + self._last_offset, entry)
         return Piece(text, logprobs)
 
-    def _add_token(self, logprobs: Logprobs, token: bytes, logprob: float | None, top: dict[str, float] | None) -> None:
-        logprobs["tokens"].append(_spell(token))
-        logprobs["token_logprobs"].append(logprob)
-        logprobs["top_logprobs"].append(top)
-        logprobs["text_offset"].append(self._text_offset)
-        self._text_offset += _characters_begun(token)
+    def _add_prompt(self, logprobs: Logprobs) -> None:
+        if not self._has_logprobs or self._echo is None or self._echo.first_token is None:
+            return
+        tokens = [self._echo.first_token, *(entry.token for entry in self._prompt_entries)]
+        offsets = prompt_offsets(self._echo.text, tokens)
+        for token, offset, entry in zip(tokens, offsets, [None, *self._prompt_entries], strict=True):
+            _add_token(logprobs, token, offset, entry)
 
     def _chunk_fields(self, text: str, is_first: bool) -> Json:
         return {"text": text}
@@ -135,11 +153,12 @@ class TextChoice(Choice):
         return {"text": text}
 
 
-def _ends_with_hidden_stop_token(response: pb.GenerateResponse) -> bool:
-    """Says whether the last scored token ended the reply without becoming part of its text."""
-    if response.finish_reason != pb.FINISH_REASON_STOP or not response.logprobs:
-        return False
-    return not response.text.encode().endswith(response.logprobs[-1].token)
+def _add_token(logprobs: Logprobs, token: bytes, offset: int, entry: pb.TokenLogprob | None) -> None:
+    """Adds a token to a completion's lists. A prompt's first token has no entry."""
+    logprobs["tokens"].append(_spell(token))
+    logprobs["token_logprobs"].append(_finite_logprob(entry) if entry else None)
+    logprobs["top_logprobs"].append(_top_logprobs(entry) if entry else None)
+    logprobs["text_offset"].append(offset)
 
 
 def _chat_logprob(entry: pb.TokenLogprob) -> Json:
@@ -157,11 +176,6 @@ def _top_logprobs(entry: pb.TokenLogprob) -> dict[str, float]:
 
 def _finite_logprob(entry: pb.TokenLogprob) -> float:
     return max(entry.logprob, LOWEST_LOGPROB)
-
-
-def _characters_begun(token: bytes) -> int:
-    """Counts the characters that begin in a token. In UTF-8, a character's later bytes all start with the bits 10."""
-    return sum(1 for byte in token if byte >> 6 != 0b10)
 
 
 def _spell(token: bytes) -> str:

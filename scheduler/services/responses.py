@@ -70,7 +70,9 @@ class Responder:
             response.token_ids.append(token)
             response.text += self._text.push(token, may_stop=may_stop)
             if output.scores:
-                self._write_score(response.logprobs.add(), token, output.scores[index])
+                span = self._text.span
+                entry = response.logprobs.add(text_offset=span.start, text_length=len(span))
+                self._write_score(entry, token, output.scores[index])
             if self._text.stopped:
                 return
 
