@@ -50,6 +50,10 @@ class Names:
         """Tells whether the version is still the one that its name is registered for."""
         return self.registered.get(version.name) is version
 
+    def blob_keys(self) -> set[str]:
+        """Returns the keys of the stored files that some name stands for."""
+        return {version.record.key for version in self.registered.values() if version.record}
+
     def remove(self, name: str) -> Version | None:
         """Forgets all that is known of the name. Returns its registered version, if it had one."""
         self._used_subfolders.pop(name, None)

@@ -40,7 +40,7 @@ class Registry:
         self._blobs = blobs
         self._residency = residency
         self._names = Names(reader, adapter_dirs)
-        self._collector = Collector(catalog, blobs)
+        self._collector = Collector(catalog, blobs, self._names)
         self._free_checkers = asyncio.Semaphore(CHECKS_AT_ONCE)
         self._name_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
@@ -194,6 +194,8 @@ class Registry:
         async with self._collector.changing():
             with self._unpinning_on_failure(pin):
                 key = await asyncio.to_thread(self._blobs.put, folder)
+                self._collector.discard(key)  # Of the new files and the old, those that end up with the name stay.
+                self._discard_files_of(name)
                 record = Record(name=name, key=key, pinned=pin is not None, summary=summary)
                 await self._write_record(record)
             version = self._adopt(record)
@@ -215,7 +217,13 @@ class Registry:
     async def _commit_unload(self, name: str) -> None:
         async with self._collector.changing():
             await asyncio.to_thread(self._catalog.delete, name)
+            self._discard_files_of(name)
             self._forget(name)
+
+    def _discard_files_of(self, name: str) -> None:
+        version = self._names.registered.get(name)
+        if version is not None and version.record is not None:
+            self._collector.discard(version.record.key)
 
     async def _write_record(self, record: Record) -> None:
         """Replaces the record that this server knows for the name.

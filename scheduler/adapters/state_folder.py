@@ -4,12 +4,14 @@
     registry.sqlite   the catalog, with one row for each name; user_version is the format's version
     weights/KEY/      an adapter's files as they came, under a hash of them
     incoming/         files that are still arriving
+    set-aside/        whatever a start found in weights/ that the registry did not name
 
 Files are synced and renamed into place before their row is committed, so a crash leaves at most
-unreferenced folders, which the next start removes.
+unreferenced folders, which the next start sets aside.
 """
 
 import fcntl
+import logging
 import os
 import sqlite3
 from collections.abc import Iterator
@@ -17,11 +19,14 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from lorakeet.common.errors import StartupError
+from lorakeet.common.errors import StartupError, first_line
 from lorakeet.scheduler.adapters.blobs.interface import Blobs
 from lorakeet.scheduler.adapters.blobs.local import LocalBlobs, holds_blobs
+from lorakeet.scheduler.adapters.blobs.set_aside import bring_back_named, report_set_aside, set_aside_unnamed
 from lorakeet.scheduler.adapters.catalog.interface import Catalog
-from lorakeet.scheduler.adapters.catalog.sqlite import SqliteCatalog, connect
+from lorakeet.scheduler.adapters.catalog.sqlite import SqliteCatalog, connect, find_damage
+
+log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 NO_FORMAT = 0  # SQLite's user_version in a new database
@@ -42,9 +47,7 @@ def open_state_folder(folder: Path, disk_budget: int | None) -> Iterator[StateFo
             stack.enter_context(_locked(folder))
             database = stack.enter_context(closing(connect(folder / "registry.sqlite")))
             catalog = _open_catalog(database, folder)
-            blobs = LocalBlobs(folder, disk_budget)
-            # The lock shows that nobody is reading a blob without a name, or is about to name one.
-            blobs.collect(keep=catalog.blob_keys())
+            blobs = _open_blobs(folder, catalog, disk_budget)
         except (OSError, sqlite3.Error) as error:
             raise StartupError(f"cannot use the state folder {folder}: {error}") from error
         yield StateFolder(catalog, blobs)
@@ -64,18 +67,54 @@ def _locked(folder: Path) -> Iterator[None]:
 
 
 def _open_catalog(database: sqlite3.Connection, folder: Path) -> Catalog:
-    format_version = database.execute("PRAGMA user_version").fetchone()[0]
+    format_version = _read_format_version(database, folder)
     if format_version > FORMAT_VERSION:
         raise StartupError(
             f"the state folder {folder} has format version {format_version}, and this release reads up to "
             f"{FORMAT_VERSION}; upgrade Lorakeet"
         )
+    if format_version != NO_FORMAT:
+        damage = find_damage(database)
+        if damage is not None:
+            raise _damaged_registry(folder, damage)
     catalog = SqliteCatalog(database)
     if format_version == NO_FORMAT:
-        if holds_blobs(folder):  # An empty catalog would have them all collected.
+        if holds_blobs(folder):  # An empty catalog would serve none of them.
             raise StartupError(
                 f"the state folder {folder} has files in weights/ or incoming/ but no registry; "
                 "restore registry.sqlite, or choose another folder"
             )
         catalog.create_table(FORMAT_VERSION)
     return catalog
+
+
+def _read_format_version(database: sqlite3.Connection, folder: Path) -> int:
+    try:
+        format_version: int = database.execute("PRAGMA user_version").fetchone()[0]
+    except sqlite3.OperationalError:  # The file cannot be reached, which says nothing of its contents.
+        raise
+    except sqlite3.DatabaseError as error:
+        raise _damaged_registry(folder, first_line(error)) from error
+    return format_version
+
+
+def _damaged_registry(folder: Path, damage: str) -> StartupError:
+    return StartupError(
+        f"registry.sqlite in the state folder {folder} is damaged ({damage}), so nothing was changed; "
+        "restore a copy of it, or choose another folder and upload the adapters in weights/ again"
+    )
+
+
+def _open_blobs(folder: Path, catalog: Catalog, disk_budget: int | None) -> Blobs:
+    """The folder's lock shows that nobody is reading a blob without a name, or is about to name one."""
+    records = catalog.records()
+    keys = {record.key for record in records}
+    set_aside_unnamed(folder, keys)
+    bring_back_named(folder, keys)
+    report_set_aside(folder)
+
+    blobs = LocalBlobs(folder, disk_budget)
+    for record in records:
+        if not os.path.isdir(blobs.open(record.key)):  # noqa: PTH112  Path.is_dir raises for a key that is too long.
+            log.warning("Adapter %r has no files in the state folder; load or upload it again.", record.name)
+    return blobs

@@ -12,7 +12,7 @@ from lorakeet.lora.files import Files
 class Blobs(Protocol):
     """Stores sets of files that never change, each under its `files_key`. It knows nothing of names.
 
-    Every method blocks. The caller runs `put` and `collect` one at a time, while `incoming` and `open`
+    Every method blocks. The caller runs `put` and `remove` one at a time, while `incoming` and `open`
     may run beside them on other threads.
     """
 
@@ -30,10 +30,10 @@ class Blobs(Protocol):
         """
 
     def open(self, key: str) -> Path:
-        """Returns a local folder with the key's files, which stays until `collect` removes them."""
+        """Returns a local folder with the key's files, which stays until they are removed."""
 
-    def collect(self, keep: Collection[str]) -> None:
-        """Removes every blob whose key is not in `keep`."""
+    def remove(self, keys: Collection[str]) -> None:
+        """Removes these blobs and nothing else. A key that is not stored is passed over."""
 
 
 def files_key(files: Files) -> str:

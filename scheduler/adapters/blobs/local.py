@@ -34,7 +34,7 @@ class LocalBlobs:
         self._incoming.mkdir(exist_ok=True)
         _sync(folder)
         # Each change replaces this dict whole, because `incoming` sums it on another thread.
-        self._sizes = {blob.name: _total_size(blob) for blob in self._stored.iterdir()}
+        self._sizes = {blob.name: total_size(blob) for blob in self._stored.iterdir()}
 
     @contextmanager
     def incoming(self, size: int) -> Iterator[Path]:
@@ -56,22 +56,23 @@ class LocalBlobs:
                 _sync(path)
             _sync(folder)
 
-            if key in self._sizes:
-                self._overwrite(key, files)
+            blob = self._stored / key
+            if blob.exists():
+                _overwrite(blob, files)
             else:
-                self._sizes = self._sizes | {key: _total_size(folder)}
-                folder.rename(self._stored / key)
+                folder.rename(blob)
+            self._sizes = self._sizes | {key: total_size(blob)}
             _sync(self._stored)
         return key
 
     def open(self, key: str) -> Path:
         return self._stored / key
 
-    def collect(self, keep: Collection[str]) -> None:
-        for key in self._sizes:
-            if key not in keep:
+    def remove(self, keys: Collection[str]) -> None:
+        for key in keys:
+            if key in self._sizes:  # A damaged key could be any path.
                 shutil.rmtree(self._stored / key, ignore_errors=True)
-        self._sizes = {key: size for key, size in self._sizes.items() if key in keep}
+        self._sizes = {key: size for key, size in self._sizes.items() if key not in keys}
 
     def _check_budget(self, size: int) -> None:
         if self._budget is None:
@@ -83,14 +84,6 @@ class LocalBlobs:
                 f"of which {exact_size(used)} is used; unload others, or raise --adapter-disk"
             )
 
-    def _overwrite(self, key: str, files: Files) -> None:
-        """Replaces a stored blob file by file, which mends any damage and never leaves a reader without one."""
-        blob = self._stored / key
-        blob.mkdir(exist_ok=True)
-        for name, path in files.items():
-            path.replace(blob / name)
-        _sync(blob)
-
 
 def holds_blobs(folder: Path) -> bool:
     """Tells whether a LocalBlobs in `folder` would find anything stored or incoming."""
@@ -98,8 +91,15 @@ def holds_blobs(folder: Path) -> bool:
     return any(subfolder.exists() and any(subfolder.iterdir()) for subfolder in subfolders)
 
 
-def _total_size(folder: Path) -> int:
-    return sum(path.stat().st_size for path in folder.glob("*"))
+def total_size(folder: Path) -> int:
+    return sum(path.lstat().st_size for path in folder.glob("*"))
+
+
+def _overwrite(blob: Path, files: Files) -> None:
+    """Replaces a stored blob file by file, which mends any damage and never leaves a reader without one."""
+    for name, path in files.items():
+        path.replace(blob / name)
+    _sync(blob)
 
 
 def _sync(path: Path) -> None:

@@ -5,6 +5,7 @@ import sqlite3
 from pathlib import Path
 from typing import Any
 
+from lorakeet.common.errors import first_line, one_line
 from lorakeet.scheduler.adapters.catalog.interface import Record
 from lorakeet.scheduler.adapters.disk_errors import explaining_disk_errors
 from lorakeet.scheduler.adapters.reader import Summary
@@ -23,6 +24,7 @@ UPDATE adapters
 SET key = :key, pinned = :pinned, digest = :digest, rank = :rank, size = :size, warnings = :warnings
 WHERE name = :name AND key = :expected_key AND pinned = :expected_pinned
 """
+COLUMN_TYPES = {"name": str, "key": str, "pinned": int, "digest": str, "rank": int, "size": int, "warnings": str}
 
 
 def connect(file: Path) -> sqlite3.Connection:
@@ -30,6 +32,19 @@ def connect(file: Path) -> sqlite3.Connection:
     database = sqlite3.connect(file, isolation_level=None, check_same_thread=False)
     database.row_factory = sqlite3.Row
     return database
+
+
+def find_damage(database: sqlite3.Connection) -> str | None:
+    """Returns what is wrong with a catalog's database, or None if every record can be read."""
+    try:
+        verdict = database.execute("PRAGMA integrity_check(1)").fetchone()[0]
+        if verdict != "ok":
+            return one_line(verdict)
+        for row in database.execute("SELECT * FROM adapters"):
+            _check_row(row)
+    except (sqlite3.DatabaseError, ValueError) as error:
+        return first_line(error)
+    return None
 
 
 class SqliteCatalog:
@@ -45,7 +60,8 @@ class SqliteCatalog:
         self._database.executescript(f"BEGIN; {CREATE_TABLE}; PRAGMA user_version = {format_version}; COMMIT;")
 
     def get(self, name: str) -> Record | None:
-        row = self._database.execute("SELECT * FROM adapters WHERE name = ?", (name,)).fetchone()
+        with explaining_disk_errors():
+            row = self._database.execute("SELECT * FROM adapters WHERE name = ?", (name,)).fetchone()
         if row is None:
             return None
         return _from_row(row)
@@ -54,7 +70,8 @@ class SqliteCatalog:
         return [_from_row(row) for row in self._database.execute("SELECT * FROM adapters")]
 
     def blob_keys(self) -> set[str]:
-        return {row["key"] for row in self._database.execute("SELECT key FROM adapters")}
+        with explaining_disk_errors():
+            return {row["key"] for row in self._database.execute("SELECT key FROM adapters")}
 
     def replace(self, record: Record, *, expected: Record | None) -> bool:
         values = _to_row(record)
@@ -83,6 +100,18 @@ def _to_row(record: Record) -> dict[str, Any]:
         "size": record.summary.size,
         "warnings": json.dumps(record.summary.warnings),
     }
+
+
+def _check_row(row: sqlite3.Row) -> None:
+    """SQLite checks its own structure, but not the values in it."""
+    types = {column: type(value) for column, value in dict(row).items()}
+    if types != COLUMN_TYPES:
+        raise ValueError("a row has the wrong columns or types")
+    if row["rank"] < 0 or row["size"] < 0:
+        raise ValueError("a row has a negative rank or size")
+    warnings = json.loads(row["warnings"])
+    if not isinstance(warnings, list) or not all(isinstance(warning, str) for warning in warnings):
+        raise ValueError("a row's warnings are not a list of texts")
 
 
 def _from_row(row: sqlite3.Row) -> Record:

@@ -72,20 +72,21 @@ def test_putting_files_again_mends_their_copy(blobs):
     assert read(blobs, key) == FILES
 
 
-def test_collection_spares_only_the_keys_that_it_is_given(blobs):
+def test_removal_takes_only_the_keys_that_it_is_given(blobs):
     kept = put(blobs, FILES)
-    dropped_folder = blobs.open(put(blobs, OTHER_FILES))
+    dropped = put(blobs, OTHER_FILES)
+    dropped_folder = blobs.open(dropped)
     assert_room_is(blobs, 0)
-    blobs.collect(keep={kept, "never stored"})
+    blobs.remove({dropped, "never stored", ".."})
     assert read(blobs, kept) == FILES
     assert not dropped_folder.exists()
     assert_room_is(blobs, SIZE)
 
 
-def test_collection_leaves_incoming_files_alone(blobs):
+def test_removal_leaves_incoming_files_alone(blobs):
     with blobs.incoming(SIZE) as folder:
         (folder / "adapter_config.json").write_bytes(b"{}")
-        blobs.collect(keep=())
+        blobs.remove({folder.name})
         assert read(blobs, blobs.put(folder)) == {"adapter_config.json": b"{}"}
 
 

@@ -131,3 +131,20 @@ def test_a_replaced_versions_files_stay_until_its_reader_is_done(world):
         assert world.stored_keys() == {new.record.key}
 
     asyncio.run(run())
+
+
+def test_a_catalog_that_loses_its_rows_while_serving_costs_no_files(world):
+    async def run():
+        kept = await world.load("kept", "r4")
+        await world.load("twin", "r4")
+        pinned = await world.load("pinned", "qv")
+        for record in world.catalog.records():
+            world.catalog.delete(record.name)
+
+        await world.registry.unload("twin")
+        with pytest.raises(UnavailableError, match="retry"):
+            await world.registry.set_pinned("pinned", True)
+        new = await world.load("new", "r4b")
+        assert world.stored_keys() == {kept.record.key, pinned.record.key, new.record.key}
+
+    asyncio.run(run())

@@ -1,4 +1,4 @@
-"""The state folder's format, its lock, and what opening it removes."""
+"""The state folder's format, its lock, and what opening it refuses."""
 
 import sqlite3
 from contextlib import closing
