@@ -11,6 +11,7 @@ from lorakeet.scheduler.adapters.residency.interface import Location, Residency
 from lorakeet.scheduler.adapters.versions import Version
 from lorakeet.scheduler.services.access import Access
 from lorakeet.scheduler.services.status import Context, rpc
+from lorakeet.scheduler.services.upload_limits import OpenUploads, PacedMessages
 from lorakeet.scheduler.services.uploads import Upload
 
 MAX_PAGE_SIZE = 1000  # adapters
@@ -28,6 +29,7 @@ class AdapterService:
         self._residency = residency
         self._access = access
         self._max_upload = max_upload
+        self._open_uploads = OpenUploads()
 
     @rpc
     async def LoadAdapter(self, message: pb.LoadAdapterRequest, context: Context) -> pb.LoadAdapterResponse:
@@ -43,13 +45,14 @@ class AdapterService:
         self, messages: AsyncIterator[pb.UploadAdapterRequest], context: Context
     ) -> pb.UploadAdapterResponse:
         caller = self._access.identify(context)
-        upload = await Upload.begin(messages)
-        caller.check_management(upload.name)
-        check_name(upload.name)
-        upload.check_declared_files(self._max_upload)
-        with self._registry.upload_folder(upload.kept_size) as folder:
-            await upload.receive_into(folder)
-            version = await self._registry.register_upload(upload.name, folder, upload.pinned)
+        with self._open_uploads.admit(caller.tenant):
+            upload = await Upload.begin(PacedMessages(messages))
+            caller.check_management(upload.name)
+            check_name(upload.name)
+            upload.check_declared_files(self._max_upload)
+            with self._registry.upload_folder(upload.kept_size) as folder:
+                await upload.receive_into(folder)
+                version = await self._registry.register_upload(upload.name, folder, upload.pinned)
         return pb.UploadAdapterResponse(adapter=self._describe(upload.name, version))
 
     @rpc
