@@ -1,6 +1,5 @@
 """The names that this server answers to, in memory, so that a request never waits for the catalog."""
 
-import asyncio
 from functools import partial
 from typing import NamedTuple
 
@@ -8,6 +7,7 @@ from lorakeet.common.errors import InvalidArgumentError, NotFoundError, quoted
 from lorakeet.scheduler.adapters.adapter_dirs import AdapterDirs
 from lorakeet.scheduler.adapters.reader import AdapterReader
 from lorakeet.scheduler.adapters.versions import Version
+from lorakeet.scheduler.workers.pool import Workers
 
 MAX_NAME = 200  # characters
 
@@ -29,6 +29,7 @@ class Names:
         self._adapter_dirs = adapter_dirs
         self.registered: dict[str, Version] = {}
         self._used_subfolders: dict[str, Version] = {}
+        self._listers = Workers("adapter-list", threads=2, per_tenant=1)
 
     def find(self, name: str) -> Version:
         if name in self.registered:
@@ -42,13 +43,18 @@ class Names:
 
     async def listing(self) -> list[Listed]:
         """Returns every name, in sorted order."""
-        subfolder_names = await asyncio.to_thread(self._adapter_dirs.names)
+        subfolder_names = await self._listers.run(self._adapter_dirs.names)
         versions = self._used_subfolders | self.registered
         return [Listed(name, versions.get(name)) for name in sorted(subfolder_names | versions.keys())]
 
     def is_registered(self, version: Version) -> bool:
         """Tells whether the version is still the one that its name is registered for."""
         return self.registered.get(version.name) is version
+
+    def digests(self) -> set[str]:
+        """Returns the digests that some name stands for."""
+        versions = self._used_subfolders | self.registered
+        return {version.summary.digest for version in versions.values() if version.summary}
 
     def blob_keys(self) -> set[str]:
         """Returns the keys of the stored files that some name stands for."""

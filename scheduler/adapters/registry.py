@@ -15,17 +15,17 @@ from lorakeet.link.shared_memory import footprint
 from lorakeet.lora.files import Files, find_files
 from lorakeet.scheduler.adapters.adapter_dirs import AdapterDirs, MayRead, operator_folder
 from lorakeet.scheduler.adapters.blobs.interface import Blobs
-from lorakeet.scheduler.adapters.cancellation import uninterrupted
+from lorakeet.scheduler.adapters.cancellation import UninterruptedWorkers, uninterrupted
 from lorakeet.scheduler.adapters.catalog.interface import Catalog, Record
 from lorakeet.scheduler.adapters.collector import Collector
 from lorakeet.scheduler.adapters.names import Listed, Names, check_name
 from lorakeet.scheduler.adapters.reader import AdapterReader, Loaded, Summary
 from lorakeet.scheduler.adapters.residency.interface import Lease, Residency, Source
 from lorakeet.scheduler.adapters.versions import AlreadyLoaded, Blend, Version, refusal_of
+from lorakeet.scheduler.workers.pool import Workers
+from lorakeet.scheduler.workers.turns import Turns
 
 log = logging.getLogger(__name__)
-
-CHECKS_AT_ONCE = 2  # Each holds a whole adapter in private memory.
 
 
 class Registry:
@@ -41,8 +41,13 @@ class Registry:
         self._residency = residency
         self._names = Names(reader, adapter_dirs)
         self._collector = Collector(catalog, blobs, self._names)
-        self._free_checkers = asyncio.Semaphore(CHECKS_AT_ONCE)
+        # From its check to its commit, a new version is held whole in private memory.
+        self._registrations = Turns(places=6, per_tenant=2)
+        self._checkers = UninterruptedWorkers("adapter-check", threads=2, per_tenant=1)
+        self._copiers = UninterruptedWorkers("adapter-copy", threads=2, per_tenant=1)
+        self._finders = Workers("adapter-find", threads=12, per_tenant=4)  # They may wait long for the Hub.
         self._name_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        residency.follow_names(self._names.digests)
 
     # Start-up
 
@@ -84,8 +89,9 @@ class Registry:
         check_name(name)
         folder = await asyncio.to_thread(operator_folder, source)
         version = Version(name, self._reader, partial(find_files, folder))
-        await asyncio.to_thread(version.load)
+        loaded = await asyncio.to_thread(version.load)
         self._names.registered[name] = version
+        await self._residency.offer(loaded)
         _log_warnings(version)
 
     # Using adapters
@@ -130,7 +136,7 @@ class Registry:
         """Registers a copy of the adapter at `source`, which is under `--adapter-dir` or on the Hub."""
         check_name(name)
         try:
-            files = await asyncio.to_thread(self._adapter_dirs.find, source, may_read)
+            files = await self._finders.run(partial(self._adapter_dirs.find, source, may_read))
         except (LorakeetError, OSError) as error:
             raise refusal_of(name, error) from error
         async with self._lock_for(name):
@@ -141,7 +147,7 @@ class Registry:
         return self._blobs.incoming(size)
 
     async def register_upload(self, name: str, folder: Path, pinned: bool) -> Version:
-        async with self._lock_for(name):
+        async with self._lock_for(name), self._registrations.take():
             return await self._register(name, folder, pinned)
 
     async def set_pinned(self, name: str, pinned: bool) -> Version:
@@ -152,7 +158,7 @@ class Registry:
                 await uninterrupted(self._commit_pin(version, pin))
                 return version
             if pinned:  # A pin must survive a restart, so its adapter is stored too.
-                files = await asyncio.to_thread(version.find_files)
+                files = await self._finders.run(version.find_files)
                 return await self._register_copy(name, files, pinned=True)
             return version
 
@@ -167,10 +173,11 @@ class Registry:
 
     async def _register_copy(self, name: str, files: Files, pinned: bool) -> Version:
         size = sum(path.stat().st_size for path in files.values())
-        with self._blobs.incoming(size) as folder:
-            for file_name, path in files.items():
-                await uninterrupted(asyncio.to_thread(shutil.copyfile, path, folder / file_name))
-            return await self._register(name, folder, pinned)
+        async with self._registrations.take():  # First, so that a backlog reserves no room on the disk.
+            with self._blobs.incoming(size) as folder:
+                for file_name, path in files.items():
+                    await self._copiers.run(partial(shutil.copyfile, path, folder / file_name))
+                return await self._register(name, folder, pinned)
 
     async def _register(self, name: str, folder: Path, pinned: bool) -> Version:
         """Checks the very copy that will be served, stores it, and only then points the name at it."""
@@ -180,13 +187,14 @@ class Registry:
         async with self._lending_pin(name):
             self._residency.check_fit(summary.digest, device_size=summary.size, host_size=footprint(packed.tensors))
             pin = await self._residency.pin(AlreadyLoaded(loaded)) if pinned else None
-            return await uninterrupted(self._commit_version(name, folder, summary, pin))
+            version = await uninterrupted(self._commit_version(name, folder, summary, pin))
+        await uninterrupted(self._residency.offer(loaded))
+        return version
 
     async def _check(self, name: str, folder: Path) -> Loaded:
         """Loads the adapter in `folder` as serving it would, so that a bad one is refused now."""
         candidate = Version(name, self._reader, partial(find_files, folder))
-        async with self._free_checkers:
-            return await uninterrupted(asyncio.to_thread(candidate.load))
+        return await self._checkers.run(candidate.load)
 
     # Commits. Each changes the catalog first, and then makes the names in memory agree with it.
 

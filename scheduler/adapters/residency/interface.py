@@ -49,6 +49,12 @@ class Residency(Protocol):
     async def acquire(self, source: Source, tenant: str) -> Lease:
         """Leases the adapter. If it is not in host memory, this waits for room and loads it."""
 
+    async def offer(self, loaded: Loaded) -> None:
+        """Keeps an adapter that has just been checked for its first request, if that costs no named one its room."""
+
+    def follow_names(self, named_digests: Callable[[], set[str]]) -> None:
+        """Takes the function that tells which adapters have a name. Any other is the first to be evicted."""
+
     async def pin(self, source: Source) -> Lease:
         """Keeps the adapter in host memory and on the device, until the lease is passed to `unpin`."""
 

@@ -3,16 +3,18 @@
 import asyncio
 import time
 from collections import Counter
+from collections.abc import Callable
 from typing import Protocol
 
+from lorakeet.scheduler.adapters.reader import Loaded
 from lorakeet.scheduler.adapters.residency.interface import Lease, Location, Source
 from lorakeet.scheduler.adapters.residency.staging import Staging
 from lorakeet.scheduler.policy.request import Adapter
+from lorakeet.scheduler.workers.turns import current_tenant
 
 # A pin whose room is held by long requests takes effect when they end. The reply does not wait for that.
 INSTALL_WAIT_SECONDS = 5
 INSTALL_POLL_SECONDS = 0.02
-PINS_TENANT = ""  # All pins queue for the loaders as one tenant.
 
 
 class DevicePools(Protocol):
@@ -38,8 +40,14 @@ class ServerResidency:
     async def acquire(self, source: Source, tenant: str) -> Lease:
         return await self._staging.acquire(source, tenant)
 
+    async def offer(self, loaded: Loaded) -> None:
+        await self._staging.offer(loaded)
+
+    def follow_names(self, named_digests: Callable[[], set[str]]) -> None:
+        self._staging.named_digests = named_digests
+
     async def pin(self, source: Source) -> Lease:
-        lease = await self._staging.acquire(source, PINS_TENANT)
+        lease = await self._staging.acquire(source, current_tenant.get())
         digest = lease.adapter.digest
         try:
             self.check_fit(digest, device_size=lease.adapter.size, host_size=lease.host_size)

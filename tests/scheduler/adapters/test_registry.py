@@ -28,6 +28,12 @@ class RoomyResidency:
         profile, _ = source.load()
         return profile.summary.digest
 
+    async def offer(self, loaded):
+        pass
+
+    def follow_names(self, named_digests):
+        pass
+
     async def pin(self, source):
         self.pins.append(source.digest)
         return source.digest
