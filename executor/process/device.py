@@ -1,13 +1,12 @@
 """Chooses the device and its kernels."""
 
-import contextlib
 import logging
 import os
-from pathlib import Path
 
 import psutil
 import torch
 
+from lorakeet.common import control_groups
 from lorakeet.common.errors import StartupError
 from lorakeet.kernels.cpu.backend import NativeKernels
 from lorakeet.kernels.interface import Kernels
@@ -68,7 +67,10 @@ def _open_native(device: torch.device, dtype: torch.dtype, threads: int, may_fal
     try:
         return NativeKernels(dtype, threads)
     except OSError as error:
-        problem = f"The native CPU kernels are missing: {error}. Install a C++20 compiler, then install Lorakeet again."
+        problem = (
+            f"The native CPU kernels are missing: {error}. Install Lorakeet again on this machine, with a C++20 "
+            "compiler on the PATH and with LORAKEET_SKIP_KERNELS unset; `pip install -v` shows the build."
+        )
         if not may_fall_back:
             raise StartupError(problem) from error
         log.warning("%s FALLING BACK TO THE REFERENCE KERNELS, WHICH ARE MANY TIMES SLOWER.", problem)
@@ -97,10 +99,10 @@ def _thread_count(neighbours: int) -> int:
 
 
 def _usable_cores() -> int:
-    """Counts the physical cores, within the process's affinity and a container's quota."""
+    """Counts the physical cores, within the process's affinity and its control groups' quota."""
     physical_cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
     cores = min(physical_cores, len(os.sched_getaffinity(0)))
-    with contextlib.suppress(OSError, ValueError):  # Without a quota, the file is missing or says "max".
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        cores = min(cores, int(quota) // int(period))
-    return cores
+    quota = control_groups.cpu_quota()
+    if quota is None:
+        return cores
+    return min(cores, int(quota))

@@ -1,9 +1,12 @@
 """Byte sizes as people write them, and how much memory the machine has left."""
 
 import re
-from pathlib import Path
+from fractions import Fraction
 
 import psutil
+
+from lorakeet.common import control_groups
+from lorakeet.common.errors import quoted
 
 KIB = 1024
 MIB = 1024**2
@@ -26,19 +29,19 @@ UNITS = {
     "gb": 1000**3,
     "tb": 1000**4,
 }
-SIZE = re.compile(r"(?P<number>\d+(?:\.\d+)?)\s*(?P<unit>[a-z]*)")
-# A container's memory limit, under versions 2 and 1 of control groups.
-MEMORY_LIMIT_FILES = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+SIZE = re.compile(r"(?P<number>\d{1,40}(?:\.\d{1,40})?)\s*(?P<unit>[a-z]*)")
+MAX_SIZE = 2**63 - 1  # Sizes end up in fields of 64 bits.
 
 
 def parse_size(text: str) -> int:
     """Returns the bytes of a size such as "1.5GiB", which must be at least one."""
     match = SIZE.fullmatch(text.strip().lower())
-    if match and match["unit"] in UNITS:
-        size = int(float(match["number"]) * UNITS[match["unit"]])
-        if size >= 1:
-            return size
-    raise ValueError(f"{text!r} is not a size such as 512KiB, 64MiB or 2GiB")
+    if match is None or match["unit"] not in UNITS:
+        raise ValueError(f"{quoted(text)} is not a size such as 512KiB, 64MiB or 2GiB")
+    size = int(Fraction(match["number"]) * UNITS[match["unit"]])
+    if not 1 <= size <= MAX_SIZE:
+        raise ValueError(f"{quoted(text)} is not a size from 1 to {MAX_SIZE} bytes")
+    return size
 
 
 def format_size(size: int) -> str:
@@ -57,13 +60,9 @@ def exact_size(size: int) -> str:
 
 
 def available_host_memory() -> int:
-    """Returns the bytes that this process could still take, within its container's limit if there is one."""
+    """Returns the bytes that this process could still take, within the limits of its control groups."""
     available: int = psutil.virtual_memory().available
-    for file in MEMORY_LIMIT_FILES:
-        try:
-            limit = int(Path(file).read_text())
-        except (OSError, ValueError):  # Without a limit, the file is missing or says "max".
-            continue
-        in_use = psutil.Process().memory_info().rss
-        available = min(available, limit - in_use)
-    return available
+    left_in_groups = control_groups.memory_left()
+    if left_in_groups is None:
+        return available
+    return min(available, left_in_groups)
