@@ -1,13 +1,25 @@
-"""Builds the native CPU kernels, once for each instruction set. The rest of the packaging is in pyproject.toml."""
+"""Builds the native CPU kernels, once for each instruction set. The rest of the packaging is in pyproject.toml.
+
+A compiler's error fails the install. The kernels are left out only if LORAKEET_SKIP_KERNELS=1 asks for that, or where
+there is nothing to try: without any C++ compiler, or outside Linux. The clients work there all the same.
+"""
 
 import copy
+import os
 import platform
+import shlex
+import shutil
+import sys
+import sysconfig
 from pathlib import Path
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
+from setuptools.errors import CCompilerError
 
 NATIVE = Path("src/lorakeet/kernels/cpu/native")
+SKIP_VARIABLE = "LORAKEET_SKIP_KERNELS"
+USUAL_COMPILERS = ["c++", "g++", "clang++"]
 
 COMMON_FLAGS = [
     "-std=c++20",
@@ -41,7 +53,13 @@ class BuildSideBySide(build_ext):
         # The builds share their sources, so each needs a folder of its own for the object files.
         command = copy.copy(self)
         command.build_temp = str(Path(self.build_temp, extension.name))
-        build_ext.build_extension(command, extension)
+        try:
+            build_ext.build_extension(command, extension)
+        except CCompilerError as error:
+            raise CCompilerError(
+                f"{error}\nThe native CPU kernels did not build, and the compiler's messages are above. They need "
+                f"C++20, as in GCC 11, and CXX chooses the compiler. To install without them, set {SKIP_VARIABLE}=1."
+            ) from error
 
 
 def native_files(pattern: str) -> list[str]:
@@ -56,12 +74,40 @@ def native_library(build: str) -> Extension:
         extra_compile_args=COMMON_FLAGS + FLAGS_BY_BUILD[build],
         extra_link_args=["-pthread"],
         language="c++",
-        # Without a compiler the install still succeeds, and the executor warns that it is slow.
-        optional=True,
     )
+
+
+def has_compiler() -> bool:
+    """Tells whether the compiler that CXX names exists, or without CXX, whether any does."""
+    chosen = shlex.split(os.environ.get("CXX", ""))
+    if chosen:
+        return shutil.which(chosen[0]) is not None
+    pythons_own = shlex.split(sysconfig.get_config_var("CXX") or "")
+    return any(shutil.which(program) for program in pythons_own[:1] + USUAL_COMPILERS)
+
+
+def reason_to_skip_kernels() -> str | None:
+    choice = os.environ.get(SKIP_VARIABLE, "")
+    if choice not in ("", "0", "1"):
+        sys.exit(f"{SKIP_VARIABLE} must be 0 or 1, not {choice!r}")
+    if choice == "1":
+        return f"{SKIP_VARIABLE} is set"
+    if sys.platform != "linux":
+        return "the server runs only on Linux"
+    if not has_compiler():
+        return "no C++ compiler was found"
+    return None
+
+
+def native_libraries() -> list[Extension]:
+    reason = reason_to_skip_kernels()
+    if reason is not None:
+        print(f"warning: the native CPU kernels are left out, because {reason}", file=sys.stderr)
+        return []
+    return [native_library(build) for build in FLAGS_BY_BUILD]
 
 
 setup(
     cmdclass={"build_ext": BuildSideBySide},
-    ext_modules=[native_library(build) for build in FLAGS_BY_BUILD],
+    ext_modules=native_libraries(),
 )

@@ -15,7 +15,7 @@ COLUMNS=160 env/bin/lorakeet demo | tee demo.txt
 for expected in 'Arr, matey' '{"topic"' 'BREAKING NEWS' 'tokens/s'; do
   grep -qF "$expected" demo.txt || { echo "The demo's output lacks: $expected" >&2; exit 1; }
 done
-if grep -q 'reference kernels' demo.txt; then
+if grep -qi 'reference kernels' demo.txt; then
   echo "The wheel has no native kernels." >&2
   exit 1
 fi
