@@ -10,7 +10,7 @@ from lorakeet.scheduler.chat.format import ChatFormat
 from lorakeet.scheduler.text.adapter_settings import AdapterSettings
 from lorakeet.scheduler.text.adapter_vocabularies import AdapterVocabularies
 from lorakeet.scheduler.text.loading import load_chat_template, load_tokenizer
-from lorakeet.scheduler.text.vocabulary import Vocabulary
+from lorakeet.scheduler.text.vocabulary import Vocabulary, panics_as_errors
 
 SAMPLING_FIELDS = (
     "temperature",
@@ -86,8 +86,9 @@ class Tokenizers:
 
 def _load_base(spec: ModelSpec) -> Tokenizer:
     try:
-        loaded = load_tokenizer(spec)
-        vocabulary = Vocabulary(loaded.backend_tokenizer)
+        with panics_as_errors():
+            loaded = load_tokenizer(spec)
+        vocabulary = Vocabulary(loaded.backend)
         template = load_chat_template(loaded, spec)
     except Exception as error:  # transformers raises many kinds.
         raise StartupError(f"cannot load the tokenizer of {spec.name}: {first_line(error)}") from error
@@ -96,15 +97,17 @@ def _load_base(spec: ModelSpec) -> Tokenizer:
         if vocabulary.token_id(placeholder) is None:
             raise StartupError(f"cannot load the tokenizer of {spec.name}: it has no {placeholder} token")
 
-    eos_ids = spec.eos_token_ids | token_ids(loaded.eos_token_id)
-    special_tokens = {role: token for role, token in loaded.special_tokens_map.items() if isinstance(token, str)}
-    return Tokenizer(vocabulary, eos_ids, ChatFormat(template, special_tokens))
+    eos_ids = spec.eos_token_ids | _eos_token_ids(loaded.special_tokens, vocabulary)
+    return Tokenizer(vocabulary, eos_ids, ChatFormat(template, loaded.special_tokens))
 
 
 def _own_eos_ids(settings: AdapterSettings, vocabulary: Vocabulary) -> frozenset[int]:
     """Returns the ids that end a reply according to an adapter's files."""
     eos_ids = token_ids(settings.generation_config.get("eos_token_id"))
-    eos_token = settings.special_tokens().get("eos_token")
-    if eos_token is not None:
-        eos_ids |= token_ids(vocabulary.token_id(eos_token))
-    return eos_ids
+    return eos_ids | _eos_token_ids(settings.special_tokens(), vocabulary)
+
+
+def _eos_token_ids(special_tokens: Mapping[str, str], vocabulary: Vocabulary) -> frozenset[int]:
+    if "eos_token" not in special_tokens:
+        return frozenset()
+    return token_ids(vocabulary.token_id(special_tokens["eos_token"]))

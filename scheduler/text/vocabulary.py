@@ -2,7 +2,9 @@
 
 import json
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
 
 import tokenizers
 
@@ -25,6 +27,17 @@ def _byte_level_alphabet() -> dict[str, int]:
 BYTE_OF_CHARACTER = _byte_level_alphabet()
 
 
+@contextmanager
+def panics_as_errors() -> Iterator[None]:
+    """A panic in Rust is not an Exception, so it would pass every handler. Its class cannot be imported."""
+    try:
+        yield
+    except BaseException as error:
+        if type(error).__name__ != "PanicException":
+            raise
+        raise InvalidArgumentError(f"the tokenizer failed: {first_line(error)}") from None
+
+
 class Vocabulary:
     """Wraps a tokenizer of the `tokenizers` library, and speaks in the model's ids.
 
@@ -32,6 +45,7 @@ class Vocabulary:
     whose embedding rows do not directly follow the tokenizer's last id.
     """
 
+    @panics_as_errors()
     def __init__(self, backend: tokenizers.Tokenizer, model_ids: Mapping[int, int] | None = None) -> None:
         backend.no_truncation()  # Training often leaves both in the saved file.
         backend.no_padding()
@@ -40,19 +54,21 @@ class Vocabulary:
 
         added_tokens = {self._model_id(id_): token for id_, token in backend.get_added_tokens_decoder().items()}
         self.special_ids = frozenset(id_ for id_, token in added_tokens.items() if token.special)
+        self._is_byte_level = _has_step(backend.decoder, "ByteLevel")
+        self._has_byte_fallback = _has_step(backend.decoder, "ByteFallback")
+        self._word_id = self._find_a_first_word(added_tokens)
+
         # The bytes of each id that has been asked for. An id that was renumbered away stands for nothing.
         self._bytes = dict.fromkeys(self._model_ids, b"")
-        for id_, token in added_tokens.items():
-            self._bytes[id_] = token.content.encode()
-
-        self._is_byte_level = _decoder_has_step(backend, "ByteLevel")
-        self._has_byte_fallback = _decoder_has_step(backend, "ByteFallback")
-        self._word_id = self._find_a_first_word(added_tokens)
+        for backend_id, token in backend.get_added_tokens_decoder().items():
+            self._bytes[self._model_id(backend_id)] = self._spell_added(backend_id, token)
 
         # SentencePiece starts a text's first word with a space too, which decoding removes.
         word_has_space = self.token_bytes(self._word_id).startswith(b" ")
         self.drops_first_space = word_has_space and not backend.decode([self._word_id]).startswith(" ")
+        self._ids_before_a_start = self._find_ids_before_a_start(added_tokens)
 
+    @panics_as_errors()
     def encode(self, text: str, special: bool) -> list[int]:
         """Returns the text's ids. With `special`, the tokenizer adds its own tokens, such as BOS."""
         try:
@@ -64,6 +80,7 @@ class Vocabulary:
             return ids
         return [self._model_ids.get(id_, id_) for id_ in ids]
 
+    @panics_as_errors()
     def token_id(self, token: str) -> int | None:
         backend_id = self.backend.token_to_id(token)
         if backend_id is None:
@@ -79,10 +96,18 @@ class Vocabulary:
         return spelling
 
     def decode(self, ids: Sequence[int]) -> str:
-        text = b"".join(map(self.token_bytes, ids)).decode(errors="replace")
-        if self.drops_first_space:
-            return text.removeprefix(" ")
-        return text
+        """Returns the text without the spaces that encoding adds."""
+        spellings = []
+        drops_next_space = self.drops_first_space
+        for id_ in ids:
+            spelling = self.token_bytes(id_)
+            if id_ in self._ids_before_a_start:
+                drops_next_space = True
+            elif drops_next_space and spelling:
+                spelling = spelling.removeprefix(b" ")
+                drops_next_space = False
+            spellings.append(spelling)
+        return b"".join(spellings).decode(errors="replace")
 
     def _model_id(self, backend_id: int) -> int:
         return self._model_ids.get(backend_id, backend_id)
@@ -94,6 +119,17 @@ class Vocabulary:
                 return id_
         return 0
 
+    def _find_ids_before_a_start(self, added_tokens: Mapping[int, tokenizers.AddedToken]) -> set[int]:
+        """Returns the added tokens after which encoding always puts a space, as it does at a text's start."""
+        if not self.drops_first_space:
+            return set()
+        if _has_step(self.backend.pre_tokenizer, "Metaspace", replacement=" ", prepend_scheme="always"):
+            return set(added_tokens)
+        if _has_step(self.backend.normalizer, "Prepend"):
+            return {id_ for id_, token in added_tokens.items() if not token.normalized}
+        return set()
+
+    @panics_as_errors()
     def _spell(self, id_: int) -> bytes:
         token: str | None = self.backend.id_to_token(id_)
         if token is None:
@@ -104,10 +140,19 @@ class Vocabulary:
             byte_token = BYTE_TOKEN.fullmatch(token)
             if byte_token:
                 return bytes.fromhex(byte_token[1])
+        return self._decode_after_a_word(id_)
 
-        # The token is decoded after a word, so that it keeps its leading space.
+    def _spell_added(self, backend_id: int, token: tokenizers.AddedToken) -> bytes:
+        """A control token keeps its spelling. In any other, the decoder says whether a space mark is a space."""
+        content: str = token.content
+        if token.special or self._is_byte_level:
+            return content.encode()
+        return self._decode_after_a_word(backend_id)
+
+    def _decode_after_a_word(self, backend_id: int) -> bytes:
+        """After a word, a token keeps its leading space."""
         word: str = self.backend.decode([self._word_id])
-        word_and_token: str = self.backend.decode([self._word_id, id_])
+        word_and_token: str = self.backend.decode([self._word_id, backend_id])
         return word_and_token[len(word) :].encode()
 
 
@@ -120,9 +165,11 @@ def check_ids(where: str, ids: Sequence[int], vocab_size: int) -> None:
         raise InvalidArgumentError(f"{where} has the token id {largest}, outside the vocabulary of {vocab_size} tokens")
 
 
-def _decoder_has_step(backend: tokenizers.Tokenizer, step_type: str) -> bool:
-    """The steps of a decoder can be nested, and only its saved form shows them all."""
-    if not backend.decoder:
+def _has_step(stage: Any, step_type: str, **options: str) -> bool:
+    """The steps of a stage, such as a decoder, can be nested, and only its saved form shows them all."""
+    if stage is None:
         return False
-    saved_form = json.dumps(json.loads(backend.decoder.__getstate__()))
-    return f'"{step_type}"' in saved_form
+    saved_objects: list[dict[str, Any]] = []
+    json.loads(stage.__getstate__(), object_hook=saved_objects.append)
+    wanted = {"type": step_type, **options}
+    return any(wanted.items() <= saved.items() for saved in saved_objects)
