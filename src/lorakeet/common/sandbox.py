@@ -1,9 +1,10 @@
-"""Runs an adapter's regexes and chat template in a child process, with limits on time and memory.
+"""Runs an adapter's regexes, chat template and tokenizer in a child process, with limits on time and memory.
 
-Neither can be interrupted inside this process: one match or one multiplication can run for hours. This file is
+None can be interrupted inside this process: one match or one multiplication can run for hours. This file is
 also the child's program. Each job is a line of JSON on the child's input, and each reply is a line on its output.
 """
 
+import importlib
 import json
 import os
 import re
@@ -14,11 +15,18 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-TIME_LIMIT = 2  # seconds
-MEMORY_LIMIT = 512 << 20  # bytes, beyond what the child has before the job
 LONGEST_ERROR = 300  # characters
+PATIENCE = 10  # A job that gets little of the processor is ended after this many times its limit.
+
+
+class JobLimits(NamedTuple):
+    seconds: float  # of processor time, so that a busy machine refuses nothing that a quiet one serves
+    memory: int  # bytes, beyond what the process has before the job
+
+
+DEFAULT_LIMITS = JobLimits(seconds=2, memory=512 << 20)
 
 
 class SandboxError(Exception):
@@ -33,13 +41,20 @@ class Sandbox:
 
     def call(self, job: str, **arguments: Any) -> Any:
         """Runs the function of JOBS that has this name, and returns its answer. Both must fit in JSON."""
+        return self.run(JOBS[job], DEFAULT_LIMITS, **arguments)
+
+    def run(self, function: Callable[..., Any], limits: JobLimits, /, **arguments: Any) -> Any:
+        """Runs a function that its module names. The child imports that module before the limits apply."""
+        request = {"module": function.__module__, "job": function.__name__, "limits": limits, "arguments": arguments}
         child = self._take_child()
         try:
-            reply = _exchange(child, {"job": job, "arguments": arguments})
+            reply = _exchange(child, request)
         except (OSError, ValueError):  # The child has died.
             child.communicate()
-            if child.returncode == -signal.SIGALRM:
-                raise SandboxError(f"it ran past the time limit of {TIME_LIMIT} s") from None
+            if child.returncode in (-signal.SIGPROF, -signal.SIGALRM):
+                raise SandboxError(f"it ran past the time limit of {limits.seconds:g} s") from None
+            if child.returncode == -signal.SIGABRT:  # This is how Rust meets a failed allocation.
+                raise SandboxError(_out_of_memory(limits)) from None
             raise SandboxError("it crashed") from None
 
         self._idle.append(child)
@@ -81,11 +96,14 @@ def first_matches(patterns: list[str], paths: list[str]) -> list[str | None]:
     return [first_match(path) for path in paths]
 
 
-def render_chat(template: str, messages: list[dict[str, Any]], variables: dict[str, str], max_length: int) -> str:
-    """Renders a chat with a Jinja template as transformers does, up to where the assistant's reply begins."""
+def render_chat(template: str, messages: list[dict[str, Any]], variables: dict[str, Any], max_length: int) -> str:
+    """Renders a chat with a Jinja template as transformers does, up to where the assistant's reply begins.
+
+    The variables may set `add_generation_prompt` and `continue_final_message`.
+    """
     from transformers.utils.chat_template_utils import render_jinja_template
 
-    options: dict[str, Any] = {"chat_template": template, "add_generation_prompt": True, **variables}
+    options: dict[str, Any] = {"add_generation_prompt": True, **variables, "chat_template": template}
     rendered_chats = render_jinja_template([messages], **options)[0]
     text: str = rendered_chats[0]
     if len(text) > max_length:
@@ -101,39 +119,61 @@ def _serve_jobs() -> None:
     sys.modules["torch"] = None  # type: ignore[assignment]  # transformers would spend seconds importing it.
     os.environ["TRANSFORMERS_VERBOSITY"] = "error"
     os.environ["OMP_NUM_THREADS"] = "1"
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    replies = os.fdopen(os.dup(sys.stdout.fileno()), "w")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # What a library prints must not pass for a reply.
     for line in sys.stdin.buffer:
         request = json.loads(line)
-        reply = _run_job(request["job"], request["arguments"])
-        print(json.dumps(reply), flush=True)
+        function = getattr(importlib.import_module(request["module"]), request["job"])
+        reply = _run_job(function, JobLimits(*request["limits"]), request["arguments"])
+        print(json.dumps(reply), file=replies, flush=True)
 
 
-def _run_job(job: str, arguments: dict[str, Any]) -> dict[str, Any]:
-    if job == "render_chat":
+def _run_job(function: Callable[..., Any], limits: JobLimits, arguments: dict[str, Any]) -> dict[str, Any]:
+    if function.__name__ == "render_chat":
         # A trial run imports transformers, which must not count against the job's limits.
         render_chat("ready", messages=[{"role": "user", "content": ""}], variables={}, max_length=len("ready"))
-    with _limits():
+    with memory_limit(limits.memory), time_limit(limits.seconds):
         try:
-            return {"answer": JOBS[job](**arguments)}
+            return {"answer": function(**arguments)}
         except MemoryError:
-            return {"error": f"it ran past the memory limit of {MEMORY_LIMIT >> 20}MiB"}
-        except Exception as error:
+            return {"error": _out_of_memory(limits)}
+        except BaseException as error:  # A panic in Rust is not an Exception.
             return {"error": str(error)[:LONGEST_ERROR] or type(error).__name__}
 
 
+def _out_of_memory(limits: JobLimits) -> str:
+    return f"it ran past the memory limit of {limits.memory >> 20}MiB"
+
+
 @contextmanager
-def _limits() -> Iterator[None]:
-    _, hard_limit = resource.getrlimit(resource.RLIMIT_AS)
-    if hard_limit == resource.RLIM_INFINITY:
-        resource.setrlimit(resource.RLIMIT_AS, (_address_space_in_use() + MEMORY_LIMIT, hard_limit))
-    signal.alarm(TIME_LIMIT)  # The signal has no handler, so it ends the process even inside C code.
+def time_limit(seconds: float) -> Iterator[None]:
+    """Ends this process if the block runs for too long. The signals have no handlers, so they work in native code."""
+    signal.setitimer(signal.ITIMER_PROF, seconds)
+    signal.setitimer(signal.ITIMER_REAL, seconds * PATIENCE)
     try:
         yield
     finally:
-        signal.alarm(0)
-        resource.setrlimit(resource.RLIMIT_AS, (hard_limit, hard_limit))
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        signal.setitimer(signal.ITIMER_REAL, 0)
 
 
-def _address_space_in_use() -> int:
+@contextmanager
+def memory_limit(size: int) -> Iterator[None]:
+    """Makes allocations fail once this process has grown by `size` bytes. If that ends it, it dumps no core."""
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    old_limit, hard_limit = resource.getrlimit(resource.RLIMIT_AS)
+    limit = address_space_in_use() + size
+    if old_limit != resource.RLIM_INFINITY:
+        limit = min(limit, old_limit)
+    resource.setrlimit(resource.RLIMIT_AS, (limit, hard_limit))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, (old_limit, hard_limit))
+
+
+def address_space_in_use() -> int:
     pages = Path("/proc/self/statm").read_text().split()[0]
     return int(pages) * resource.getpagesize()
 
