@@ -5,11 +5,9 @@ from typing import Any
 
 from lorakeet.common.errors import quoted
 from lorakeet.lora.files import parse_json
+from lorakeet.scheduler.text.added_tokens import AddedTokens
 
 SPECIAL_TOKEN_ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
-
-# Tokens by id, each as tokenizer_config.json describes one: its "content", and flags such as "special".
-AddedTokens = dict[int, dict[str, Any]]
 
 
 class AdapterSettings:
