@@ -1,35 +1,74 @@
-"""Keeps output within a JSON Schema, a regex or a list of choices, by masks that llguidance computes."""
+"""Keeps output within a JSON Schema, a regex or a list of choices.
 
-from collections.abc import Sequence
-from math import ceil
+A small grammar can make llguidance overflow its stack, fill the memory or run for minutes, both when it is compiled and
+at any later token. So each request's grammar lives in a process of its own, under limits, and only masks come back.
+"""
 
-from llguidance import LLMatcher, LLParserLimits
+import asyncio
+import os
+from collections import Counter
+from collections.abc import Callable
+from functools import lru_cache
+from multiprocessing.connection import Connection
 
-from lorakeet.common.errors import InvalidArgumentError
+from lorakeet.common.errors import InvalidArgumentError, ResourceExhaustedError, UnavailableError
 from lorakeet.protos import inference_pb2 as pb
-from lorakeet.scheduler.decoding.grammar_tokenizer import grammar_tokenizer
-from lorakeet.scheduler.decoding.grammars import grammar_of
+from lorakeet.scheduler.decoding.fork_servers import ForkServer
+from lorakeet.scheduler.decoding.messages import COMPILE_SECONDS, MASK_SECONDS, MATCHER_MEMORY, Mask, Refusal, Rule
 from lorakeet.scheduler.policy.request import End, Request, StepOutput
 from lorakeet.scheduler.text.vocabulary import Vocabulary
+from lorakeet.scheduler.workers.pool import Workers
+from lorakeet.scheduler.workers.turns import Turns, current_tenant
 
-LIMITS = LLParserLimits(verbose_errors=False)  # Its defaults bound the work of compiling, and of each step.
-MAX_CAUSE_LENGTH = 400  # characters of llguidance's error that are passed on
+MAX_CHARACTERS = 256 << 10
+CACHED_VOCABULARIES = 8
+
+PROCESSES = 512
+PROCESSES_PER_TENANT = 128
+COMPILING = 4
+COMPILING_PER_TENANT = 2
+
+# In bytes. What a process takes beyond an ordinary grammar's needs comes out of a budget.
+ORDINARY_MEMORY = 8 << 20
+MEMORY_BUDGET = 2 << 30
+MEMORY_BUDGET_PER_TENANT = 1 << 30
+
+
+def rule_of(message: pb.GenerateRequest, end_tokens: list[int], drops_first_space: bool) -> Rule:
+    field = message.WhichOneof("constraint")
+    assert field is not None
+    if field != "choices":
+        text = getattr(message, field)
+        _check_size(len(text))
+        return Rule(field, [text], end_tokens, drops_first_space)
+
+    options = message.choices.options
+    _check_size(len(options))  # Too many are refused unread.
+    _check_size(len(options) + sum(map(len, options)))
+    if not options or not all(options):
+        raise InvalidArgumentError("choices needs at least one option, and none may be empty")
+    return Rule(field, list(options), end_tokens, drops_first_space)
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_CHARACTERS:
+        raise InvalidArgumentError(f"the constraint has at least {size} characters, past the limit of {MAX_CHARACTERS}")
 
 
 class Constraint:
     """A decoding guide that masks every token which the grammar forbids."""
 
-    def __init__(
-        self, message: pb.GenerateRequest, vocabulary: Vocabulary, vocab_size: int, end_tokens: Sequence[int]
-    ) -> None:
-        """Compiles the grammar, which can take long. The `end_tokens` are allowed wherever the text is complete."""
-        self._field_name = message.WhichOneof("constraint")
-        self._end_tokens = end_tokens
-        self._mask_bytes = ceil(vocab_size / 8)
-        tokenizer = grammar_tokenizer(vocabulary, vocab_size)
-        self._grammar_end_token = tokenizer.eos_token
-        self._matcher = LLMatcher(tokenizer, grammar_of(message), log_level=0, limits=LIMITS)
-        self._first_mask = self._compute_mask()
+    def __init__(self, field: str, connection: Connection, memory_by_tenant: Counter[str]) -> None:
+        self._field = field
+        self._connection = connection
+        self._tenant = current_tenant.get()
+        self._memory_by_tenant = memory_by_tenant
+        self._memory = 0  # this one's part of it
+        self._first_mask = b""
+
+    async def compile(self) -> None:
+        await _readable(self._connection)
+        self._first_mask = self._receive_mask(COMPILE_SECONDS).bits
 
     def start(self, request: Request) -> None:
         request.guidance.synchronous = True  # Each mask depends on the token before it.
@@ -38,30 +77,92 @@ class Constraint:
     def update(self, request: Request, output: StepOutput, draft_budget: int) -> None:
         if not output.tokens:
             return
-        self._matcher.consume_tokens(list(output.tokens))
-        request.guidance.mask = self._compute_mask()
-        if self._matcher.is_stopped():  # Nothing can follow, so no step is spent on an end token.
+        self._send_tokens(output)
+        mask = self._receive_mask(MASK_SECONDS)
+        request.guidance.mask = mask.bits
+        if mask.is_final:  # No step is spent on an end token.
             output.end = End.STOP
 
-    def _compute_mask(self) -> bytes:
-        mask = bytearray(self._matcher.compute_bitmask())
-        if self._matcher.is_error():
-            cause = " ".join(self._matcher.get_error().split())[:MAX_CAUSE_LENGTH]
-            raise InvalidArgumentError(f"the {self._field_name} is invalid, unsupported or too complex: {cause}")
-        _forbid(mask, self._grammar_end_token)
-        if self._matcher.is_accepting():
-            for token in self._end_tokens:
-                _allow(mask, token)
-        elif not any(mask):
-            raise InvalidArgumentError(f"the {self._field_name} needs text that no token of this model spells")
-        return bytes(mask[: self._mask_bytes])
+    def close(self) -> None:
+        """Ends the process, whatever it is doing."""
+        self._connection.close()
+        self._set_memory(0)
+
+    def _send_tokens(self, output: StepOutput) -> None:
+        try:
+            self._connection.send(list(output.tokens))
+        except OSError:
+            raise UnavailableError(f"the process of the {self._field} has ended; retry the request") from None
+
+    def _receive_mask(self, seconds: float) -> Mask:
+        try:
+            reply: Mask | Refusal = self._connection.recv()
+        except (EOFError, OSError):  # A limit has ended the process.
+            raise InvalidArgumentError(
+                f"the {self._field} is too complex: it nests too deeply, or ran past the time limit of {seconds:g} s "
+                f"or the memory limit of {MATCHER_MEMORY >> 20}MiB"
+            ) from None
+        if isinstance(reply, Refusal):
+            raise InvalidArgumentError(reply.cause)
+        self._charge_memory(reply.memory - ORDINARY_MEMORY)
+        return reply
+
+    def _charge_memory(self, size: int) -> None:
+        if size <= self._memory:
+            return
+        self._set_memory(size)
+        used = self._memory_by_tenant
+        if used[self._tenant] > MEMORY_BUDGET_PER_TENANT or used.total() > MEMORY_BUDGET:
+            raise ResourceExhaustedError(
+                f"large constraints may take {MEMORY_BUDGET_PER_TENANT >> 20}MiB for a tenant and "
+                f"{MEMORY_BUDGET >> 20}MiB in all; retry when fewer are running"
+            )
+
+    def _set_memory(self, size: int) -> None:
+        self._memory_by_tenant[self._tenant] += size - self._memory
+        self._memory = size
+        if not self._memory_by_tenant[self._tenant]:
+            del self._memory_by_tenant[self._tenant]
 
 
-def _allow(mask: bytearray, token: int) -> None:
-    byte, bit = divmod(token, 8)
-    mask[byte] |= 1 << bit
+class Constraints:
+    """Shares the processes, their memory and the compiling between tenants."""
+
+    def __init__(self) -> None:
+        self._fork_server_of = lru_cache(CACHED_VOCABULARIES)(ForkServer)
+        self._processes = Turns(PROCESSES, PROCESSES_PER_TENANT)
+        self._compiling = Turns(COMPILING, COMPILING_PER_TENANT)
+        self._starters = Workers("grammar", COMPILING, COMPILING_PER_TENANT)
+        self._memory_by_tenant: Counter[str] = Counter()
+
+    async def open(self, rule: Rule, vocabulary: Vocabulary, vocab_size: int) -> Constraint:
+        """Compiles a rule in the current tenant's turn. Its process ends when the calling task does."""
+        _when_task_ends(await self._processes.acquire())
+        async with self._compiling.take():
+            fork_server = self._fork_server_of(vocabulary, vocab_size)
+            connection = await self._starters.run(lambda: fork_server.start_matcher(rule))
+            constraint = Constraint(rule.field, connection, self._memory_by_tenant)
+            _when_task_ends(constraint.close)
+            await constraint.compile()
+        return constraint
+
+    def close(self) -> None:
+        self._starters.close()
+        self._fork_server_of.cache_clear()
 
 
-def _forbid(mask: bytearray, token: int) -> None:
-    byte, bit = divmod(token, 8)
-    mask[byte] &= ~(1 << bit)
+def _when_task_ends(callback: Callable[[], None]) -> None:
+    task = asyncio.current_task()
+    assert task is not None
+    task.add_done_callback(lambda _: callback())
+
+
+async def _readable(connection: Connection) -> None:
+    loop = asyncio.get_running_loop()
+    readable = asyncio.Event()
+    loop.add_reader(connection.fileno(), readable.set)
+    try:
+        await readable.wait()
+    finally:
+        loop.remove_reader(connection.fileno())
+        os.set_blocking(connection.fileno(), True)  # uvloop changes that for what it watches.

@@ -1,7 +1,5 @@
 """Presents a model's vocabulary to llguidance."""
 
-from functools import lru_cache
-
 from llguidance import LLTokenizer, TokenizerWrapper
 
 from lorakeet.scheduler.text.vocabulary import Vocabulary
@@ -9,7 +7,6 @@ from lorakeet.scheduler.text.vocabulary import Vocabulary
 MAX_TOKEN_BYTES = 32  # of the tokens that are tried when text is spelled greedily
 
 
-@lru_cache(maxsize=8)
 def grammar_tokenizer(vocabulary: Vocabulary, vocab_size: int) -> LLTokenizer:
     return LLTokenizer(TokenizerWrapper(_GrammarVocabulary(vocabulary, vocab_size)))
 

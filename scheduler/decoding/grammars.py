@@ -1,52 +1,68 @@
-"""Turns a request's JSON Schema, regex or list of choices into a grammar for llguidance."""
+"""Turns a JSON Schema, a regex or a list of choices into a grammar for llguidance."""
 
 import json
-from collections.abc import Sequence
+from typing import Any
 
-from llguidance import LLMatcher
+from llguidance import LLMatcher, regex_to_lark
 
 from lorakeet.common.errors import InvalidArgumentError, first_line
-from lorakeet.protos import inference_pb2 as pb
+from lorakeet.scheduler.decoding.messages import Rule
 
-MAX_CHARACTERS = 256 << 10
+# Fixed spacing keeps a small model from writing blanks for ever.
+JSON_DEFAULTS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# A keyword is never ignored, whatever options the schema itself sets.
+JSON_OVERRIDES = {"lenient": False, "coerce_one_of": False}
+SHORT_ESCAPES = 'nrbtf\\"'  # all of JSON's but \u
+
+# Where the first space is dropped, a text may follow one, and a text that starts with a space must.
+SPACED_TEXT = 'start: SPACED\nSPACED: " " TEXT | (TEXT & ~/ (?s:.*)/)'
+SPACED_JSON = 'start: " "? @value'
 
 
-def grammar_of(message: pb.GenerateRequest) -> str:
-    _check_size(message)
-    if message.HasField("regex"):
-        return LLMatcher.grammar_from_regex(message.regex)
-    if message.HasField("choices"):
-        return _grammar_of_choices(message.choices.options)
+def grammar_of(rule: Rule) -> str:
+    if rule.field == "json_schema":
+        return grammar_of_schema(parse_schema(rule.texts[0]), rule.drops_first_space)
+    if rule.field == "regex":
+        text = f"/{regex_to_lark(rule.texts[0], '')}/"
+    else:
+        text = " | ".join(json.dumps(option) for option in rule.texts)
+    start = SPACED_TEXT if rule.drops_first_space else "start: TEXT"
+    return LLMatcher.grammar_from_lark(f"{start}\nTEXT: {text}")
+
+
+def parse_schema(text: str) -> dict[str, Any]:
     try:
-        return _grammar_of_schema(message.json_schema)
+        schema = json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise InvalidArgumentError(f"json_schema is not a JSON Schema: {first_line(error)}") from error
-
-
-def _check_size(message: pb.GenerateRequest) -> None:
-    choices_size = sum(len(option) + 1 for option in message.choices.options)  # An empty option counts too.
-    size = len(message.json_schema) + len(message.regex) + choices_size
-    if size > MAX_CHARACTERS:
-        raise InvalidArgumentError(f"the constraint has {size} characters, past the limit of {MAX_CHARACTERS}")
-
-
-def _grammar_of_choices(options: Sequence[str]) -> str:
-    if not options or not all(options):
-        raise InvalidArgumentError("choices needs at least one option, and none may be empty")
-    alternatives = " | ".join(json.dumps(option) for option in options)
-    return LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {alternatives}")
-
-
-def _grammar_of_schema(text: str) -> str:
-    schema = json.loads(text)
+        raise _not_a_schema(first_line(error)) from error
     if schema is True:  # JSON Schema's way to allow any value
-        text = "{}"
-    elif not isinstance(schema, dict):
-        raise ValueError("it is not an object")
-    return LLMatcher.grammar_from_json_schema(
-        text,
-        # Fixed spacing keeps a small model from writing blanks for ever.
-        defaults={"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "},
-        # A keyword is never ignored, whatever options the schema itself sets.
-        overrides={"lenient": False, "coerce_one_of": False},
-    )
+        return {}
+    if not isinstance(schema, dict):
+        raise _not_a_schema("it is not an object")
+    return schema
+
+
+def grammar_of_schema(schema: dict[str, Any], drops_first_space: bool = False) -> str:
+    text = json.dumps(schema)
+    defaults: Any = JSON_DEFAULTS
+    overrides: Any = JSON_OVERRIDES
+    if '"patternProperties"' in text and not _has_control_characters(text):
+        # llguidance matches a key as it is spelled, so "\u0061" would escape the pattern for "a".
+        defaults = JSON_DEFAULTS | {"json_allowed_escapes": SHORT_ESCAPES}
+    try:
+        grammar = LLMatcher.grammar_from_json_schema(text, defaults=defaults, overrides=overrides)
+    except ValueError as error:
+        raise _not_a_schema(first_line(error)) from error
+    if not drops_first_space:
+        return grammar
+    value = json.loads(grammar)["grammars"][0] | {"name": "value"}
+    return json.dumps({"grammars": [{"lark_grammar": SPACED_JSON}, value]})
+
+
+def _has_control_characters(schema_text: str) -> bool:
+    """Says whether a schema may ask for a character that JSON can only spell by its number."""
+    return any(escape in schema_text for escape in (r"\u000", r"\u001", r"\u007f", r"\\x"))
+
+
+def _not_a_schema(cause: str) -> InvalidArgumentError:
+    return InvalidArgumentError(f"json_schema is not a JSON Schema: {cause}")

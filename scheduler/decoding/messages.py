@@ -1,0 +1,26 @@
+"""What crosses between the scheduler and the process that matches one request's output, and that process's limits."""
+
+from typing import NamedTuple
+
+COMPILE_SECONDS = 3  # of processor time, with the first mask
+MASK_SECONDS = 0.5  # for each later mask
+MATCHER_MEMORY = 512 << 20  # bytes
+
+
+class Rule(NamedTuple):
+    """What a request's output must match."""
+
+    field: str  # of the request: json_schema, regex or choices
+    texts: list[str]  # the choices, or else the one schema or regex
+    end_tokens: list[int]  # allowed wherever the text is complete
+    drops_first_space: bool  # A space at the start of the output is not part of its text.
+
+
+class Mask(NamedTuple):
+    bits: bytes  # one for each token that may come next
+    is_final: bool  # Nothing can follow.
+    memory: int  # bytes by which the matcher's process has grown
+
+
+class Refusal(NamedTuple):
+    cause: str
