@@ -49,11 +49,10 @@ class Choice(ABC):
         self._generated_length += len(response.text)
         self._held_entries.extend(response.logprobs)
         piece = self._read(response, self._take_settled_entries())
-        is_first = not self._texts
         self._texts.append(piece.text)
         for name, values in piece.logprobs.items():
             self._logprobs.setdefault(name, []).extend(values)
-        return self._chunk_fields(piece.text, is_first) | self._shared_fields(piece.logprobs)
+        return self._chunk_fields(piece.text) | self._shared_fields(piece.logprobs)
 
     def whole(self) -> Json:
         """Returns all that has been added, as a choice of a reply that is not streamed."""
@@ -81,7 +80,7 @@ class Choice(ABC):
     def _read(self, response: pb.GenerateResponse, entries: list[pb.TokenLogprob]) -> Piece: ...
 
     @abstractmethod
-    def _chunk_fields(self, text: str, is_first: bool) -> Json:
+    def _chunk_fields(self, text: str) -> Json:
         """Returns the fields that carry the text in a chunk."""
 
     @abstractmethod
@@ -101,11 +100,8 @@ class ChatChoice(Choice):
             content.append(fields)
         return Piece(response.text, {"content": content})
 
-    def _chunk_fields(self, text: str, is_first: bool) -> Json:
-        delta = {"content": text}
-        if is_first:
-            delta["role"] = "assistant"
-        return {"delta": delta}
+    def _chunk_fields(self, text: str) -> Json:
+        return {"delta": {"content": text}}  # The role goes in an opening chunk of its own.
 
     def _whole_fields(self, text: str) -> Json:
         return {"message": {"content": text, "role": "assistant"}}
@@ -146,7 +142,7 @@ class TextChoice(Choice):
         for token, offset, entry in zip(tokens, offsets, [None, *self._prompt_entries], strict=True):
             _add_token(logprobs, token, offset, entry)
 
-    def _chunk_fields(self, text: str, is_first: bool) -> Json:
+    def _chunk_fields(self, text: str) -> Json:
         return {"text": text}
 
     def _whole_fields(self, text: str) -> Json:

@@ -63,17 +63,17 @@ def test_both_clients_take_the_same_arguments():
 
 def test_every_request_field_is_an_option():
     fields = set()
-    for message in (pb.GenerateRequest, pb.Sampling, pb.Stopping):
+    for message in (pb.GenerateRequest, pb.Chat, pb.Sampling, pb.Stopping):
         fields.update(message.DESCRIPTOR.fields_by_name)
-    flat_fields = fields - {"prompt", "sampling", "stopping"}
+    flat_fields = fields - {"prompt", "messages", "sampling", "stopping"}
     assert GenerateOptions.__optional_keys__ == flat_fields | {"images"}
 
 
 def test_misspelt_options_are_errors(server):
     with pytest.raises(TypeError, match="max_token"):
         ask(server, "x", max_token=1)
-    with pytest.raises(ValueError, match="name"):
-        ask(server, [{"role": "user", "content": "x", "name": "y"}])
+    with pytest.raises(ValueError, match="nmae"):
+        ask(server, [{"role": "user", "content": "x", "nmae": "y"}])
 
 
 def test_asyncio(server, plain_adapters):

@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import PreTrainedTokenizerFast
 
+from lorakeet.clients.messages import generate_request
 from lorakeet.clients.prompts import prompt_message
 from lorakeet.common.config import SchedulerConfig
 from lorakeet.common.errors import ContextOverflowError, InvalidArgumentError
@@ -42,7 +43,7 @@ class Door:
         self.runner = asyncio.Runner()
 
     def ids(self, prompt, tokenizer, **options):
-        message = prompt_message(prompt, chat_options=options) if options else prompt_message(prompt)
+        message = generate_request(prompt, options).prompt
         return self.runner.run(self.inputs.token_ids(message, tokenizer, VOCAB_SIZE))
 
     def open(self, prompt, tokenizer, context):
