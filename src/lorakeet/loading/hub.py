@@ -1,35 +1,154 @@
-"""Fetches files from the Hugging Face Hub."""
+"""Fetches files from the Hugging Face Hub, into its client's cache."""
 
+import glob
+import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from http import HTTPStatus
 from pathlib import Path
 
-from huggingface_hub import snapshot_download, try_to_load_from_cache
+from huggingface_hub import get_cached_repo_tree, model_info, snapshot_download, try_to_load_from_cache
+from huggingface_hub.errors import (
+    CachedRepoTreeNotFoundError,
+    GatedRepoError,
+    HfHubHTTPError,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+)
 
 from lorakeet.common.errors import NotFoundError, first_line, quoted
+
+log = logging.getLogger(__name__)
+
+# Seconds to wait for the Hub's first answer: when files are needed, and when the cache will do without them.
+LONG_WAIT = 30
+SHORT_WAIT = 3
+LOG_IN = "set HF_TOKEN or run `hf auth login`"
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """What the cache holds of one commit of a repository."""
+
+    repository: str
+    folder: Path
+
+    @property
+    def commit(self) -> str:
+        return self.folder.name
+
+    def fetch(self, names: Sequence[str]) -> None:
+        """Adds those of these files that the commit has."""
+        patterns = [glob.escape(name) for name in names]
+        if not patterns or self._missing(patterns) == []:
+            return
+        with _explained(self.repository):
+            self._reach_hub(LONG_WAIT)
+            snapshot_download(self.repository, revision=self.commit, allow_patterns=patterns)
+
+    def top_up(self, patterns: Sequence[str]) -> None:
+        """Adds the files that match, if the Hub will give them, and otherwise only warns."""
+        missing = self._missing(patterns)
+        if missing == []:
+            return
+        try:
+            self._reach_hub(SHORT_WAIT)
+            download(self.repository, patterns, self.commit)
+        except Exception as error:  # The Hub's client and its transport share no narrower class.
+            lack = f"lacks {', '.join(missing)}" if missing else "may lack some files"
+            log.warning("The cached copy of %s %s, and is used as it is: %s", self.repository, lack, _reason(error))
+
+    def is_listed(self) -> bool:
+        return self._listing() is not None
+
+    def _listing(self) -> list[str] | None:
+        """The commit's files. The cache has no list of them if they were only ever fetched one by one."""
+        try:
+            return [file.path for file in get_cached_repo_tree(self.repository, revision=self.commit)]
+        except CachedRepoTreeNotFoundError:
+            return None
+
+    def _missing(self, patterns: Sequence[str]) -> list[str] | None:
+        """The files that match and are not in the cache, or None if only the Hub can tell."""
+        listing = self._listing()
+        if listing is None:
+            return None
+        wanted = [name for name in listing if any(_matches(name, pattern) for pattern in patterns)]
+        return [name for name in wanted if not (self.folder / name).exists()]
+
+    def _reach_hub(self, wait: float) -> None:
+        """Fails soon if the Hub is out of reach, where a download would wait without end, or try many times."""
+        model_info(self.repository, revision=self.commit, timeout=wait)
 
 
 def is_hub_id(source: str) -> bool:
     return re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", source) is not None
 
 
-def cached(model: str) -> Path | None:
-    """The folder that holds what has been downloaded of a model, without asking the Hub."""
+def cached(model: str, revision: str | None = None) -> Snapshot | None:
+    """What has been downloaded of a model, without asking the Hub."""
     for name in ("config.json", "params.json"):
         try:
-            file = try_to_load_from_cache(model, name)
+            file = try_to_load_from_cache(model, name, revision=revision)
         except ValueError:  # It is not an id.
             return None
         if isinstance(file, str):
-            return Path(file).parent
+            return Snapshot(model, Path(file).parent)
     return None
 
 
-def download(source: str, patterns: Sequence[str]) -> Path:
+def download(source: str, patterns: Sequence[str], revision: str | None = None) -> Path:
+    """Returns the folder of the files that match. Of subfolders, only files that are named in full are fetched."""
     if not is_hub_id(source):
         raise NotFoundError(f"there is no folder {quoted(source)}")
+    at_top = [pattern for pattern in patterns if "/" not in pattern]
+    in_subfolders = [pattern for pattern in patterns if "/" in pattern]
+    with _explained(source):
+        # The client's wildcards match slashes too.
+        folder = snapshot_download(source, revision=revision, allow_patterns=at_top, ignore_patterns=["*/*"])
+    snapshot = Snapshot(source, Path(folder))
+    if snapshot.is_listed():  # If not, the Hub is out of reach, and the client has fallen back on its cache.
+        snapshot.fetch(in_subfolders)
+    return snapshot.folder
+
+
+def _matches(name: str, pattern: str) -> bool:
+    return name.count("/") == pattern.count("/") and fnmatchcase(name, pattern)
+
+
+@contextmanager
+def _explained(source: str) -> Iterator[None]:
     try:
-        return Path(snapshot_download(source, allow_patterns=list(patterns), ignore_patterns=["*/*"]))
+        yield
     except Exception as error:  # The Hub's client and its transport share no narrower class.
-        message = f"{quoted(source)} is not a folder, and cannot be fetched from Hugging Face: {first_line(error)}"
+        message = f"{quoted(source)} is not a folder, and cannot be fetched from Hugging Face: {_reason(error)}"
         raise NotFoundError(message) from error
+
+
+def _reason(error: BaseException) -> str:
+    """The client wraps some of the Hub's refusals in errors of its own, and begins the others with a bare status."""
+    refusal = _refusal_behind(error)
+    if refusal is None:
+        return first_line(error)
+    if isinstance(refusal, GatedRepoError):
+        return f"the model is gated; accept its terms on its page, then {LOG_IN}"
+    if isinstance(refusal, RevisionNotFoundError):
+        return "it has no branch, tag or commit by the name that --revision gives"
+    if isinstance(refusal, RepositoryNotFoundError):
+        return f"there is no such repository, or it is private; for a private one, {LOG_IN}"
+    status = refusal.response.status_code
+    answer = f"the Hub answered {status}"
+    if refusal.server_message:
+        answer += f", {quoted(refusal.server_message)}"
+    if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+        return f"with a token that may read it, {LOG_IN}; {answer}"
+    return answer
+
+
+def _refusal_behind(error: BaseException | None) -> HfHubHTTPError | None:
+    while error is not None and not isinstance(error, HfHubHTTPError):
+        error = error.__cause__
+    return error

@@ -1,7 +1,7 @@
 """Finds a model's files, and tells their format."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,7 +9,9 @@ from lorakeet.common.errors import NotFoundError
 from lorakeet.common.text_files import read_text_file
 from lorakeet.loading import hub
 
-SMALL_FILES = ("*.json", "*.jinja", "tokenizer.model*", "merges.txt")
+# What is fetched of a model besides its weights. The subfolders say how sentence-transformers pools its embeddings.
+SMALL_FILES = ("*.json", "*.jinja", "tokenizer.model*", "merges.txt", "1_Pooling/config.json", "2_Dense/config.json")
+TOKENIZER_FILES = ("tokenizer.json", "tekken.json", "tokenizer.model*", "vocab.json")
 
 
 class FileNames(NamedTuple):
@@ -46,17 +48,16 @@ class Source:
 
 
 def locate(model: str, load_format: str, needs_tokenizer: bool = True, revision: str | None = None) -> Source:
-    """Looks for a file, then a folder, then a whole copy in the Hub's cache, and only then asks the Hub."""
+    """Looks for a file, then a folder, then a copy in the Hub's cache, and asks the Hub only for what is missing."""
     path = Path(model).expanduser()
     formats = list(FORMATS) if load_format == "auto" else [load_format]
-    if path.is_file():
-        return _source_at(path, formats)
+    if not path.exists():
+        return _source_from_hub(model, revision or None, formats, needs_tokenizer)
+    if revision:
+        raise ValueError("--revision is only for a Hugging Face id, and this is a local path")
     if path.is_dir():
         return _source_in(path.resolve(), formats)
-    cached = hub.cached(model)
-    if cached and _is_whole(_source_in(cached, formats), needs_tokenizer):
-        return _source_in(cached, formats)
-    return _download(model, formats)
+    return _source_at(path, formats)
 
 
 def weight_files(source: Source) -> list[Path]:
@@ -69,9 +70,18 @@ def weight_files(source: Source) -> list[Path]:
         return [single_file]
     shard_index = source.folder / names.shard_index
     if shard_index.exists():
-        shards = set(json.loads(read_text_file(shard_index))["weight_map"].values())
-        return [source.folder / shard for shard in sorted(shards)]
+        return [source.folder / shard for shard in _shard_names(shard_index)]
     return sorted(source.folder.glob(names.weights_pattern)) or [single_file]
+
+
+def _shard_names(shard_index: Path) -> list[str]:
+    try:
+        shards = set(json.loads(read_text_file(shard_index))["weight_map"].values())
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        shards = set()
+    if not shards or not all(isinstance(shard, str) for shard in shards):
+        raise ValueError(f"{shard_index.name} is not JSON with a weight_map from tensors to files")
+    return sorted(shards)
 
 
 def _source_at(file: Path, formats: list[str]) -> Source:
@@ -93,14 +103,32 @@ def _source_in(folder: Path, formats: list[str]) -> Source:
     return Source(load_format, folder, files[0])
 
 
-def _download(model: str, formats: list[str]) -> Source:
+def _source_from_hub(model: str, revision: str | None, formats: list[str], needs_tokenizer: bool) -> Source:
+    snapshot = hub.cached(model, revision)
+    if snapshot:
+        source = _source_in(snapshot.folder, formats)
+        if _can_start(source, needs_tokenizer):
+            snapshot.top_up(SMALL_FILES)  # Another tool may have left out the chat template or the end tokens.
+            return replace(source, commit=snapshot.commit)
+
+    # The weights come from the commit that gave the small files, even if the branch moves meanwhile.
+    snapshot = hub.Snapshot(model, hub.download(model, SMALL_FILES, revision))
     for load_format in formats:
-        if load_format == "gguf":
-            continue
-        folder = hub.download(model, (*SMALL_FILES, FORMATS[load_format].weights_pattern))
-        if _has_weights(folder, load_format):
-            return Source(load_format, folder)
+        if load_format != "gguf" and _fetch_weights(snapshot, FORMATS[load_format]):
+            return Source(load_format, snapshot.folder, commit=snapshot.commit)
     raise NotFoundError("it has no weights that can be fetched; for GGUF, download one file and give its path")
+
+
+def _fetch_weights(snapshot: hub.Snapshot, names: FileNames) -> bool:
+    """Fetches what transformers would read: the single file, or else the shards. Returns whether there is either."""
+    snapshot.fetch([names.single_file])
+    if (snapshot.folder / names.single_file).exists():
+        return True
+    shard_index = snapshot.folder / names.shard_index
+    if not shard_index.exists():
+        return False
+    snapshot.fetch(_shard_names(shard_index))
+    return True
 
 
 def _has_weights(folder: Path, load_format: str) -> bool:
@@ -108,14 +136,18 @@ def _has_weights(folder: Path, load_format: str) -> bool:
     return any(folder.glob(names.weights_pattern)) or (folder / names.shard_index).exists()
 
 
-def _is_whole(source: Source, needs_tokenizer: bool) -> bool:
+def _can_start(source: Source, needs_tokenizer: bool) -> bool:
+    """Whether a copy in the cache has its config, all its weights and its tokenizer."""
     if needs_tokenizer and not _has_tokenizer(source.folder):
         return False
-    config = source.folder / FORMATS[source.format].config
-    return all(file.exists() for file in (config, *weight_files(source)))
+    names = FORMATS[source.format]
+    if not (source.folder / names.config).exists():
+        return False
+    # Without an index, files that only look like weights may be spare ones, or some of the shards.
+    if not (source.folder / names.shard_index).exists():
+        return (source.folder / names.single_file).exists()
+    return all(file.exists() for file in weight_files(source))
 
 
 def _has_tokenizer(folder: Path) -> bool:
-    if (folder / "tekken.json").exists():
-        return True
-    return (folder / "tokenizer_config.json").exists() and any(folder.glob("tokenizer.*"))
+    return any(any(folder.glob(pattern)) for pattern in TOKENIZER_FILES)

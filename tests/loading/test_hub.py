@@ -1,0 +1,214 @@
+"""Models from a fake Hub. Its client reads the environment only when imported, so it runs in a process of its own."""
+
+import json
+import multiprocessing
+import os
+import uuid
+from concurrent.futures import ProcessPoolExecutor
+
+import pytest
+from huggingface_hub import hf_hub_download, snapshot_download
+
+from lorakeet.common.errors import NotFoundError, StartupError
+from lorakeet.loading.hub import download
+from lorakeet.loading.source import locate, weight_files
+from lorakeet.loading.spec import ModelSpec
+from tests.support.fake_hub import FakeHub, Repository, with_warnings
+
+
+def files(*names):
+    """Each has contents of its own, since the cache keeps equal files once."""
+    return {name: json.dumps({"name": name}) for name in names}
+
+
+def sharded(single_file, *shards):
+    weight_map = {f"tensor{index}": shard for index, shard in enumerate(shards)}
+    return {f"{single_file}.index.json": json.dumps({"weight_map": weight_map})} | files(*shards)
+
+
+ESSENTIAL = files("config.json", "tokenizer.json", "tokenizer_config.json")
+OPTIONAL = files("generation_config.json", "chat_template.jinja", "modules.json")
+OPTIONAL |= files("1_Pooling/config.json", "2_Dense/config.json")
+SPARE = files("README.md", "model.bf16.safetensors", "onnx/config.json", "original/model.safetensors")
+SINGLE = files("model.safetensors")
+SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
+WHOLE = ESSENTIAL | OPTIONAL | SINGLE
+
+
+@pytest.fixture(scope="module")
+def hub():
+    with FakeHub() as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def call(hub, tmp_path_factory):
+    """Calls a function in a process that knows only the fake Hub, and has a cache of its own."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        with pytest.MonkeyPatch.context() as patch:
+            for name in list(os.environ):
+                if name.startswith(("HF_", "HUGGING")) or name.lower().endswith("_proxy"):
+                    patch.delenv(name)
+            patch.setenv("HF_ENDPOINT", hub.endpoint)
+            patch.setenv("HF_HOME", str(tmp_path_factory.mktemp("hf_home")))
+            patch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+            patch.setenv("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+            pool.submit(os.getpid).result()  # The process starts here.
+        yield lambda function, *arguments, **options: pool.submit(function, *arguments, **options).result(timeout=120)
+        hub.closing.set()
+
+
+@pytest.fixture
+def name():
+    return f"owner/{uuid.uuid4().hex}"
+
+
+@pytest.fixture
+def repository(hub, name):
+    return hub.repositories.setdefault(name, Repository())
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.read_text() for path in folder.rglob("*") if path.is_file()}
+
+
+def cache_one_by_one(call, name, paths):
+    """As transformers does."""
+    for path in paths:
+        call(hf_hub_download, name, path)
+
+
+def cache_as_snapshot(call, name, paths):
+    """As `hf download --include` does."""
+    call(snapshot_download, name, allow_patterns=list(paths))
+
+
+@pytest.mark.parametrize(
+    ("weights", "load_format", "read"),
+    [
+        (SINGLE | sharded("model.safetensors", *SHARDS) | files("pytorch_model.bin"), "auto", ["model.safetensors"]),
+        (sharded("model.safetensors", *SHARDS) | files("model-00001-of-00003.safetensors"), "auto", SHARDS),
+        (sharded("model.safetensors", "parts/[1].safetensors"), "auto", ["parts/[1].safetensors"]),
+        (files("pytorch_model.bin", "pytorch_model.fp16.bin"), "auto", ["pytorch_model.bin"]),
+        (
+            SINGLE | files("consolidated.safetensors", "consolidated.1.safetensors"),
+            "mistral",
+            ["consolidated.safetensors"],
+        ),
+    ],
+)
+def test_only_the_weights_that_are_read_are_fetched(call, name, repository, weights, load_format, read):
+    small = ESSENTIAL | OPTIONAL | files("params.json")
+    commit = repository.push(small | SPARE | weights)
+    source = call(locate, name, load_format)
+    assert source.commit == commit
+    assert weight_files(source) == [source.folder / path for path in read]
+    assert {path for path in repository.downloads if not path.endswith(".index.json")} == {*small, *read}
+
+    repository.requests = 0
+    assert call(with_warnings, locate, name, load_format) == (source, "")
+    assert repository.requests == 0
+
+
+@pytest.mark.parametrize("cache", [cache_one_by_one, cache_as_snapshot])
+def test_a_partial_cache_is_completed_at_its_own_commit(call, name, repository, cache):
+    commit = repository.push(WHOLE | SPARE)
+    cache(call, name, ESSENTIAL | SINGLE)
+    repository.push(WHOLE | {"model.safetensors": "newer", "chat_template.jinja": "newer"})
+    source = call(locate, name, "auto")
+    assert source.commit == commit
+    assert contents(source.folder) == WHOLE
+
+    repository.requests = 0
+    assert call(locate, name, "auto") == source
+    assert repository.requests == 0
+
+
+@pytest.mark.parametrize(
+    "present", [SHARDS[:1], [SHARDS[0], "model.safetensors.index.json"], ["model.bf16.safetensors"]]
+)
+def test_a_cache_without_all_its_weights_is_completed(call, name, repository, present):
+    repository.push(ESSENTIAL | SPARE | sharded("model.safetensors", *SHARDS))
+    cache_one_by_one(call, name, [*ESSENTIAL, *present])
+    source = call(locate, name, "auto")
+    assert [path.name for path in weight_files(source) if path.exists()] == SHARDS
+
+
+@pytest.mark.parametrize("outage", ["dropped", "silent"])
+def test_another_tools_whole_cache_starts_without_the_hub(call, name, repository, outage):
+    commit = repository.push(WHOLE)
+    cache_one_by_one(call, name, WHOLE)
+    repository.outage = outage
+    repository.requests = 0
+    source, warnings = call(with_warnings, locate, name, "auto")
+    assert source.commit == commit
+    assert repository.requests == 1
+    assert "may lack some files" in warnings
+
+
+def test_files_that_cannot_be_added_to_a_cache_are_named(call, name, repository):
+    repository.push(WHOLE)
+    cache_as_snapshot(call, name, WHOLE.keys() - {"chat_template.jinja"})
+    repository.refusal = 401, {"X-Error-Code": "GatedRepo"}
+    _, warnings = call(with_warnings, locate, name, "auto")
+    assert "lacks chat_template.jinja" in warnings
+    assert "gated" in warnings
+
+
+@pytest.mark.parametrize(
+    ("refusal", "cause"),
+    [
+        ((401, {"X-Error-Code": "GatedRepo"}), "is gated; accept its terms.*HF_TOKEN.*hf auth login"),
+        ((403, {"X-Error-Code": "GatedRepo"}), "is gated; accept its terms.*HF_TOKEN.*hf auth login"),
+        ((403, {"X-Error-Message": "Enable gated repositories"}), "HF_TOKEN.*403.*Enable gated repositories"),
+    ],
+)
+def test_a_refusal_says_what_to_do(call, name, repository, refusal, cause):
+    repository.push(WHOLE)
+    repository.refusal = refusal
+    with pytest.raises(NotFoundError, match=cause):
+        call(locate, name, "auto")
+
+
+def test_a_repository_that_is_not_there_may_be_private(call, name):
+    with pytest.raises(NotFoundError, match=r"no such repository, or it is private.*HF_TOKEN"):
+        call(locate, name, "auto")
+
+
+def test_a_repository_with_only_spare_weights_is_refused(call, name, repository):
+    repository.push(ESSENTIAL | SPARE)
+    with pytest.raises(NotFoundError, match="no weights"):
+        call(locate, name, "auto")
+    assert set(repository.downloads) == ESSENTIAL.keys()
+
+
+def test_a_revision_is_a_branch_or_a_commit(call, name, repository):
+    versions = {}
+    for weights, branch in (("old", "main"), ("new", "main"), ("proposed", "refs/pr/1")):
+        versions[weights] = repository.push(WHOLE | {"model.safetensors": weights}, branch)
+    for outage in (None, "dropped"):
+        repository.outage = outage
+        for weights, revision in (("new", None), ("old", versions["old"]), ("proposed", "refs/pr/1")):
+            source = call(locate, name, "auto", revision=revision)
+            assert source.commit == versions[weights]
+            assert contents(source.folder) == WHOLE | {"model.safetensors": weights}
+
+
+def test_a_revision_that_is_not_there_is_refused(call, name, repository):
+    repository.push(WHOLE)
+    call(locate, name, "auto")
+    with pytest.raises(NotFoundError, match="no branch, tag or commit"):
+        call(locate, name, "auto", revision="v2")
+
+
+def test_a_local_path_has_no_revisions(tied):
+    with pytest.raises(StartupError, match="--revision is only for a Hugging Face id"):
+        ModelSpec.from_pretrained(tied, revision="main")
+
+
+def test_only_named_subfolders_are_fetched_and_they_stay_without_the_hub(call, name, repository):
+    wanted = files("adapter_config.json", "1_Pooling/config.json")
+    repository.push(wanted | files("checkpoint-5/adapter_config.json", "1_Pooling/other.json"))
+    for outage in (None, "dropped"):
+        repository.outage = outage
+        assert contents(call(download, name, ["*.json", "1_Pooling/config.json", "2_Dense/config.json"])) == wanted
