@@ -18,6 +18,8 @@ from lorakeet.models.sharding import Shard
 
 Matrix = Tensor | Quantized
 
+INT8_GROUP = 64  # values that share a scale, under --quantize int8
+
 
 class Product(NamedTuple):
     """The arguments of one call of `Kernels.linear`."""
@@ -68,7 +70,7 @@ class Weights:
         """This rank's rows of the embedding or the head."""
         ids = self.shard.token_ids(self.architecture.vocab_size)
         matrix = self._matrix(module)[ids.start : ids.stop, :]
-        if isinstance(matrix, Quantized) and not matrix.groups.equal(matrix.groups.sort().values):
+        if isinstance(matrix, Quantized) and module is self.architecture.embedding and _is_shuffled(matrix):
             matrix = matrix.widen()  # Its rows are looked up, which needs their columns in order.
         return self.kernels.pack(matrix)
 
@@ -107,7 +109,7 @@ class Weights:
         self.on_module()
         matrix = self.checkpoint.matrix(module)
         if self.quantize and isinstance(matrix, Tensor):
-            return quantize_int8(matrix)
+            return quantize_int8(matrix, INT8_GROUP)
         return matrix
 
     def _own_share(self, module: Module) -> Matrix:
@@ -122,6 +124,10 @@ class Weights:
         ]
         weight = self.kernels.pack(matrix, torch.cat(biases) if biases else None)
         return Product(weight, Slices(self.directory_index(modules[0]), tuple(widths)))
+
+
+def _is_shuffled(matrix: Quantized) -> bool:
+    return not matrix.groups.equal(matrix.groups.sort().values)
 
 
 def _stack(matrices: Sequence[Matrix]) -> Matrix | None:

@@ -1,29 +1,25 @@
 """From a shard of a model and the operator's choices to a runner that is ready."""
 
 import logging
-import math
-from collections.abc import Iterable
 
 import torch
 from tqdm import tqdm
 
 from lorakeet.common.errors import StartupError
-from lorakeet.common.sizes import available_host_memory, format_size
 from lorakeet.executor.model.model import Model
 from lorakeet.executor.model.parallel import Parallel
 from lorakeet.executor.model.weights import Weights
 from lorakeet.executor.process.caches import fit_capacity
 from lorakeet.executor.process.device import open_kernels
 from lorakeet.executor.process.options import RunnerOptions
+from lorakeet.executor.process.room import WeightSizes, check_room, least_size, loaded_modules
 from lorakeet.executor.process.warm_up import warm_up
 from lorakeet.executor.step.runner import Runner
 from lorakeet.kernels.cpu.backend import NativeKernels
 from lorakeet.kernels.interface import Kernels
 from lorakeet.loading.checkpoint import Checkpoint, torch_dtype
 from lorakeet.loading.eagle import read_draft
-from lorakeet.loading.source import weight_files
 from lorakeet.loading.spec import ModelSpec
-from lorakeet.models.modules import Module
 from lorakeet.models.sharding import Shard
 
 log = logging.getLogger(__name__)
@@ -36,7 +32,6 @@ def load_runner(
     if options.max_context and not 2 <= options.max_context <= max_positions:
         raise StartupError(f"--max-context {options.max_context} must be from 2 to the model's {max_positions}")
     kernels = open_kernels(kernels_choice, device, torch_dtype(dtype), options.neighbours)
-    _check_room(spec, parallel.shard, kernels, options)
     log.info("Loading the model as %s on %s.%s", dtype, device, _describe_share(parallel))
     model = _load_model(spec, parallel, kernels, options)
     if isinstance(kernels, NativeKernels):
@@ -50,9 +45,14 @@ def _load_model(spec: ModelSpec, parallel: Parallel, kernels: Kernels, options: 
     draft = read_draft(options.draft_model, spec) if options.draft_model else None
     # An embedding model's steps are all unlike, and a draft's inputs are copied out by torch.
     kernels.records = spec.architecture.generates and draft is None
-    checkpoint = Checkpoint(spec)
+    checkpoint = _open_checkpoint(spec, parallel.shard, kernels, options)
+    sizes = WeightSizes(checkpoint, kernels, options.quantize)
+    needed = sizes.of_shard(parallel.shard)
+    if draft and parallel.leads:
+        needed += sizes.of_draft(draft, parallel.shard)
+    check_room(needed, kernels)
     _report_unused(spec, checkpoint, options)
-    total = len(_loaded_modules(parallel.shard))
+    total = len(loaded_modules(parallel.shard))
     with tqdm(total=total, desc="Loading weights", leave=False, disable=None, delay=2) as progress:
         weights = Weights(
             checkpoint,
@@ -64,6 +64,14 @@ def _load_model(spec: ModelSpec, parallel: Parallel, kernels: Kernels, options: 
             on_module=progress.update,
         )
         return Model(weights, draft)
+
+
+def _open_checkpoint(spec: ModelSpec, shard: Shard, kernels: Kernels, options: RunnerOptions) -> Checkpoint:
+    try:
+        return Checkpoint(spec)
+    except StartupError:
+        check_room(least_size(spec, shard, options.quantize), kernels)  # Mending its files would then be in vain.
+        raise
 
 
 def _describe_share(parallel: Parallel) -> str:
@@ -81,39 +89,3 @@ def _report_unused(spec: ModelSpec, checkpoint: Checkpoint, options: RunnerOptio
         log.info("The checkpoint has no KV scales, so the FP8 cache uses 1.")
     if has_kv_scales and not options.fp8_cache:
         log.info("The checkpoint has KV scales, which only --kv-dtype fp8 needs.")
-
-
-def _loaded_modules(shard: Shard) -> list[Module]:
-    architecture = shard.architecture
-    shares_embedding = architecture.tied and shard.is_first
-    loads_head = architecture.generates and not shares_embedding
-    return [module for module in shard.modules.values() if loads_head or module is not architecture.head]
-
-
-def _check_room(spec: ModelSpec, shard: Shard, kernels: Kernels, options: RunnerOptions) -> None:
-    """Counts the least that the weights can take, so that a hopeless load ends in a message and not in a kill."""
-    own_values = _count_values(_loaded_modules(shard)) / shard.size
-    needed = int(own_values * _least_bytes_per_value(spec, kernels, options))
-    if kernels.device.type == "cuda":
-        free, _ = torch.cuda.mem_get_info()
-    else:
-        free = available_host_memory()
-    if needed > free:
-        raise StartupError(
-            f"the model is too large for memory: its weights need {format_size(needed)}, and {format_size(free)} is "
-            "free; use --quantize int8, a quantized checkpoint, or --tensor-parallel over more GPUs"
-        )
-
-
-def _least_bytes_per_value(spec: ModelSpec, kernels: Kernels, options: RunnerOptions) -> float:
-    widths: list[float] = [kernels.dtype.itemsize, torch_dtype(spec.dtype).itemsize]
-    if options.quantize:
-        widths.append(1)
-    if spec.quantization or spec.source.format == "gguf":
-        stored_bytes = sum(file.stat().st_size for file in weight_files(spec.source) if file.exists())
-        widths.append(stored_bytes / _count_values(spec.architecture.modules.values()))
-    return min(widths)
-
-
-def _count_values(modules: Iterable[Module]) -> int:
-    return sum(math.prod(module.weight_shape) for module in modules)

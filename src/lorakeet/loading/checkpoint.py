@@ -13,7 +13,7 @@ from lorakeet.loading.kv_scales import KVScales
 from lorakeet.loading.naming import index_by_name
 from lorakeet.loading.schemes import join_quantized
 from lorakeet.loading.spec import ModelSpec
-from lorakeet.loading.tensors import QUANTIZED, deinterleaved
+from lorakeet.loading.tensors import QUANTIZED, Stored, deinterleaved
 from lorakeet.models.modules import Module
 
 
@@ -30,6 +30,10 @@ class Checkpoint:
             self._deinterleave_heads()
             self.kv_scales = KVScales.take_from(self._index, self._architecture)
             self._check()
+
+    def stored(self, module: Module) -> Stored:
+        """What is known of a module's weight without reading it."""
+        return self._index[f"{module.name}.weight"]
 
     def matrix(self, module: Module) -> Tensor | Quantized:
         """A module's weight as it is stored."""

@@ -6,6 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from lorakeet.common.config import DTYPES
 from lorakeet.common.errors import NotFoundError, StartupError, first_line
 from lorakeet.loading.checkpoint import tensor_shapes
 from lorakeet.loading.config import describe, read_json
@@ -154,6 +155,8 @@ def _check_tensors(draft: Draft, tensors: Index) -> None:
             raise ValueError(f"it has the unknown tensor {name}")
         if name not in tensors:
             raise ValueError(f"it lacks the tensor {name}")
+        if name != ID_OFFSETS and tensors[name].dtype not in DTYPES:
+            raise ValueError(f"{name} has the type {tensors[name].dtype}; supported: {', '.join(DTYPES)}")
         if tensors[name].shape != expected[name]:
             raise ValueError(
                 f"{name} has the shape {list(tensors[name].shape)}, and this model needs {list(expected[name])}"

@@ -2,7 +2,7 @@
 
 import zipfile
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from lorakeet.common.errors import first_line
-from lorakeet.kernels.quantized import Quantized
+from lorakeet.kernels.quantized import Code, Quantized
 
 QUANTIZED = "quantized"
 LFS_POINTER = b"version https://git-lfs"
@@ -31,6 +31,15 @@ class Stored:
     shape: tuple[int, ...]
     dtype: str  # as torch names it, or QUANTIZED
     read: Callable[[], Tensor | Quantized]
+    quantized_bytes: float | None = None  # that each value takes in memory, if it stays quantized there
+
+    @property
+    def read_dtype(self) -> torch.dtype:
+        """The type of what `tensor` returns."""
+        if self.dtype == QUANTIZED:
+            return torch.float32
+        dtype: torch.dtype = getattr(torch, self.dtype)
+        return dtype
 
     def tensor(self) -> Tensor:
         """Reads it, and widens any quantized values."""
@@ -39,6 +48,13 @@ class Stored:
 
 
 Index = dict[str, Stored]
+
+
+def bytes_per_value(code: Code, group_size: float, has_zeros: bool = False) -> float:
+    """What a quantized value takes in memory, with its share of its group's float32 scale and zero point."""
+    value_bytes = 0.5 if code is Code.INT4 else 1
+    floats_per_group = 2 if has_zeros else 1
+    return value_bytes + floats_per_group * torch.float32.itemsize / group_size
 
 
 def index_files(paths: list[Path]) -> Iterator[tuple[str, Stored]]:
@@ -62,7 +78,7 @@ def deinterleaved(stored: Stored, head_dim: int) -> Stored:
         value = stored.read()
         return value[rows] if isinstance(value, Tensor) else value[rows, :]
 
-    return Stored(stored.shape, stored.dtype, read)
+    return replace(stored, read=read)
 
 
 def _index_safetensors(path: Path) -> Iterator[tuple[str, Stored]]:

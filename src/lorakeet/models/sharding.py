@@ -79,6 +79,16 @@ class Shard:
             return Cut(outputs=self._indices(module.split))
         return Cut(inputs=self._indices(module.split))
 
+    def fraction_of(self, module: Module) -> float:
+        """How much of a module's weight this rank holds."""
+        if module.split is None:
+            return 1
+        own = 0
+        for section in module.split.sections:
+            units = self.units_of(section.count)
+            own += (units.stop - units.start) * section.width
+        return own / sum(section.size for section in module.split.sections)
+
     def adds_bias(self, module: Module) -> bool:
         """Where the ranks' outputs are summed, only one of them may add the bias."""
         return self.rank == 0 or not module.is_summed_over_ranks

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lorakeet.kernels.quantized import Code, Quantized
 from lorakeet.loading.gguf_file.header import Entry, Header, read_header
-from lorakeet.loading.tensors import QUANTIZED, Stored
+from lorakeet.loading.tensors import QUANTIZED, Stored, bytes_per_value
 from lorakeet.models.architecture import Architecture
 
 log = logging.getLogger(__name__)
@@ -35,10 +35,7 @@ def index(path: Path, architecture: Architecture) -> Iterator[tuple[str, Stored]
         if name == ROPE_DIVISORS:
             continue
         owner, _, parameter = name.rpartition(".")
-        stays_small = entry.type in KEPT_SMALL and len(entry.shape) == 2
-        read = _read_blocks if stays_small else read_floats
-        stored = Stored(entry.shape, FLOATS.get(entry.type, QUANTIZED), partial(read, path, entry))
-        yield f"{module_names.get(owner, owner)}.{parameter}", stored
+        yield f"{module_names.get(owner, owner)}.{parameter}", _stored(path, entry)
 
 
 def read_floats(path: Path, entry: Entry) -> Tensor:
@@ -54,6 +51,13 @@ def read_floats(path: Path, entry: Entry) -> Tensor:
         except NotImplementedError as error:
             raise ValueError(f"the GGUF type {entry.type.name} is not supported") from error
     return wide.view(entry.shape)
+
+
+def _stored(path: Path, entry: Entry) -> Stored:
+    if entry.type in KEPT_SMALL and len(entry.shape) == 2:
+        size = bytes_per_value(KEPT_SMALL[entry.type], BLOCK_VALUES)
+        return Stored(entry.shape, QUANTIZED, partial(_read_blocks, path, entry), quantized_bytes=size)
+    return Stored(entry.shape, FLOATS.get(entry.type, QUANTIZED), partial(read_floats, path, entry))
 
 
 def _module_names(header: Header, architecture: Architecture) -> dict[str | None, str]:

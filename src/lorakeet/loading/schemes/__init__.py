@@ -39,7 +39,12 @@ def join_quantized(index: Index, config: Mapping[str, Any], modules: Iterable[Mo
         _take(index, module, ACTIVATION_TENSORS)
         if scheme.adds_biases and not module.has_bias:
             _take(index, module, ["bias"])
-        index[f"{module.name}.weight"] = Stored(module.weight_shape, QUANTIZED, partial(_join, scheme, tensors, module))
+        index[f"{module.name}.weight"] = Stored(
+            module.weight_shape,
+            QUANTIZED,
+            read=partial(_join, scheme, tensors, module),
+            quantized_bytes=scheme.quantized_bytes(tensors, module),
+        )
 
 
 def _read_scheme(config: Mapping[str, Any]) -> Scheme:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lorakeet.kernels.quantized import Quantized
 from lorakeet.loading.schemes.scheme import WORD_BITS, Scheme, integer_code, unpack
+from lorakeet.loading.tensors import Index, bytes_per_value
 from lorakeet.models.modules import Module
 
 EXCLUDES = "-:"  # A rule of `dynamic` that begins so only leaves modules unquantized.
@@ -21,6 +22,7 @@ class Gptq(Scheme):
 
     bits: int
     group_size: int = -1
+    sym: bool = True  # If so, every zero point is the middle value, and none is kept.
     layout: str = Field("gptq", validation_alias=AliasChoices("checkpoint_format", "format"))
     is_marlin_format: bool = False
     dynamic: Mapping[str, Any] = {}
@@ -36,11 +38,16 @@ class Gptq(Scheme):
             zeros=self._zero_points(tensors["qzeros"], module).T.float(),
         )
 
+    def quantized_bytes(self, tensors: Index, module: Module) -> float:
+        return bytes_per_value(integer_code(self.bits), self._group_size(module), has_zeros=not self.sym)
+
+    def _group_size(self, module: Module) -> int:
+        return self.group_size if self.group_size > 0 else module.inputs
+
     def _groups(self, tensors: Mapping[str, Tensor], module: Module) -> Tensor:
         if "g_idx" in tensors:
             return tensors["g_idx"].long()
-        size = self.group_size if self.group_size > 0 else module.inputs
-        return torch.arange(module.inputs) // size
+        return torch.arange(module.inputs) // self._group_size(module)
 
     def _zero_points(self, packed: Tensor, module: Module) -> Tensor:
         """The first version of the format stores one less than each. GPTQModel takes it off in one of two ways."""

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lorakeet.kernels.quantized import Code, Quantized
 from lorakeet.loading.schemes.scheme import Scheme, ShapeError, integer_code, unpack, words_for
+from lorakeet.loading.tensors import Index, bytes_per_value
 from lorakeet.models.modules import Module
 from lorakeet.models.options import Options
 
@@ -58,6 +59,14 @@ class Scaled(Scheme):
         if groups is None or (groups < 0).all():
             groups = torch.arange(module.inputs) // block_inputs
         return Quantized(code, values, scales[block_of_row], groups.long(), zeros)
+
+    def quantized_bytes(self, tensors: Index, module: Module) -> float:
+        scales = next(tensors[marker] for marker in self.markers if marker in tensors)
+        group_count = max(1, math.prod(scales.shape[1:]))
+        packed = tensors.get("weight_packed")
+        fits_four_bits = packed is not None and math.prod(packed.shape[1:]) <= words_for(module.inputs, 4)
+        code = Code.INT4 if fits_four_bits else Code.INT8
+        return bytes_per_value(code, module.inputs / group_count, has_zeros="weight_zero_point" in tensors)
 
     def _bits(self, packed: Tensor, module: Module) -> int:
         for bits in (*self.stated_bits(), 4, 8):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lorakeet.kernels.quantized import Code, Quantized
+from lorakeet.loading.tensors import Index
 from lorakeet.models.modules import Module
 from lorakeet.models.options import Options
 
@@ -32,6 +33,10 @@ class Scheme(Options, ABC):
     @abstractmethod
     def join(self, tensors: Mapping[str, Tensor], module: Module) -> Quantized:
         """Raises KeyError for a tensor that is missing."""
+
+    @abstractmethod
+    def quantized_bytes(self, tensors: Index, module: Module) -> float:
+        """What each of the module's values will take in memory. It reads no tensor, and leaves errors to `join`."""
 
 
 def integer_code(bits: int) -> Code:

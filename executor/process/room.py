@@ -1,0 +1,109 @@
+"""Counts the memory that weights will take once loaded, so that a hopeless load ends in a message and not in a kill."""
+
+import math
+from collections.abc import Sequence
+from functools import reduce
+
+import torch
+
+from lorakeet.common.errors import StartupError
+from lorakeet.common.sizes import available_host_memory, format_size
+from lorakeet.executor.model.weights import INT8_GROUP
+from lorakeet.kernels.interface import Kernels
+from lorakeet.kernels.quantized import Code
+from lorakeet.loading.checkpoint import Checkpoint
+from lorakeet.loading.eagle import DraftCheckpoint
+from lorakeet.loading.spec import ModelSpec
+from lorakeet.loading.tensors import Stored, bytes_per_value
+from lorakeet.models.modules import Kind, Module, members
+from lorakeet.models.sharding import Shard
+
+FLOAT_BYTES = torch.float32.itemsize  # Norms, biases and other small weights are held in float32.
+
+
+class WeightSizes:
+    """Sizes are in bytes. They leave out the back end's padding."""
+
+    def __init__(self, checkpoint: Checkpoint, kernels: Kernels, quantize: bool) -> None:
+        self._checkpoint = checkpoint
+        self._quantize = quantize
+        # Each back end has its own rule for the type in which it holds a matrix, so it is shown one of each.
+        dtypes = (torch.float32, torch.float16, torch.bfloat16)
+        self._packed_bytes = {dtype: kernels.pack(torch.zeros(1, 1, dtype=dtype)).data.itemsize for dtype in dtypes}
+
+    def of_shard(self, shard: Shard) -> int:
+        architecture = shard.architecture
+        loaded = set(loaded_modules(shard))
+        size = 0.0
+        for unit in architecture.units:
+            modules = [module for module in members(unit) if module in loaded]
+            stacked = [self._checkpoint.stored(module) for module in modules]
+            for module, stored in zip(modules, stacked, strict=True):
+                is_packed = module.kind is Kind.LINEAR or module is architecture.embedding
+                value_bytes = self._matrix_bytes(stored, stacked) if is_packed else FLOAT_BYTES
+                size += _module_size(module, value_bytes) * shard.fraction_of(module)
+        return int(size)
+
+    def of_draft(self, checkpoint: DraftCheckpoint, shard: Shard) -> int:
+        """A draft is never quantized or divided."""
+        draft = checkpoint.draft
+        size = 0.0
+        for unit in draft.units():
+            for module in members(unit):
+                dtype = checkpoint.tensors[f"{module.name}.weight"].read_dtype
+                value_bytes = FLOAT_BYTES if module.kind is Kind.NORM else self._packed_bytes[dtype]
+                size += _module_size(module, value_bytes)
+
+        shard_has_whole_embedding = shard.is_first and shard.size == 1
+        if not draft.has_own_embedding and not shard_has_whole_embedding:
+            embedding = draft.target.embedding
+            size += _module_size(embedding, self._packed_bytes[self._checkpoint.stored(embedding).read_dtype])
+        return int(size)
+
+    def _matrix_bytes(self, stored: Stored, stacked: Sequence[Stored]) -> float:
+        """What each value takes. `stacked` are the matrices of its fused layer, with itself."""
+        if stored.quantized_bytes is not None:
+            return stored.quantized_bytes
+        if self._quantize:
+            return bytes_per_value(Code.INT8, INT8_GROUP)
+        if any(other.quantized_bytes is not None for other in stacked):  # Then each is packed by itself.
+            return self._packed_bytes[stored.read_dtype]
+        return self._packed_bytes[reduce(torch.promote_types, (other.read_dtype for other in stacked))]
+
+
+def loaded_modules(shard: Shard) -> list[Module]:
+    architecture = shard.architecture
+    shares_embedding = architecture.tied and shard.is_first
+    loads_head = architecture.generates and not shares_embedding
+    return [module for module in shard.modules.values() if loads_head or module is not architecture.head]
+
+
+def least_size(spec: ModelSpec, shard: Shard, quantize: bool) -> int:
+    """The least that a shard's weights can take, by the config alone."""
+    if spec.quantization or spec.source.format == "gguf":
+        value_bytes = 0.5
+    elif quantize:
+        value_bytes = 1
+    else:
+        value_bytes = 2
+    return int(sum(_module_size(module, value_bytes) * shard.fraction_of(module) for module in loaded_modules(shard)))
+
+
+def check_room(needed: int, kernels: Kernels) -> None:
+    if kernels.device.type == "cuda":
+        free, _ = torch.cuda.mem_get_info()
+    else:
+        free = available_host_memory()
+    if needed > free:
+        raise StartupError(
+            f"the model is too large for memory: its weights need {format_size(needed)}, and {format_size(free)} is "
+            "free; use --quantize int8, a checkpoint that stays quantized (in GGUF, Q8_0 or Q4_0), or "
+            "--tensor-parallel over more GPUs"
+        )
+
+
+def _module_size(module: Module, value_bytes: float) -> float:
+    size = math.prod(module.weight_shape) * value_bytes
+    if module.has_bias:
+        size += module.outputs * FLOAT_BYTES
+    return size
