@@ -96,7 +96,7 @@ class Attention(Branch):
 
 def kernel_heads(part: parts.Attention, rope: int | None) -> Heads:
     """What the kernels need to know of a whole attention part. `rope` is its table's place in the step."""
-    if part.window is None:
+    if part.window is None or part.window > UNLIMITED:
         reach = UNLIMITED
     elif part.causal:
         reach = part.window - 1  # A causal window counts the token itself.

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from lorakeet.common.errors import quoted
 from lorakeet.common.text_files import read_text_file
 from lorakeet.loading import consolidated
 from lorakeet.loading.source import Source
@@ -20,6 +21,15 @@ TRAINING_FIELDS = {"use_cache", "initializer_range", "pretraining_tp", "id2label
 HARMLESS_ENDINGS = ("_token_id", "_dropout", "_version", "_name_or_path")
 
 
+class Outline(Options):
+    """The fields that are read before a config's family is known, or whichever it is."""
+
+    architectures: tuple[str, ...] = ()
+    text_config: "Outline | None" = None
+    quantization_config: Mapping[str, Any] = {}
+    compression_config: Mapping[str, Any] = {}
+
+
 class Description(NamedTuple):
     family: Family[Any]
     architecture: Architecture
@@ -30,9 +40,12 @@ def read_json(path: Path, required: bool = False) -> dict[str, Any]:
     if not required and not path.exists():
         return {}
     try:
-        return dict(json.loads(read_text_file(path)))
-    except (ValueError, TypeError) as error:
+        fields = json.loads(read_text_file(path))
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"{path.name} is not a JSON object: {error}") from error
+    if not isinstance(fields, dict):
+        raise ValueError(f"{path.name} is not a JSON object")
+    return fields
 
 
 def read_config(source: Source) -> dict[str, Any]:
@@ -49,33 +62,33 @@ def read_config(source: Source) -> dict[str, Any]:
     config = read_json(source.folder / "config.json", required=True)
     older_gptq = read_json(source.folder / "quantize_config.json")
     if older_gptq:
-        newer = config.get("quantization_config") or {}
+        newer = Outline.read(config).quantization_config
         config["quantization_config"] = {"quant_method": "gptq", **older_gptq, **newer}
     return config
 
 
 def describe(fields: Mapping[str, Any], folder: Path) -> Description:
-    family = _family_of(fields)
-    _check_classes(fields.get("architectures") or ())
+    class_names = Outline.read(fields).architectures
+    family = _family_of(str(fields.get("model_type")), class_names)
+    _check_classes(class_names)
     if family.reads_images:
         fields = {**fields, "image_processor": _read_image_processor(folder)}
     config = family.config.read(fields)
     return Description(family, family.describe(config), sorted(_unread_options(config)))
 
 
-def _family_of(fields: Mapping[str, Any]) -> Family[Any]:
-    model_type = str(fields.get("model_type"))
+def _family_of(model_type: str, class_names: tuple[str, ...]) -> Family[Any]:
     for family in FAMILIES:
         if model_type in family.model_types:
             return family
-    named = repr(model_type)
-    if fields.get("architectures"):
-        named += f" ({', '.join(fields['architectures'])})"
+    named = quoted(model_type)
+    if class_names:
+        named += f" ({', '.join(class_names)})"
     supported = ", ".join(name for family in FAMILIES for name in family.model_types)
     raise ValueError(f"its model_type is {named}; supported: {supported}")
 
 
-def _check_classes(class_names: list[str] | tuple[str, ...]) -> None:
+def _check_classes(class_names: tuple[str, ...]) -> None:
     """Any served family's class passes, because converted checkpoints often keep the name of their origin."""
     prefixes = tuple(prefix.lower() for family in FAMILIES for prefix in family.class_prefixes)
     for name in class_names:
@@ -87,7 +100,10 @@ def _read_image_processor(folder: Path) -> dict[str, Any]:
     """Versions of transformers have kept the settings in three places. The newest place wins."""
     processor = read_json(folder / "processor_config.json")
     preprocessor = read_json(folder / "preprocessor_config.json")
-    return {**processor, **preprocessor, **(processor.get("image_processor") or {})}
+    nested = processor.get("image_processor") or {}
+    if not isinstance(nested, dict):
+        raise ValueError("the image_processor in its processor_config.json is not a JSON object")
+    return {**processor, **preprocessor, **nested}
 
 
 def _unread_options(config: Options) -> Iterator[str]:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from lorakeet.common.config import DTYPES
+from lorakeet.common.errors import quoted
 from lorakeet.loading.source import Source, weight_files
 from lorakeet.loading.tensors import index_files
 from lorakeet.models.families import FAMILIES
@@ -60,9 +61,9 @@ def as_config(params: Mapping[str, Any], source: Source) -> dict[str, Any]:
     config |= {RENAMED_FIELDS[name]: value for name, value in given.items() if name in RENAMED_FIELDS}
     config |= {name: value for name, value in given.items() if name in SAME_FIELDS}
     if given.get("yarn"):
-        config["rope_scaling"] = _yarn(given["yarn"])
+        config["rope_scaling"] = _yarn(_object(given, "yarn"))
     if given.get("quantization"):
-        config["quantization_config"] = _quantization(given["quantization"])
+        config["quantization_config"] = _quantization(_object(given, "quantization"))
     return config
 
 
@@ -78,6 +79,13 @@ def _stored_dtype(source: Source) -> str:
         if len(stored.shape) == 2 and stored.dtype in DTYPES:
             return stored.dtype
     return "bfloat16"
+
+
+def _object(params: Mapping[str, Any], name: str) -> dict[str, Any]:
+    value = params[name]
+    if not isinstance(value, dict):
+        raise ValueError(f"its params.json has {name}={quoted(value)}, which is not a JSON object")
+    return value
 
 
 def _yarn(fields: Mapping[str, Any]) -> dict[str, Any]:

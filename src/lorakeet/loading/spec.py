@@ -37,7 +37,15 @@ class ModelSpec:
             return _read_spec(str(model), load_format, revision)
         except KeyError as error:
             raise StartupError(f"cannot load the model {model}: its config lacks {error}") from error
-        except (NotFoundError, OSError, ValueError, TypeError, AttributeError, ZeroDivisionError) as error:
+        except (
+            NotFoundError,
+            OSError,
+            ValueError,
+            TypeError,
+            AttributeError,
+            ArithmeticError,
+            RecursionError,
+        ) as error:
             raise StartupError(f"cannot load the model {model}: {first_line(error)}") from error
 
     @property

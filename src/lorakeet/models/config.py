@@ -6,10 +6,11 @@ transformers' own classes are not used: they drop some options silently, and are
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, model_validator
 
+from lorakeet.common.errors import quoted
 from lorakeet.kernels.interface import Activation
-from lorakeet.models.options import Options
+from lorakeet.models.options import MAX_HEAD_DIM, HeadCount, LayerCount, Options, Size
 from lorakeet.models.parts import Heads, RMSNorm
 from lorakeet.models.rope import Rope
 from lorakeet.models.rope_types import read_rope
@@ -66,27 +67,27 @@ class DecoderConfig(Options):
     known_layer_types: ClassVar[set[str]] = {FULL_ATTENTION, SLIDING_ATTENTION}
 
     architectures: tuple[str, ...] = ()
-    vocab_size: PositiveInt
-    hidden_size: PositiveInt
-    intermediate_size: PositiveInt
-    num_hidden_layers: PositiveInt
-    num_attention_heads: PositiveInt
+    vocab_size: Size
+    hidden_size: Size
+    intermediate_size: Size
+    num_hidden_layers: LayerCount
+    num_attention_heads: HeadCount
     num_key_value_heads: NonNegativeInt | None = None
     head_dim: NonNegativeInt | None = None
-    rms_norm_eps: float = 1e-6
+    rms_norm_eps: NonNegativeFloat = 1e-6
     tie_word_embeddings: bool = False
 
     layer_types: tuple[str, ...] = ()
     sliding_window: Windows = None
     use_sliding_window: bool = True
 
-    max_position_embeddings: PositiveInt = 2048
+    max_position_embeddings: Size = 2048
     rope_parameters: Mapping[str, Any] = {}
     # transformers 4 keeps these four outside `rope_parameters`.
     rope_scaling: Mapping[str, Any] = {}
     rope_theta: PositiveFloat | None = None
     partial_rotary_factor: PositiveFloat | None = None
-    original_max_position_embeddings: PositiveInt | None = None
+    original_max_position_embeddings: Size | None = None
 
     @property
     def heads(self) -> Heads:
@@ -149,6 +150,8 @@ class DecoderConfig(Options):
         heads = self.heads
         if heads.query % heads.kv:
             raise ValueError(f"its {heads.query} heads cannot be shared among {heads.kv} KV heads")
+        if not 0 < heads.dim <= MAX_HEAD_DIM:
+            raise ValueError(f"its heads have {quoted(heads.dim)} values each, where 1 to {MAX_HEAD_DIM} are supported")
         return self
 
     @model_validator(mode="after")

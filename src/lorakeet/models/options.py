@@ -2,11 +2,21 @@
 
 from collections.abc import Mapping
 from types import NoneType
-from typing import Any, Self, get_args
+from typing import Annotated, Any, Self, get_args
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from lorakeet.common.errors import quoted
+
+# Far above any published model's. Describing a model takes time for each layer, and for each value of a head.
+MAX_LAYERS = 1024
+MAX_HEADS = 4096
+MAX_HEAD_DIM = 2048
+MAX_SIZE = 1 << 40
+
+LayerCount = Annotated[int, Field(gt=0, le=MAX_LAYERS)]
+HeadCount = Annotated[int, Field(gt=0, le=MAX_HEADS)]
+Size = Annotated[int, Field(gt=0, le=MAX_SIZE)]
 
 
 class Options(BaseModel):

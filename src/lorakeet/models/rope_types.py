@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat
 
-from lorakeet.models.options import Options
+from lorakeet.common.errors import quoted
+from lorakeet.models.options import MAX_SIZE, Options, Size
 from lorakeet.models.rope import Rope
 
 # These name the type, or say nothing about the frequencies.
@@ -18,8 +19,8 @@ class Parameters(Options):
     """Those that every type has."""
 
     rope_theta: PositiveFloat
-    partial_rotary_factor: PositiveFloat = 1
-    original_max_position_embeddings: PositiveInt
+    partial_rotary_factor: float = Field(1, gt=0, le=1)
+    original_max_position_embeddings: Size
 
     def scale(self, plain: Rope) -> Rope:
         raise NotImplementedError
@@ -30,7 +31,7 @@ class Parameters(Options):
 
 
 class Default(Parameters):
-    divisors: tuple[float, ...] | None = None  # GGUF stores a scaled table as one for each frequency.
+    divisors: tuple[PositiveFloat, ...] | None = None  # GGUF stores a scaled table as one for each frequency.
 
     def scale(self, plain: Rope) -> Rope:
         if self.divisors is None:
@@ -75,8 +76,8 @@ class Yarn(Parameters):
     attention_factor: float | None = None
     mscale: float = 0
     mscale_all_dim: float = 0
-    beta_fast: float = 0
-    beta_slow: float = 0
+    beta_fast: float = Field(0, ge=0, le=MAX_SIZE)
+    beta_slow: float = Field(0, ge=0, le=MAX_SIZE)
     truncate: bool = True
 
     def scale(self, plain: Rope) -> Rope:
@@ -114,8 +115,8 @@ class Yarn(Parameters):
 class LongRope(Parameters):
     factor: PositiveFloat | None = None
     attention_factor: float | None = None
-    short_factor: tuple[float, ...]
-    long_factor: tuple[float, ...]
+    short_factor: tuple[PositiveFloat, ...]
+    long_factor: tuple[PositiveFloat, ...]
 
     def scale(self, plain: Rope) -> Rope:
         return replace(
@@ -145,14 +146,23 @@ TYPES: dict[str, type[Parameters]] = {
 def read_rope(given: Mapping[str, Any], head_dim: int, max_positions: int) -> Rope:
     parameters = _read_parameters({"original_max_position_embeddings": max_positions, **given})
     dim = int(head_dim * parameters.partial_rotary_factor)
-    if dim % 2 or not 0 < dim <= head_dim:
+    if dim % 2 or not dim:
         raise ValueError(f"its head_dim and partial_rotary_factor would rotate {dim} of {head_dim} values")
     plain = Rope(dim=dim, theta=parameters.rope_theta, max_positions=max_positions, divisors=(1.0,) * (dim // 2))
-    return parameters.scale(plain)
+    problem = f"its RoPE parameters give no usable frequencies: {quoted(dict(given))}"
+    try:
+        rope = parameters.scale(plain)
+    except ArithmeticError as error:
+        raise ValueError(problem) from error
+    if not math.isfinite(rope.gain) or not all(0 < divisor < math.inf for divisor in rope.divisors):
+        raise ValueError(problem)
+    if rope.max_positions > MAX_SIZE:
+        raise ValueError(f"its RoPE factor stretches its context past {MAX_SIZE} tokens")
+    return rope
 
 
 def _read_parameters(given: Mapping[str, Any]) -> Parameters:
-    rope_type = given.get("rope_type") or given.get("type") or "default"
+    rope_type = str(given.get("rope_type") or given.get("type") or "default")
     if rope_type not in TYPES:
         raise ValueError(f"its RoPE type is {rope_type!r}; supported: {', '.join(TYPES)}")
     unknown = given.keys() - TYPES[rope_type].model_fields.keys() - LABELS

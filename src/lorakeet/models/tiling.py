@@ -4,12 +4,13 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
-from pydantic import ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import ConfigDict, Field, PositiveFloat, model_validator
 
-from lorakeet.models.options import Options
+from lorakeet.models.options import MAX_SIZE, Options, Size
 
 # A very thin image keeps its shape past `max_image_tokens`. From this many tokens on, it is squeezed.
 THIN_TOKENS = 1024
+MAX_TILES = 256  # Every grid of up to this many is tried for each image.
 
 ByColour = float | tuple[float, float, float]
 
@@ -36,16 +37,16 @@ class Tiling(Options):
     model_config = ConfigDict(extra="ignore")  # The same files hold the tokenizer's settings and the class names.
 
     tokens: ImageTokens
-    downsample_factor: PositiveInt = 2
-    encoder_patch_size: PositiveInt = 16
-    tile_size: PositiveInt = 512
+    downsample_factor: Size = 2
+    encoder_patch_size: Size = 16
+    tile_size: Size = 512
     do_image_splitting: bool = True
     min_tiles: int = 2
-    max_tiles: int = 10
+    max_tiles: int = Field(10, le=MAX_TILES)
     use_thumbnail: bool = True
     use_image_special_tokens: bool = True
-    min_image_tokens: int = 64
-    max_image_tokens: PositiveInt = 256
+    min_image_tokens: int = Field(64, le=MAX_SIZE)
+    max_image_tokens: Size = 256
     max_pixels_tolerance: float = 2.0
     resample: int = Field(2, ge=0, le=5)  # one of Pillow's filters
     do_rescale: bool = True
@@ -152,6 +153,12 @@ class Tiling(Options):
         closest = [grid for grid, error in shape_errors.items() if error == least_error]
         half_filled = [grid for grid in closest if height * width > 0.5 * self.tile_size**2 * math.prod(grid)]
         return half_filled[-1] if half_filled else closest[0]
+
+    @model_validator(mode="after")
+    def _check_colours(self) -> Self:
+        if 0 in self.pixel_std:
+            raise ValueError("its processor's image_std is 0")
+        return self
 
     @model_validator(mode="after")
     def _check_tiles(self) -> Self:

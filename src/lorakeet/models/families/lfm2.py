@@ -1,12 +1,13 @@
 """LFM2, which mixes tokens by a short convolution in most layers, and by attention in the others."""
 
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, Self
 
-from pydantic import AliasChoices, Field, NonNegativeInt, PositiveInt
+from pydantic import AliasChoices, Field, NonNegativeFloat, NonNegativeInt, model_validator
 
 from lorakeet.models.architecture import Architecture
 from lorakeet.models.config import ACTIVATIONS, FULL_ATTENTION, DecoderConfig
 from lorakeet.models.family import Family
+from lorakeet.models.options import MAX_SIZE, Size
 from lorakeet.models.parts import Attention, GatedMLP, Layer, Residual, RMSNorm, ShortConv
 
 MAX_CONV_WIDTH = 8
@@ -16,20 +17,20 @@ class Config(DecoderConfig):
     default_rope_theta: ClassVar[float] = 1_000_000
     known_layer_types: ClassVar[set[str]] = {FULL_ATTENTION, "conv"}
 
-    vocab_size: PositiveInt = 65_536
-    intermediate_size: PositiveInt = Field(12_288, validation_alias=AliasChoices("block_ff_dim", "intermediate_size"))
+    vocab_size: Size = 65_536
+    intermediate_size: Size = Field(12_288, validation_alias=AliasChoices("block_ff_dim", "intermediate_size"))
     num_key_value_heads: NonNegativeInt | None = 8
-    max_position_embeddings: PositiveInt = 128_000
+    max_position_embeddings: Size = 128_000
     tie_word_embeddings: bool = Field(True, validation_alias=AliasChoices("tie_embedding", "tie_word_embeddings"))
     hidden_act: Literal["silu", "swish"] = "silu"
-    norm_eps: float = 1e-5
+    norm_eps: NonNegativeFloat = 1e-5
     logit_scale: float = 1
     full_attn_idxs: list[int] | None = None
     conv_width: int = Field(3, ge=1, le=MAX_CONV_WIDTH, validation_alias="conv_L_cache")
     conv_bias: bool = False
     block_auto_adjust_ff_dim: bool = True
-    block_ffn_dim_multiplier: float | None = 1
-    block_multiple_of: PositiveInt = 256
+    block_ffn_dim_multiplier: float | None = Field(1, gt=0, le=MAX_SIZE)
+    block_multiple_of: Size = 256
 
     @property
     def mlp_size(self) -> int:
@@ -48,6 +49,12 @@ class Config(DecoderConfig):
 
     def norm(self, name: str) -> RMSNorm:
         return RMSNorm(name, self.norm_eps)
+
+    @model_validator(mode="after")
+    def _check_mlp_size(self) -> Self:
+        if not self.mlp_size:
+            raise ValueError("its intermediate_size and block_ffn_dim_multiplier leave its MLPs no width")
+        return self
 
 
 def mixer(config: Config, index: int) -> Attention | ShortConv:

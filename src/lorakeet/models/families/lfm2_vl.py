@@ -3,15 +3,15 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import AliasChoices, Field, PositiveInt
+from pydantic import AliasChoices, Field, NonNegativeFloat, model_validator
 
 from lorakeet.models.architecture import Architecture
 from lorakeet.models.config import ACTIVATIONS
 from lorakeet.models.families import lfm2
 from lorakeet.models.family import Family
-from lorakeet.models.options import Options
+from lorakeet.models.options import HeadCount, LayerCount, Options, Size
 from lorakeet.models.parts import MLP, Attention, Heads, Layer, LayerNorm, Residual
 from lorakeet.models.tiling import ImageTokens, Tiling
 from lorakeet.models.vision import Vision
@@ -34,15 +34,21 @@ class TextConfig(lfm2.Config):
 
 class TowerConfig(Options):
     model_type: Literal["siglip2_vision_model"] = "siglip2_vision_model"
-    hidden_size: PositiveInt = 768
-    intermediate_size: PositiveInt = 3072
-    num_hidden_layers: PositiveInt = 12
-    num_attention_heads: PositiveInt = 12
+    hidden_size: Size = 768
+    intermediate_size: Size = 3072
+    num_hidden_layers: LayerCount = 12
+    num_attention_heads: HeadCount = 12
     hidden_act: Gelu = "gelu_pytorch_tanh"
-    layer_norm_eps: float = 1e-6
+    layer_norm_eps: NonNegativeFloat = 1e-6
     num_channels: Literal[3] = 3
-    num_patches: PositiveInt = 256
-    patch_size: PositiveInt = 16
+    num_patches: Size = 256
+    patch_size: Size = 16
+
+    @model_validator(mode="after")
+    def _check_heads(self) -> Self:
+        if self.hidden_size % self.num_attention_heads:
+            raise ValueError(f"its tower's {self.num_attention_heads} heads do not divide its hidden_size")
+        return self
 
 
 class Config(Options):
@@ -54,8 +60,8 @@ class Config(Options):
         None, validation_alias=AliasChoices("tie_embedding", "tie_word_embeddings")
     )
     vision_feature_layer: int = -1
-    downsample_factor: PositiveInt = 2
-    projector_hidden_size: PositiveInt = 2560
+    downsample_factor: Size = 2
+    projector_hidden_size: Size = 2560
     projector_hidden_act: Gelu = "gelu"
     projector_bias: bool = True
     projector_use_layernorm: bool = True

@@ -1,15 +1,16 @@
 """Mistral and Ministral: Llama's layers, with a sliding window by default."""
 
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import NonNegativeInt
 
 from lorakeet.models.config import Windows
 from lorakeet.models.families import llama
 from lorakeet.models.family import Family
+from lorakeet.models.options import Size
 
 
 class Config(llama.Config):
     num_key_value_heads: NonNegativeInt | None = 8
-    max_position_embeddings: PositiveInt = 131_072
+    max_position_embeddings: Size = 131_072
     sliding_window: Windows = 4096
 
 

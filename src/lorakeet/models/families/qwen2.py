@@ -1,14 +1,13 @@
 """Qwen2 and Qwen2.5: Llama's layers, with biases on q, k and v."""
 
-from pydantic import PositiveInt
-
 from lorakeet.models.config import Windows
 from lorakeet.models.families import llama
 from lorakeet.models.family import Family, Gguf
+from lorakeet.models.options import Size
 
 
 class Config(llama.Config):
-    max_position_embeddings: PositiveInt = 32_768
+    max_position_embeddings: Size = 32_768
     qkv_bias: bool | None = True
     use_sliding_window: bool = False
     sliding_window: Windows = 4096

@@ -2,23 +2,24 @@
 
 from typing import Literal
 
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import NonNegativeInt
 
 from lorakeet.models.architecture import Architecture
 from lorakeet.models.config import ACTIVATIONS, DecoderConfig, Windows
 from lorakeet.models.family import Family, Gguf
+from lorakeet.models.options import HeadCount, LayerCount, Size
 from lorakeet.models.parts import Attention, GatedMLP, Layer, Residual
 
 
 class Config(DecoderConfig):
-    vocab_size: PositiveInt = 151_936
-    hidden_size: PositiveInt = 4096
-    intermediate_size: PositiveInt = 22_016
-    num_hidden_layers: PositiveInt = 32
-    num_attention_heads: PositiveInt = 32
+    vocab_size: Size = 151_936
+    hidden_size: Size = 4096
+    intermediate_size: Size = 22_016
+    num_hidden_layers: LayerCount = 32
+    num_attention_heads: HeadCount = 32
     num_key_value_heads: NonNegativeInt | None = 32
     head_dim: NonNegativeInt | None = 128
-    max_position_embeddings: PositiveInt = 32_768
+    max_position_embeddings: Size = 32_768
     hidden_act: Literal["silu", "swish"] = "silu"
     attention_bias: bool = False
     is_causal: bool = True
