@@ -37,6 +37,7 @@ class Lifecycle:
         self._told_to_stop = False
         self._ending = threading.Lock()
 
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # It asks for a reload, and an executor has nothing to read again.
         signal_pipe = _pipe_of_stop_signals()
         threading.Thread(target=self._stop_on_signal, args=(signal_pipe,), daemon=True).start()
         if supervised:
