@@ -18,7 +18,7 @@ class Workers:
     async def run(self, work: Callable[[], T]) -> T:
         """Runs `work` in the current tenant's turn. If the caller is cancelled before that, it never starts."""
         release = await self._turns.acquire()
-        running = asyncio.wrap_future(self._threads.submit(work))
+        running = asyncio.wrap_future(self._threads.submit(_call, work))
         # A thread cannot be stopped, so its place is held until it ends, even if its caller has gone.
         running.add_done_callback(lambda _: release())
         running.add_done_callback(_ignore_unclaimed_failure)
@@ -26,6 +26,13 @@ class Workers:
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
+
+
+def _call(work: Callable[[], T]) -> T:
+    try:
+        return work()
+    except StopIteration as error:  # A future cannot hold this one, and would never end.
+        raise RuntimeError("the work raised StopIteration") from error
 
 
 def _ignore_unclaimed_failure(running: asyncio.Future[T]) -> None:

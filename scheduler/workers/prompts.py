@@ -1,16 +1,17 @@
 """Limits the size of prompts, and works on them off the event loop unless that is quick."""
 
-import asyncio
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from lorakeet.common.errors import InvalidArgumentError
+from lorakeet.scheduler.workers.pace import Pace
+from lorakeet.scheduler.workers.pool import Workers
 
 T = TypeVar("T")
 
-QUICK_SIZE = 2000
-THREADS = 2
+QUICK_SIZE = 2000  # A tenant gets this much done on the event loop in each of its turns.
+THREADS = 4
+THREADS_PER_TENANT = 2
 
 
 class Prompts:
@@ -18,7 +19,8 @@ class Prompts:
 
     def __init__(self, max_size: int) -> None:
         self.max_size = max_size
-        self._threads = ThreadPoolExecutor(THREADS, "tokenizer")
+        self._workers = Workers("tokenizer", THREADS, THREADS_PER_TENANT)
+        self._pace = Pace(QUICK_SIZE)
 
     def check_size(self, size: int) -> None:
         if size > self.max_size:
@@ -27,10 +29,12 @@ class Prompts:
             )
 
     async def off_loop(self, size: int, work: Callable[[], T]) -> T:
-        """Runs `work` in a thread. Small work is done at once, because a thread would cost more."""
-        if size <= QUICK_SIZE:
-            return work()
-        return await asyncio.wrap_future(self._threads.submit(work))
+        """Runs `work` in the current tenant's turn. Small work stays on the event loop, as a thread would cost more."""
+        if size > QUICK_SIZE:
+            return await self._workers.run(work)
+        if size:
+            await self._pace.spend(size)
+        return work()
 
     def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        self._workers.close()

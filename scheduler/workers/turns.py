@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 from contextvars import ContextVar
 from functools import partial
 
-# Each call's handler sets this, and the tasks that it starts inherit it.
+# The door sets this for each call, and the tasks that the call starts inherit it.
 current_tenant = ContextVar("current_tenant", default="")
 
 
