@@ -5,7 +5,7 @@ import gc
 import logging
 import signal
 from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 
 from lorakeet.common.config import SchedulerConfig
@@ -17,7 +17,7 @@ from lorakeet.link.shared_memory import SharedMemory
 from lorakeet.loading.identity import identify
 from lorakeet.loading.spec import ModelSpec
 from lorakeet.models.sharding import plan_shards
-from lorakeet.protos import executor_pb2, executor_pb2_grpc, inference_pb2_grpc
+from lorakeet.protos import executor_pb2, executor_pb2_grpc, inference_pb2
 from lorakeet.scheduler.adapters.adapter_dirs import AdapterDirs
 from lorakeet.scheduler.adapters.reader import AdapterReader
 from lorakeet.scheduler.adapters.registry import Registry
@@ -34,11 +34,14 @@ from lorakeet.scheduler.inputs.attachments import Attachments
 from lorakeet.scheduler.inputs.inputs import Inputs
 from lorakeet.scheduler.services.access import Access
 from lorakeet.scheduler.services.adapters import AdapterService
+from lorakeet.scheduler.services.door import Door
 from lorakeet.scheduler.services.executors import ExecutorService
 from lorakeet.scheduler.services.gate import Gate
 from lorakeet.scheduler.services.inference import InferenceService
 from lorakeet.scheduler.services.listening import PublicServer, check_addresses, executor_server
+from lorakeet.scheduler.services.lobby import Lobby
 from lorakeet.scheduler.services.overview import Overview
+from lorakeet.scheduler.services.rush import Rush
 from lorakeet.scheduler.supervisor import Supervisor
 from lorakeet.scheduler.text.tokenizer import Tokenizers
 from lorakeet.scheduler.workers.prompts import Prompts
@@ -131,6 +134,9 @@ class Scheduler:
         for number in (signal.SIGINT, signal.SIGTERM):
             loop.add_signal_handler(number, self._stop_signals.put_nowait, number)
         loop.add_signal_handler(signal.SIGHUP, self._reload_keys)
+        self._teardown.callback(_ignore_reloads, loop)
+        with suppress(StartupError):  # A reload may have been asked for while the model was being found.
+            self._access.reload()
 
     def _build_core(self) -> Core:
         config = self._config
@@ -202,8 +208,12 @@ class Scheduler:
     ) -> None:
         inference = self._build_inference_service(core, registry, tokenizers)
         adapters = AdapterService(registry, core.residency, self._access, self._config.max_upload)
-        inference_pb2_grpc.add_InferenceServiceServicer_to_server(inference, public.server)  # type: ignore[arg-type]
-        inference_pb2_grpc.add_AdapterServiceServicer_to_server(adapters, public.server)  # type: ignore[arg-type]
+        lobby = Lobby(Rush(core.engine.hold_plans, public.round_trip))
+        door = Door(self._access, self._config, lobby, self._stats)
+        descriptors = inference_pb2.DESCRIPTOR.services_by_name
+        inference_handler = door.handler_for(inference, descriptors["InferenceService"])
+        adapters_handler = door.handler_for(adapters, descriptors["AdapterService"])
+        public.server.add_generic_rpc_handlers([inference_handler, adapters_handler])
         await public.start()
         self._teardown.push_async_callback(_stop_public_services, public, core.engine)
 
@@ -324,6 +334,12 @@ class Scheduler:
         draining = asyncio.create_task(self._gate.drain())  # It closes the gate before health is next reported.
         self._health_changed.set()
         await _race(draining, asyncio.sleep(grace_period), self._stop_signals.get())
+
+
+def _ignore_reloads(loop: asyncio.AbstractEventLoop) -> None:
+    """The event loop would otherwise give SIGHUP its default meaning as it closes, before the last cleaning up."""
+    loop.remove_signal_handler(signal.SIGHUP)
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
 
 
 async def _stop_public_services(public: PublicServer, engine: Engine) -> None:

@@ -2,10 +2,11 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 from lorakeet.common.config import SchedulerConfig
-from lorakeet.common.errors import LorakeetError, NotANumberError, ResourceExhaustedError, UnavailableError
+from lorakeet.common.errors import LorakeetError, NotANumberError, ResourceExhaustedError, UnavailableError, first_line
 from lorakeet.common.sizes import exact_size
 from lorakeet.link.plan import Capacity, Plan, Result
 from lorakeet.protos import inference_pb2 as pb
@@ -39,6 +40,7 @@ class Engine:
         self._last_planner: Planner | None = None  # Requests are checked against its sizes while there is no replica.
         self._outage_timer: asyncio.TimerHandle | None = None  # runs while no replica serves
         self._due: set[Replica] = set()  # that will be fed in the event loop's next turn
+        self._holds_plans = False
         self._epoch = 0
 
     @property
@@ -109,6 +111,17 @@ class Engine:
 
     # Plans go out.
 
+    @contextmanager
+    def hold_plans(self) -> Iterator[None]:
+        """Sends no new plan for as long as the context lasts, which leaves the event loop to other work."""
+        self._holds_plans = True
+        try:
+            yield
+        finally:
+            self._holds_plans = False
+            for replica in self.replicas:
+                self._feed_soon(replica)
+
     def _feed_soon(self, replica: Replica) -> None:
         """Feeds a replica in the event loop's next turn, so that requests which arrive together share a plan."""
         if replica not in self._due:
@@ -118,7 +131,7 @@ class Engine:
     def _feed(self, replica: Replica) -> None:
         """Sends a replica as many plans as it should have pending."""
         self._due.discard(replica)
-        if replica not in self.replicas:
+        if self._holds_plans or replica not in self.replicas:
             return
         planner = replica.planner
         if replica.has_spare_rows:
@@ -148,7 +161,7 @@ class Engine:
             if stream:
                 self._deliver(output, stream)
         replica.log_throughput(result)
-        if not replica.planner.pending_plans:
+        if not replica.planner.pending_plans and not self._holds_plans:
             replica.planner.check()
 
     def _update_guides(self, replica: Replica, outputs: Sequence[StepOutput]) -> None:
@@ -164,6 +177,10 @@ class Engine:
                 guide.update(request, output, draft_budget)
             except LorakeetError as error:
                 self._abort(request, error)
+                continue
+            except BaseException as error:  # such as a panic in Rust, which must end only its own request
+                log.exception("A decoding guide failed unexpectedly.")
+                self._abort(request, LorakeetError(f"the request's decoding guide failed: {first_line(error)}"))
                 continue
             if output.end:
                 replica.planner.end(request, output.end)

@@ -9,13 +9,16 @@ from contextlib import ExitStack, contextmanager
 from types import TracebackType
 from typing import Self
 
-from lorakeet.common.errors import InvalidArgumentError, LorakeetError, quoted
+from google.protobuf.message import Message
+
+from lorakeet.common.errors import LONGEST_QUOTE, InvalidArgumentError, LorakeetError, quoted
 from lorakeet.protos import inference_pb2 as pb
+from lorakeet.scheduler.engine.stats import Stats
 from lorakeet.scheduler.engine.streams import Stream
 from lorakeet.scheduler.policy.request import Request
-from lorakeet.scheduler.services.access import Access
+from lorakeet.scheduler.services.access import Access, Caller
 from lorakeet.scheduler.services.overview import Overview
-from lorakeet.scheduler.services.status import Context, DisconnectedError
+from lorakeet.scheduler.services.status import Context, status_name
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +36,6 @@ class Call:
         self._context = context
         self._access = access
         self._overview = overview
-        self._adapter_label = message.adapter or "+".join(part.name for part in message.blend)
         self._requests: list[Request] = []
         self._place_in_queue = ExitStack()
         self._opened_at = time.monotonic()
@@ -41,9 +43,7 @@ class Call:
     def __enter__(self) -> Self:
         try:
             self.caller = self._access.identify(self._context)
-            self.tenant = self.caller.tenant or self._message.tenant or self._adapter_label[:MAX_TENANT]
-            if len(self.tenant) > MAX_TENANT:
-                raise InvalidArgumentError(f"tenant has {len(self.tenant)} characters, past the limit of {MAX_TENANT}")
+            self.tenant = tenant_of(self.caller, self._message)
             self._place_in_queue.enter_context(self._overview.gate.admit(self.tenant, self._count_requests()))
         except LorakeetError as error:
             self._record(error)
@@ -78,13 +78,13 @@ class Call:
 
     def _record(self, error: BaseException | None) -> None:
         """Counts and logs the call's status, but not an error's message, which may quote the prompt."""
-        status = _status_of(error)
+        status = status_name(error)
         self._overview.stats.statuses[status] += 1
         log.info(
             "Request %s (tenant %s, adapter %s) ended %s after %.3f s: %s.",
             quoted(self._request_id()),
             quoted(self.tenant),
-            quoted(self._adapter_label),
+            quoted(_adapter_label(self._message)),
             status,
             time.monotonic() - self._opened_at,
             self._describe_work(),
@@ -92,7 +92,7 @@ class Call:
 
     def _request_id(self) -> str:
         if isinstance(self._message, pb.GenerateRequest) and self._message.request_id:
-            return self._message.request_id
+            return self._message.request_id[:LONGEST_QUOTE]
         return secrets.token_hex(8)
 
     def _describe_work(self) -> str:
@@ -106,14 +106,27 @@ class Call:
         return description
 
 
-def _status_of(error: BaseException | None) -> str:
-    """Names the gRPC status of a call that ended with `error`."""
-    if error is None:
-        return "OK"
-    if isinstance(error, LorakeetError):
-        return error.status
-    if isinstance(error, DisconnectedError):
-        return "CANCELLED"
-    if isinstance(error, Exception):
-        return "INTERNAL"
-    return "CANCELLED"  # asyncio's CancelledError is not an Exception.
+def tenant_of(caller: Caller, message: Message) -> str:
+    """Returns whose share a call counts against: its key's tenant, else the one it names, else its adapter."""
+    if caller.tenant:
+        return caller.tenant
+    if isinstance(message, pb.TokenizeRequest | pb.DetokenizeRequest):
+        return message.adapter[:MAX_TENANT]
+    if not isinstance(message, pb.GenerateRequest | pb.EmbedRequest):
+        return ""
+    tenant = message.tenant
+    if len(tenant) > MAX_TENANT:
+        raise InvalidArgumentError(f"tenant has {len(tenant)} characters, past the limit of {MAX_TENANT}")
+    return tenant or _adapter_label(message)
+
+
+def record_early_end(method: str, error: BaseException, stats: Stats) -> None:
+    """Counts and logs a call that ended before it could become a `Call`."""
+    status = status_name(error)
+    stats.statuses[status] += 1
+    log.info("A call of %s ended %s before it started.", method, status)
+
+
+def _adapter_label(message: pb.GenerateRequest | pb.EmbedRequest) -> str:
+    label = message.adapter or "+".join(part.name for part in message.blend)
+    return label[:MAX_TENANT]

@@ -2,7 +2,8 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import asynccontextmanager
+from functools import partial
 from typing import NamedTuple
 
 from lorakeet.common.config import Limits
@@ -17,16 +18,23 @@ from lorakeet.scheduler.engine.streams import Stream
 from lorakeet.scheduler.inputs.inputs import Inputs
 from lorakeet.scheduler.policy.request import Request, StepOutput
 from lorakeet.scheduler.services.access import Access, Caller
-from lorakeet.scheduler.services.call import Call
+from lorakeet.scheduler.services.call import Call, tenant_of
 from lorakeet.scheduler.services.overview import Overview
 from lorakeet.scheduler.services.requests import build_embed_request, build_generate_request
 from lorakeet.scheduler.services.responses import Responder, embed_response
 from lorakeet.scheduler.services.status import Context, rpc
-from lorakeet.scheduler.services.validation import check_embed_fields, check_generate_fields, sampling_defaults
+from lorakeet.scheduler.services.validation import (
+    check_embed_fields,
+    check_generate_fields,
+    count_sampling_entries,
+    sampling_defaults,
+)
 from lorakeet.scheduler.text.tokenizer import Tokenizer
 from lorakeet.scheduler.text.vocabulary import check_ids
+from lorakeet.scheduler.workers.pace import Pace
 
 CANNOT_GENERATE = "this model is bidirectional or has no head, so it cannot generate; call Embed"
+INPUTS_PER_TURN = 16  # of Embed, that are started for one tenant in one turn of the event loop
 
 
 class ServedModel(NamedTuple):
@@ -62,19 +70,22 @@ class InferenceService:
             lease=None, tokenizer=tokenizer, vocab_size=spec.architecture.vocab_size, digests=()
         )
         self._sampling_defaults = sampling_defaults(spec.generation_config)
+        self._input_pace = Pace(INPUTS_PER_TURN)
 
     @rpc
     async def Generate(self, message: pb.GenerateRequest, context: Context) -> None:
         with Call(message, context, self._access, self._overview) as call:
             if not self._spec.architecture.generates:
                 raise InvalidArgumentError(CANNOT_GENERATE)
-            check_generate_fields(message, self._limits)
+            off_loop = partial(self._inputs.prompts.off_loop, count_sampling_entries(message))
+            await off_loop(partial(check_generate_fields, message, self._limits))
             max_context = self._engine.max_context
             async with (
                 self._open_model(call.caller, call.tenant, message.adapter, message.blend) as model,
                 self._inputs.open(message.prompt, model.tokenizer, model.vocab_size, max_context) as prompt,
             ):
-                request = build_generate_request(
+                build_request = partial(
+                    build_generate_request,
                     message,
                     prompt,
                     model.lease,
@@ -83,6 +94,7 @@ class InferenceService:
                     max_context=max_context,
                     defaults=self._sampling_defaults,
                 )
+                request = await off_loop(build_request)
                 guide = await self._guides.for_request(message, request, model.tokenizer, model.vocab_size)
                 responder = Responder(message, request, model.tokenizer.vocabulary, model.digests)
                 stream = Stream(model.lease, prompt.attachment, guide)
@@ -99,19 +111,14 @@ class InferenceService:
 
     @rpc
     async def Tokenize(self, message: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
-        caller = self._access.identify(context)
-        async with self._open_model_for_text(caller, message.adapter) as model:
+        async with self._open_model_for_text(message, context) as model:
             token_ids = await self._inputs.token_ids(message.prompt, model.tokenizer, model.vocab_size)
-            return pb.TokenizeResponse(token_ids=token_ids)
+            return await self._inputs.prompts.off_loop(len(token_ids), partial(_tokenize_response, token_ids))
 
     @rpc
     async def Detokenize(self, message: pb.DetokenizeRequest, context: Context) -> pb.DetokenizeResponse:
-        caller = self._access.identify(context)
-        prompts = self._inputs.prompts
-        size = len(message.token_ids)
-        prompts.check_size(size)
-        async with self._open_model_for_text(caller, message.adapter) as model:
-            return await prompts.off_loop(size, lambda: _detokenize(message, model))
+        async with self._open_model_for_text(message, context) as model:
+            return await self._inputs.prompts.off_loop(len(message.token_ids), partial(_detokenize, message, model))
 
     @rpc
     async def GetServerInfo(self, message: pb.GetServerInfoRequest, context: Context) -> pb.GetServerInfoResponse:
@@ -132,6 +139,7 @@ class InferenceService:
         try:
             async with asyncio.TaskGroup() as group:
                 for index in range(len(message.inputs)):
+                    await self._input_pace.spend(1)
                     tasks.append(group.create_task(self._embed(call, message, index, model)))
         except* LorakeetError as failures:
             raise failures.exceptions[0] from None
@@ -157,9 +165,16 @@ class InferenceService:
             return Pooling.LAST
         return Pooling.MEAN
 
-    def _open_model_for_text(self, caller: Caller, adapter: str) -> AbstractAsyncContextManager[ServedModel]:
-        """Opens a model for Tokenize or Detokenize, whose messages have no tenant and no blend."""
-        return self._open_model(caller, tenant=caller.tenant or adapter, adapter=adapter, blend=())
+    @asynccontextmanager
+    async def _open_model_for_text(
+        self, message: pb.TokenizeRequest | pb.DetokenizeRequest, context: Context
+    ) -> AsyncIterator[ServedModel]:
+        """Passes the gate and opens a model for Tokenize or Detokenize, whose messages have no blend."""
+        caller = self._access.identify(context)
+        tenant = tenant_of(caller, message)
+        with self._overview.gate.admit(tenant):
+            async with self._open_model(caller, tenant, message.adapter, blend=()) as model:
+                yield model
 
     @asynccontextmanager
     async def _open_model(
@@ -188,9 +203,16 @@ async def _last_output(stream: Stream) -> StepOutput:
             return outputs[-1]
 
 
+# These two walk their tokens in generators. Given a whole list, protobuf would hold the interpreter's lock throughout.
+
+
+def _tokenize_response(token_ids: Sequence[int]) -> pb.TokenizeResponse:
+    return pb.TokenizeResponse(token_ids=(token for token in token_ids))
+
+
 def _detokenize(message: pb.DetokenizeRequest, model: ServedModel) -> pb.DetokenizeResponse:
     token_ids = list(message.token_ids)
     check_ids("token_ids", token_ids, model.vocab_size)
     vocabulary = model.tokenizer.vocabulary
-    tokens = [vocabulary.token_bytes(token) for token in token_ids]
+    tokens = (vocabulary.token_bytes(token) for token in token_ids)
     return pb.DetokenizeResponse(text=vocabulary.decode(token_ids), tokens=tokens)

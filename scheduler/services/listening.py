@@ -27,6 +27,7 @@ PUBLIC_OPTIONS = (
     ("grpc.http2.max_ping_strikes", 0),
     ("grpc.server.max_pending_requests", 100_000),  # Past 1,000 by default, a burst of calls is cancelled.
     ("grpc.server.max_pending_requests_hard_limit", 100_000),
+    ("grpc.server_max_unrequested_time_in_server", 3600),  # seconds. By default a call is cancelled after 30.
 )
 
 
@@ -54,6 +55,7 @@ class PublicServer:
         credentials = _tls("--tls", cert=config.tls_cert, key=config.tls_key, client_ca=config.tls_client_ca)
         self.address = _bind(self.server, config.listen, credentials)
         self._health: Any = None
+        self._idle_channel = grpc.aio.insecure_channel(self.address)  # It never connects, as no call is made on it.
 
     async def start(self) -> None:
         self._add_health_and_reflection()
@@ -66,6 +68,11 @@ class PublicServer:
         status = "SERVING" if serving else "NOT_SERVING"
         for service in (WHOLE_SERVER, *SERVICES):
             await self._health.set(service, status)
+
+    async def round_trip(self) -> None:
+        """Sends an event through the one queue by which all of gRPC's events reach the event loop, and waits for it."""
+        # An open channel is never in this state, so the answer is sent at once.
+        await self._idle_channel.wait_for_state_change(grpc.ChannelConnectivity.SHUTDOWN)
 
     def _add_health_and_reflection(self) -> None:
         try:

@@ -1,4 +1,4 @@
-"""Checks the fields of a GenerateRequest or an EmbedRequest, as far as that needs neither adapter nor tokens."""
+"""Checks the fields of a request, as far as that needs neither adapter nor tokens."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -12,6 +12,27 @@ MAX_LOGPROBS = 256
 MAX_BLEND = 16
 MAX_BLEND_WEIGHT = 1e6
 MAX_INPUTS = 2048
+MAX_MESSAGES = 32_768
+MAX_PARTS = 65_536
+MAX_CHOICES = 131_072
+MAX_LISTED_TOKENS = 300_000  # A request may name every token of the largest vocabulary.
+MAX_PROMPT_IDS = MAX_INPUTS * 8192
+
+
+class EntryLimit(NamedTuple):
+    """The most entries that a field may have in one call, however they are spread over the call's prompts."""
+
+    entries: int
+    remark: str = ""
+
+    def describe(self) -> str:
+        description = f"the limit is {self.entries} in one call"
+        if self.remark:
+            return f"{description} ({self.remark})"
+        return description
+
+
+DEFAULT_ENTRY_LIMIT = EntryLimit(65_536)
 
 
 class Range(NamedTuple):
@@ -29,6 +50,27 @@ SAMPLING_RANGES = {
     "presence_penalty": Range(math.isfinite, "of either sign"),
     "frequency_penalty": Range(math.isfinite, "of either sign"),
 }
+
+
+def entry_limits(limits: Limits) -> dict[str, EntryLimit]:
+    """Returns the limits by the fields' names. They are checked before a message is parsed, and so before all else."""
+    return {
+        "inputs": EntryLimit(MAX_INPUTS),
+        "blend": EntryLimit(MAX_BLEND),
+        "messages": EntryLimit(MAX_MESSAGES),
+        "parts": EntryLimit(MAX_PARTS),
+        "options": EntryLimit(MAX_CHOICES),
+        "logit_bias": EntryLimit(MAX_LISTED_TOKENS),
+        "stop_token_ids": EntryLimit(MAX_LISTED_TOKENS),
+        "stop": EntryLimit(limits.max_stops, "--max-stops"),
+        "token_ids": EntryLimit(limits.max_prompt, "--max-prompt"),
+        "ids": EntryLimit(max(MAX_PROMPT_IDS, limits.max_prompt), f"--max-prompt allows {limits.max_prompt} in each"),
+    }
+
+
+def count_sampling_entries(message: pb.GenerateRequest) -> int:
+    """Counts the entries that checking and building a request walk, apart from its prompt's."""
+    return len(message.sampling.logit_bias) + len(message.stopping.stop_token_ids)
 
 
 def sampling_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
@@ -61,8 +103,8 @@ def check_generate_fields(message: pb.GenerateRequest, limits: Limits) -> None:
 
 
 def check_embed_fields(message: pb.EmbedRequest) -> None:
-    if not 0 < len(message.inputs) <= MAX_INPUTS:
-        raise InvalidArgumentError(f"inputs has {len(message.inputs)} prompts, and takes from 1 to {MAX_INPUTS}")
+    if not message.inputs:
+        raise InvalidArgumentError(f"inputs has 0 prompts, and takes from 1 to {MAX_INPUTS}")
     if message.pooling not in pb.Pooling.values():
         raise InvalidArgumentError(f"pooling is {message.pooling}, which is not a kind of pooling")
     for prompt in message.inputs:
@@ -93,8 +135,7 @@ def _check_ranges(values: Mapping[str, Any], prefix: str) -> None:
 
 
 def _check_stop_strings(stopping: pb.Stopping, limits: Limits) -> None:
-    too_many = len(stopping.stop) > limits.max_stops
-    if too_many or not all(0 < len(stop) <= limits.max_stop_length for stop in stopping.stop):
+    if not all(0 < len(stop) <= limits.max_stop_length for stop in stopping.stop):
         raise InvalidArgumentError(
             f"stopping.stop takes up to {limits.max_stops} stop strings (--max-stops), "
             f"each of 1 to {limits.max_stop_length} characters (--max-stop-length)"
@@ -116,8 +157,6 @@ def _check_max_tokens(message: pb.GenerateRequest) -> None:
 def _check_blend(message: pb.GenerateRequest | pb.EmbedRequest) -> None:
     if message.blend and message.adapter:
         raise InvalidArgumentError("give adapter or blend, not both")
-    if len(message.blend) > MAX_BLEND:
-        raise InvalidArgumentError(f"blend has {len(message.blend)} adapters, past the limit of {MAX_BLEND}")
     for part in message.blend:
         weight_is_in_range = abs(part.weight) <= MAX_BLEND_WEIGHT  # NaN is not.
         if not part.name or not weight_is_in_range:

@@ -2,6 +2,8 @@
 
 import os
 import resource
+import signal
+import sys
 import tempfile
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import closing
@@ -14,6 +16,9 @@ from lorakeet.common.config import ExecutorConfig, SchedulerConfig
 
 if TYPE_CHECKING:
     from lorakeet.scheduler.supervisor import Supervisor
+
+# How long a busy thread keeps the interpreter's lock from the event loop, which lets go of it at each gRPC operation.
+THREAD_SWITCH_SECONDS = 0.0005
 
 WhileServing = Callable[[str], Awaitable[None]]
 """Is called with the server's address once it is ready. The server stops when the call returns."""
@@ -29,6 +34,7 @@ def serve(settings: Mapping[str, Any], device: str, kernels: str, while_serving:
     """Runs a scheduler with its executors as child processes. `settings` are SchedulerConfig's fields."""
     from lorakeet.scheduler.supervisor import Supervisor
 
+    _ignore_early_reloads()
     with scratch_folder() as scratch:
         private_socket = f"unix:{scratch}/executor.sock"
         config = _scheduler_config(settings, scratch)
@@ -48,11 +54,17 @@ def serve(settings: Mapping[str, Any], device: str, kernels: str, while_serving:
 
 def run_scheduler(settings: Mapping[str, Any]) -> None:
     """Runs a scheduler whose executors are started by someone else. `settings` are SchedulerConfig's fields."""
+    _ignore_early_reloads()
     if settings.get("state_dir"):
         _run(SchedulerConfig(**settings))
     else:
         with scratch_folder() as scratch:
             _run(_scheduler_config(settings, scratch))
+
+
+def _ignore_early_reloads() -> None:
+    """Makes SIGHUP harmless until the scheduler handles it. The executors inherit this."""
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
 
 
 def _scheduler_config(settings: Mapping[str, Any], scratch: Path) -> SchedulerConfig:
@@ -73,6 +85,7 @@ def _run(
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # The scheduler never touches a GPU.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     torch.set_num_threads(1)  # The executors need the cores.
+    sys.setswitchinterval(THREAD_SWITCH_SECONDS)
     _raise_open_file_limit()
     uvloop.run(Scheduler(config, supervisor).run(while_serving))
 

@@ -1,0 +1,78 @@
+"""Clears the event loop while calls are queueing in gRPC, so that they are all accepted soon.
+
+gRPC hands calls over in order of arrival, one in every few turns of the event loop, and only then is a call's tenant
+known. An idle loop accepts thousands of calls a second, and one that is streaming tokens only a few dozen. gRPC does
+not tell how many are left, so the way to find out is to stop the other work and see whether more come.
+"""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager
+
+CALLS_BETWEEN_HOLDS = 4
+LONGEST_HOLD = 0.1  # seconds
+ROUND_TRIPS = 3  # A queued call reaches its handler within so many.
+PAUSE_BETWEEN_LOOKS = 0.002  # seconds. A round trip costs about as much as accepting a call.
+
+# A flood without an end must not keep tokens back for ever, so holds spend a credit that time earns back.
+MAX_CREDIT = 3.0  # seconds
+CREDIT_PER_SECOND = 0.5
+
+
+class Rush:
+    """Is told of each call's arrival.
+
+    `hold_work` keeps the other work back for as long as its context lasts. `round_trip` returns when gRPC has passed on
+    the events that it had, which on a busy machine no fixed time would ensure.
+    """
+
+    def __init__(
+        self, hold_work: Callable[[], AbstractContextManager[None]], round_trip: Callable[[], Awaitable[None]]
+    ) -> None:
+        self._hold_work = hold_work
+        self._round_trip = round_trip
+        self._arrivals = 0  # since the last hold began
+        self._hold: asyncio.Task[None] | None = None
+        self._credit = MAX_CREDIT
+        self._credited_at = time.monotonic()
+
+    def note_arrival(self) -> None:
+        self._arrivals += 1
+        if self._arrivals < CALLS_BETWEEN_HOLDS or self._is_holding:
+            return
+        self._earn_credit()
+        if self._credit >= LONGEST_HOLD:
+            self._arrivals = 0
+            self._hold = asyncio.create_task(self._hold_while_calls_come())
+
+    async def wait_out_hold(self) -> None:
+        if self._hold is not None:
+            await asyncio.shield(self._hold)
+
+    @property
+    def _is_holding(self) -> bool:
+        return self._hold is not None and not self._hold.done()
+
+    def _earn_credit(self) -> None:
+        now = time.monotonic()
+        earned = CREDIT_PER_SECOND * (now - self._credited_at)
+        self._credit = min(MAX_CREDIT, self._credit + earned)
+        self._credited_at = now
+
+    async def _hold_while_calls_come(self) -> None:
+        started = time.monotonic()
+        with self._hold_work():
+            while await self._more_calls_come():
+                if time.monotonic() - started >= LONGEST_HOLD:
+                    break
+        self._credit -= time.monotonic() - started
+
+    async def _more_calls_come(self) -> bool:
+        before = self._arrivals
+        for _ in range(ROUND_TRIPS):
+            await self._round_trip()
+            if self._arrivals > before:
+                await asyncio.sleep(PAUSE_BETWEEN_LOOKS)
+                return True
+        return False
