@@ -100,6 +100,13 @@ def test_layers_are_counted_before_they_are_described(tmp_path):
         ModelSpec.from_pretrained(write_gguf(tmp_path / "model.gguf", {"llama.block_count": 2_000_000_000}))
 
 
+@pytest.mark.parametrize("name", FIELD_NAMES)
+def test_a_list_in_place_of_one_value_is_refused_clearly(tmp_path, name):
+    refusal = refusal_of(write_gguf(tmp_path / "model.gguf", {name: [0.5]}))
+    assert refusal
+    assert not any(words in refusal for words in UNCLEAR)
+
+
 def write_damaged(file, generator):
     """Writes odd values in a sound file, or damages its bytes, or both."""
     odd_names = generator.sample(FIELD_NAMES, generator.randint(0, 3))

@@ -110,6 +110,9 @@ def _head_dim(metadata: dict[str, Any]) -> Any:
 
 
 def _rope_parameters(path: Path, header: Header, metadata: dict[str, Any]) -> dict[str, Any]:
+    for name in ROPE_FIELDS:
+        if isinstance(metadata.get(name), list):
+            raise ValueError(f"its {name} is a list, where one value is needed")
     parameters = {ROPE_FIELDS[name]: value for name, value in metadata.items() if name in ROPE_FIELDS and value}
     if "factor" in parameters:
         parameters.setdefault("rope_type", "linear")
