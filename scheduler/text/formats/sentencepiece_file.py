@@ -14,7 +14,7 @@ from sentencepiece import sentencepiece_model_pb2
 from tokenizers import AddedToken, Regex, normalizers, pre_tokenizers
 
 from lorakeet.loading.config import read_json
-from lorakeet.scheduler.text.adapter_settings import AddedTokens
+from lorakeet.scheduler.text.added_tokens import AddedTokens
 from lorakeet.scheduler.text.formats import building
 from lorakeet.scheduler.text.formats.building import SPACE_MARK, LoadedTokenizer
 from lorakeet.scheduler.text.formats.settings import read_settings
