@@ -40,14 +40,14 @@ class Caller:
         self.key_check: SharedCall[str] = SharedCall()
         self.adapter_check: SharedCall[bool] = SharedCall()
         self.parsing = asyncio.Lock()  # With one body of each key in the parser's queue, keys take turns there.
+        self.starting = asyncio.Lock()  # One request starts all its calls before the next starts any.
+        self.started_calls = 0
         self._turns = asyncio.Semaphore(TURNS)
 
-    @asynccontextmanager
-    async def turn(self) -> AsyncIterator[None]:
+    async def wait_for_turn(self) -> None:
         """Spreads a burst over many passes of the event loop, in each of which other keys' requests move too."""
         async with self._turns:
             await asyncio.sleep(0)
-            yield
 
 
 class Callers:
@@ -73,6 +73,7 @@ class Callers:
             visit = Visit(self, caller, caller.channel, base_model)
             try:
                 visit.hold(REQUEST_BYTES)
+                await caller.wait_for_turn()
                 yield visit
             finally:
                 visit.release()
@@ -144,8 +145,8 @@ class Visit:
         body = self.body
         self.body = b""
         if len(body) <= QUICK_BODY:
-            async with self.caller.turn():
-                return parse(body)
+            await self.caller.wait_for_turn()
+            return parse(body)
         async with self.caller.parsing:
             return await asyncio.wrap_future(self._callers.parser.submit(parse, body))
 

@@ -1,4 +1,4 @@
-"""The gateway's connections to the server, which takes turns between connections but not within one."""
+"""The gateway's connections to the server. Each key has its own, so that its calls hold up no other key's."""
 
 import asyncio
 from collections import Counter

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 GENERATE = "/lorakeet.v1.InferenceService/Generate"
 HEALTH_TIMEOUT = 5  # seconds
+CALLS_PER_ROUND_TRIP = 16
 UNREAD_MESSAGES = 64  # Past this, a reply's calls wait for its client.
 # The last two are for what the server refuses as an adapter, such as the base's own folder under --adapter-dir.
 NO_USABLE_ADAPTER = (
@@ -92,6 +94,7 @@ class Upstream:
         names: set[str] = set()
         request = pb.ListAdaptersRequest()
         while True:
+            await self._wait_to_start()
             page = await self._adapters.ListAdapters(request, metadata=self._metadata)
             names.update(adapter.name for adapter in page.adapters if adapter.state != pb.ADAPTER_STATE_REFUSED)
             if not page.next_page_token:
@@ -116,10 +119,24 @@ class Upstream:
             calls.cancel()
 
     async def _run_calls(self, batch: Batch, arrivals: Arrivals) -> None:
-        async with asyncio.TaskGroup() as calls, self._caller.turn():
+        async with asyncio.TaskGroup() as calls, self._caller.starting:
             for index, message in enumerate(batch.messages()):
+                await self._keep_pace_with_server()
                 calls.create_task(self._run_call(index, message, arrivals))
-                await asyncio.sleep(0)  # Starting a thousand calls in one pass would hold up everyone else.
+
+    async def _wait_to_start(self) -> None:
+        async with self._caller.starting:
+            await self._keep_pace_with_server()
+
+    async def _keep_pace_with_server(self) -> None:
+        """Comes before a call's start, and keeps a key's burst here, where it is in no other key's way.
+
+        The server takes calls from gRPC in order of arrival, so this answer shows that it is keeping up.
+        """
+        self._caller.started_calls += 1
+        if self._caller.started_calls % CALLS_PER_ROUND_TRIP == 0:
+            with suppress(grpc.RpcError):  # The call itself will say what is wrong.
+                await self._inference.GetServerInfo(pb.GetServerInfoRequest(), metadata=self._metadata)
 
     async def _run_call(self, index: int, message: bytes, arrivals: Arrivals) -> None:
         # The stub's own method takes only a message that is not yet serialized.
@@ -139,11 +156,11 @@ class Upstream:
             await arrivals.put(None)
 
     async def embed(self, request: pb.EmbedRequest) -> pb.EmbedResponse:
-        async with self._caller.turn():
-            call = self._inference.Embed(request, metadata=self._metadata)
-        return await call
+        await self._wait_to_start()
+        return await self._inference.Embed(request, metadata=self._metadata)
 
     async def tokenize(self, prompt: pb.Prompt, adapter: str) -> Sequence[int]:
+        await self._wait_to_start()
         request = pb.TokenizeRequest(prompt=prompt, adapter=adapter)
         response = await self._inference.Tokenize(request, metadata=self._metadata)
         return response.token_ids
@@ -153,7 +170,9 @@ class Upstream:
         return await self._inference.Detokenize(request, metadata=self._metadata)
 
     async def load_adapter(self, name: str, source: str) -> None:
+        await self._wait_to_start()
         await self._adapters.LoadAdapter(pb.LoadAdapterRequest(name=name, source=source), metadata=self._metadata)
 
     async def unload_adapter(self, name: str) -> None:
+        await self._wait_to_start()
         await self._adapters.UnloadAdapter(pb.UnloadAdapterRequest(name=name), metadata=self._metadata)

@@ -30,6 +30,7 @@ def stand_in(running):
     stand_in.calls.clear()
     stand_in.peers.clear()
     stand_in.release.clear()
+    stand_in.is_behind = False
     yield stand_in
     stand_in.release.set()
 
@@ -127,6 +128,17 @@ def test_each_key_has_a_connection_of_its_own(gateway, stand_in):
     assert [answer_on(connection).status for connection in held] == [200] * 6
     assert [len(stand_in.peers[key]) for key in keys] == [1, 1, 1]
     assert len(set.union(*stand_in.peers.values())) == 3
+
+
+def test_a_burst_waits_in_the_gateway_while_the_server_is_behind(gateway, stand_in):
+    stand_in.is_behind = True
+    burst = gateway.start(COMPLETIONS, {"model": "burst", "prompt": "a", "n": 200})
+    eventually(lambda: len(stand_in.calls) >= 15)
+    assert gateway.ask(COMPLETIONS, {"prompt": "a"}, key="good-other").status == 200
+    assert len(stand_in.calls) < 50
+
+    stand_in.release.set()
+    assert len(json.loads(answer_on(burst).body)["choices"]) == 200
 
 
 def test_keys_that_come_and_go_reuse_connections(gateway, stand_in):

@@ -61,12 +61,17 @@ def answer_on(connection):
 
 
 class StandIn(services.InferenceServiceServicer):
-    """Takes the keys that start with "good". A call for the adapter "held" waits until `release` is set."""
+    """Takes the keys that start with "good".
+
+    A call for the adapter "held" waits for `release`. While `is_behind`, so does GetServerInfo for a key that has
+    generated.
+    """
 
     def __init__(self):
         self.calls = []
         self.peers = {}  # the connections that each key's Generate calls came on
         self.release = threading.Event()
+        self.is_behind = False
         self.health = health.HealthServicer()
         self._server = grpc.server(ThreadPoolExecutor(64), options=[("grpc.max_receive_message_length", -1)])
         services.add_InferenceServiceServicer_to_server(self, self._server)
@@ -84,6 +89,8 @@ class StandIn(services.InferenceServiceServicer):
     def GetServerInfo(self, request, context):
         if not _key(context).startswith("good"):
             context.abort(grpc.StatusCode.UNAUTHENTICATED, "the API key is not valid")
+        if self.is_behind and _key(context) in self.peers:
+            self.release.wait(PATIENCE)
         return pb.GetServerInfoResponse(model="base")
 
     def Generate(self, request, context):
