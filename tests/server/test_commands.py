@@ -40,7 +40,7 @@ def test_adapters_commands(tied, plain_adapters):
             return run("adapters", *arguments, "--server", server.address)
 
         loaded = adapters("load", "one", "r4")
-        assert re.search(r"one +on_disk +no +4 ", loaded.output)
+        assert re.search(r"one +in_host_memory +no +4 ", loaded.output)
         uploaded = adapters("upload", "two", plain_adapters / "r17", "--pin")
         assert re.search(r"two +on_device +yes +17 ", uploaded.output)
         unpinned = adapters("pin", "two", "--off")
