@@ -18,6 +18,7 @@ from lorakeet.clients.connection import Connection, ConnectionOptions
 from lorakeet.clients.gateway.callers import Callers
 from lorakeet.clients.gateway.channels import Channels
 from lorakeet.clients.gateway.errors import EXPECTED_ERRORS, error_response
+from lorakeet.clients.gateway.garbage import collect_less_often
 from lorakeet.clients.gateway.middleware import Door
 from lorakeet.clients.gateway.routes import ROUTES
 from lorakeet.common.errors import StartupError
@@ -54,6 +55,7 @@ def run_gateway(
         )
 
     _allow_many_connections()
+    collect_less_often()
     app = build_app(connection, allowed_origins)
     config = uvicorn.Config(
         app,

@@ -10,6 +10,7 @@ import grpc
 from starlette.exceptions import HTTPException
 
 from lorakeet.clients.gateway.channels import Channels, connect, is_connected
+from lorakeet.clients.gateway.garbage import Garbage
 from lorakeet.clients.gateway.shared_call import SharedCall
 from lorakeet.protos import inference_pb2 as pb
 from lorakeet.protos.inference_pb2_grpc import InferenceServiceStub
@@ -55,6 +56,7 @@ class Callers:
 
     def __init__(self, channels: Channels) -> None:
         self.held = 0  # bytes
+        self.garbage = Garbage()
         self.parser = ThreadPoolExecutor(1, thread_name_prefix="parser")
         self._channels = channels
         self._callers: dict[str, Caller] = {}  # those with open requests
@@ -138,6 +140,7 @@ class Visit:
 
     def release(self) -> None:
         self.body = b""
+        self._callers.garbage.add(self._held)
         self._count(-self._held)
 
     async def parse_body(self, parse: Callable[[bytes], T]) -> T:
