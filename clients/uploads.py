@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from lorakeet.common.adapter_files import ALL_FILES
+from lorakeet.common.adapter_files import list_names, select_files
 from lorakeet.protos import inference_pb2 as pb
 
 UPLOAD_CHUNK = 1 << 20  # bytes
@@ -16,16 +16,16 @@ def upload_requests(
     name: str, folder: str | os.PathLike[str], pinned: bool, progress: Progress | None = None
 ) -> Iterator[pb.UploadAdapterRequest]:
     """Returns the messages that upload an adapter. A bad folder raises now, because gRPC would hide a later error."""
-    paths = _adapter_files(folder)
-    sizes = {path.name: path.stat().st_size for path in paths}
+    paths = {file: Path(folder, file) for file in _adapter_files(folder)}
+    sizes = {file: path.stat().st_size for file, path in paths.items()}
     total = sum(sizes.values())
 
     def requests() -> Iterator[pb.UploadAdapterRequest]:
         yield pb.UploadAdapterRequest(name=name, pinned=pinned, file_sizes=sizes)
         sent = 0
-        for path in paths:
+        for file, path in paths.items():
             for chunk in _read_chunks(path):
-                yield pb.UploadAdapterRequest(file=path.name, chunk=chunk)
+                yield pb.UploadAdapterRequest(file=file, chunk=chunk)
                 sent += len(chunk)
                 if progress:
                     progress(sent, total)
@@ -33,11 +33,11 @@ def upload_requests(
     return requests()
 
 
-def _adapter_files(folder: str | os.PathLike[str]) -> list[Path]:
+def _adapter_files(folder: str | os.PathLike[str]) -> list[str]:
     """Lists only the files that the server reads: a trainer's folder also holds optimizer state."""
-    paths = [path for path in Path(folder).iterdir() if path.name in ALL_FILES]
-    if paths:
-        return paths
+    selected = select_files(list_names(Path(folder)))
+    if selected:
+        return list(selected.values())
     message = f"{folder} holds no adapter"
     checkpoints = sorted(path.name for path in Path(folder).glob("checkpoint-*"))
     if checkpoints:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from lorakeet.common.adapter_files import ALL_FILES
+from lorakeet.common.adapter_files import FIXED_NAMES
 from lorakeet.common.errors import InvalidArgumentError, NotFoundError, PermissionDeniedError, StartupError, quoted
 from lorakeet.loading import hub
 from lorakeet.lora.files import Files, find_files
@@ -91,7 +91,7 @@ class AdapterDirs:
                 f"{quoted(hub_id)} is not a folder under --adapter-dir, and fetching adapters from the "
                 "Hugging Face Hub needs the server's --allow-hub-adapters"
             )
-        return find_files(hub.download(hub_id, ALL_FILES))
+        return find_files(hub.download(hub_id, FIXED_NAMES))
 
     def _check_readable(self, real_path: Path, source: str, may_read: MayRead) -> None:
         """A path is judged by the name of the subfolder that it lies in."""
@@ -120,7 +120,7 @@ def operator_folder(source: str) -> Path:
     folder = Path(source).expanduser()
     if folder.is_dir():
         return folder.resolve()
-    return hub.download(source, ALL_FILES)
+    return hub.download(source, FIXED_NAMES)
 
 
 def _is_plain_name(name: str) -> bool:

@@ -2,10 +2,11 @@
 
 import asyncio
 from collections.abc import AsyncIterator
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
-from lorakeet.common.adapter_files import ALL_FILES
+from lorakeet.common.adapter_files import POOLING_CONFIG, select_files
 from lorakeet.common.errors import InvalidArgumentError, ResourceExhaustedError, quoted
 from lorakeet.common.sizes import exact_size
 from lorakeet.protos import inference_pb2 as pb
@@ -21,7 +22,7 @@ Messages = AsyncIterator[pb.UploadAdapterRequest]
 class Upload:
     """One upload. Its first message declares the adapter's name and its files' sizes, and any message may hold a chunk.
 
-    Only the names in ALL_FILES become paths. Other files, such as a README, are counted and dropped.
+    The adapter's files are stored under names of our own. Other files, such as a README, are counted and dropped.
     """
 
     def __init__(self, first: pb.UploadAdapterRequest, rest: Messages) -> None:
@@ -30,6 +31,11 @@ class Upload:
         self._first = first
         self._rest = rest
         self._declared_sizes = first.file_sizes
+
+    @cached_property
+    def _stored_names(self) -> dict[str, str]:
+        """The name to store each kept file under, by its declared name."""
+        return {declared: stored for stored, declared in select_files(set(self._declared_sizes)).items()}
 
     @classmethod
     async def begin(cls, messages: Messages) -> Self:
@@ -43,13 +49,13 @@ class Upload:
     @property
     def kept_size(self) -> int:
         """The bytes that will be written to the folder."""
-        return sum(size for file, size in self._declared_sizes.items() if file in ALL_FILES)
+        return sum(size for file, size in self._declared_sizes.items() if file in self._stored_names)
 
     def check_declared_files(self, max_size: int) -> None:
         if not 1 <= len(self._declared_sizes) <= MAX_FILES:
             raise InvalidArgumentError(f"the first message's file_sizes must list from 1 to {MAX_FILES} files")
         for file in self._declared_sizes:
-            if not _is_bare_file_name(file):
+            if not _is_bare_file_name(file) and file != POOLING_CONFIG:
                 raise InvalidArgumentError(f"{quoted(file)} is not a bare file name, such as adapter_config.json")
         total_size = sum(self._declared_sizes.values())
         if total_size > max_size:
@@ -64,8 +70,9 @@ class Upload:
         while message is not None:
             if message.file or message.chunk:
                 self._count_chunk(message, received_sizes)
-                if message.file in ALL_FILES:
-                    await uninterrupted(asyncio.to_thread(_append, folder / message.file, message.chunk))
+                if message.file in self._stored_names:
+                    path = folder / self._stored_names[message.file]
+                    await uninterrupted(asyncio.to_thread(_append, path, message.chunk))
             message = await _next_message(self._rest)
 
         for file, size in self._declared_sizes.items():

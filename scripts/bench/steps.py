@@ -12,6 +12,7 @@ from lorakeet.link.shared_memory import SharedMemory, SharedMemoryReader
 from lorakeet.loading.checkpoint import Checkpoint, torch_dtype
 from lorakeet.loading.spec import ModelSpec
 from lorakeet.lora.files import find_files
+from lorakeet.lora.formats import read_saved
 from lorakeet.lora.model import LoRAModel
 from lorakeet.lora.packing import pack
 from lorakeet.models.sharding import plan_shards
@@ -30,7 +31,7 @@ class LocalExecutor:
 
     def install(self, folder: Path) -> int:
         """Returns the adapter's slot."""
-        model = LoRAModel.from_files(find_files(folder), self._spec)
+        model = LoRAModel.from_saved(read_saved(find_files(folder), self._spec.architecture), self._spec)
         packed = pack(model, self._shards, Checkpoint(self._spec), self._dtype)
         region, handles = self._memory.write(packed.tensors)
         page_count = math.ceil(packed.size / self.runner.capacity.adapter_page_bytes)

@@ -89,7 +89,7 @@ def _offered_members(cls):
         return ["from_pretrained"]
     names = [name for name in [*dir(cls), *getattr(cls, "__dataclass_fields__", ())] if not name.startswith("_")]
     if cls is lorakeet.lora.LoRAModel:  # Its class methods make one.
-        return set(names) - {"from_files", "overrides", "invocation_tokens"}
+        return set(names) - {"from_saved", "overrides", "invocation_tokens"}
     return [*names, "__init__"]
 
 

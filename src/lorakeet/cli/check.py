@@ -49,8 +49,10 @@ def _describe(model: LoRAModel, architecture: Architecture) -> Iterator[str]:
         else:
             yield f"  {name}: {change}"
     added_tokens = model.overrides.vocab_size - architecture.vocab_size
-    if added_tokens:
+    if added_tokens > 0:
         yield f"added tokens: {added_tokens}"
+    if added_tokens < 0:
+        yield f"dropped token ids: {-added_tokens}"
     if model.invocation_tokens:
         yield f"aLoRA invocation: {list(model.invocation_tokens)}"
 

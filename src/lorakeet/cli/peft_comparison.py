@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lorakeet.cli import launch
 from lorakeet.clients import AsyncClient
-from lorakeet.common.adapter_files import NEW_EMBEDDINGS
+from lorakeet.common.adapter_files import FULLY_TRAINED, NEW_EMBEDDINGS
 from lorakeet.common.errors import LorakeetError, first_line
 from lorakeet.loading.spec import ModelSpec
 from lorakeet.lora.files import find_files, read_tensors
@@ -56,15 +56,22 @@ def _probe_tokens(parsed: Parsed) -> list[int]:
 
 @torch.no_grad()
 def _load_base(spec: ModelSpec, folder: Path, vocab_size: int) -> Any:
-    """transformers' model, grown to the adapter's vocabulary. PEFT does not read new_embeddings, so this does."""
+    """transformers' model, resized to the adapter's vocabulary, with the adapter's files that PEFT does not read."""
     from transformers import AutoModelForCausalLM
     from transformers.utils.logging import disable_progress_bar
 
     disable_progress_bar()
     model: Any = AutoModelForCausalLM.from_pretrained(spec.folder, dtype=torch.float32)
     model.resize_token_embeddings(vocab_size, mean_resizing=False)
+    files = find_files(folder)
+    fully_trained = read_tensors(files, FULLY_TRAINED)
+    by_name = {
+        name.removeprefix("base_model.model.").replace(".base_layer", ""): fully_trained[name] for name in fully_trained
+    }
+    model.load_state_dict(by_name, strict=False)
+
     tables = {"input_embeddings": model.get_input_embeddings(), "output_embeddings": model.get_output_embeddings()}
-    added = read_tensors(find_files(folder), NEW_EMBEDDINGS)
+    added = read_tensors(files, NEW_EMBEDDINGS)
     if "output_embeddings" in added:  # It unties the head.
         head = tables["output_embeddings"]
         head.weight = torch.nn.Parameter(head.weight.clone())

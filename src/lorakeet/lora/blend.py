@@ -27,7 +27,7 @@ def check_blendable(model: LoRAModel, base: Checkpoint) -> None:
     if model.overrides.rows:
         raise _refusal("trainable_token_indices or added tokens")
     for parameter, tensor in model.overrides.parameters.items():
-        original = base.tensor(str(parameter))
+        original = base.tensor(str(parameter))[: len(tensor)]  # A token table may have been cut.
         if tensor.shape != original.shape:
             raise _refusal("added tokens")
         if not tensor.float().equal(original.float()):
@@ -41,10 +41,14 @@ def blend(models: Sequence[LoRAModel], weights: Sequence[float]) -> LoRAModel:
         for name, lora in model.loras.items():
             terms[name].append(Term(lora, weight * lora.scaling))
     loras = {name: _sum(name, module_terms) for name, module_terms in terms.items()}
-    return LoRAModel(loras=loras, overrides=Overrides(models[0].overrides.vocab_size))
+    return LoRAModel(loras=loras, overrides=Overrides(min(model.overrides.vocab_size for model in models)))
 
 
 def _sum(module_name: str, terms: Sequence[Term]) -> LoRALayerWeights:
+    if len({(lora.input_dim, lora.output_dim) for lora, _ in terms}) > 1:
+        raise AdapterError(
+            f"the adapters cannot be blended: their updates of {module_name} have different vocabularies"
+        )
     # The largest factor stays outside the tensors, where no 16-bit type rounds or overflows it.
     scaling = max(abs(term.factor) for term in terms) or 1.0
     a = torch.cat([lora.lora_a.float() for lora, _ in terms])

@@ -1,11 +1,12 @@
 """What an adapter as a whole is refused for, or served with a warning about."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 
 from lorakeet.common.errors import AdapterError, UnsupportedAdapterError, quoted
 from lorakeet.loading.spec import ModelSpec
 from lorakeet.lora.config import AdapterConfig
 from lorakeet.lora.overrides import Overrides
+from lorakeet.lora.weights import LoRALayerWeights
 from lorakeet.models.architecture import Architecture
 
 FOUR_BIT_MARKS = ("4bit", "4-bit", "nf4", "gptq", "awq")
@@ -27,9 +28,19 @@ def check_invocation(
 
 
 def warnings(
-    config: AdapterConfig, idle_tensors: Collection[str], overrides: Overrides, spec: ModelSpec
+    config: AdapterConfig,
+    loras: Mapping[str, LoRALayerWeights],
+    idle_tensors: Collection[str],
+    overrides: Overrides,
+    spec: ModelSpec,
 ) -> Iterator[str]:
     yield from _base_model_warnings(config.base_model, spec)
+    without_effect = [name for name, lora in loras.items() if lora.scaling == 0]
+    if without_effect:
+        yield (
+            f"{config.scale_field} gives {len(without_effect)} of its {len(loras)} updates a scale of 0, "
+            f"so they change nothing, such as {without_effect[0]}"
+        )
     if idle_tensors:
         yield f"{len(idle_tensors)} tensors belong to modules that never run, such as {quoted(min(idle_tensors))}"
     head = spec.architecture.head

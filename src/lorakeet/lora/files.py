@@ -11,7 +11,15 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from lorakeet.common.adapter_files import ALL_FILES, CONFIG, NEW_EMBEDDINGS, WEIGHTS
+from lorakeet.common.adapter_files import (
+    CONFIG,
+    CONSOLIDATED_CONFIG,
+    CONSOLIDATED_WEIGHTS,
+    GGUF,
+    WEIGHTS,
+    list_names,
+    select_files,
+)
 from lorakeet.common.errors import AdapterError, LorakeetError, UnsupportedAdapterError, first_line, quoted
 from lorakeet.common.text_files import decode_text
 from lorakeet.loading.tensors import LFS_POINTER
@@ -23,17 +31,12 @@ Files = dict[str, Path]
 
 
 def find_files(folder: Path) -> Files:
-    """The files that affect the adapter's output, by name."""
+    """The files that affect the adapter's output, by the names that they are stored under."""
     if not folder.is_dir():
         raise AdapterError(f"{folder} is not a folder")
-    entries = {entry.name: entry for entry in folder.iterdir()}
-    present = {name: entries[name] for name in ALL_FILES if name in entries}
-    _check_is_adapter(present, entries.keys())
-
-    files = dict(present)
-    for alternatives in (WEIGHTS, NEW_EMBEDDINGS):  # Only the first of each is read.
-        for spare in [name for name in alternatives if name in present][1:]:
-            del files[spare]
+    names = list_names(folder)
+    files = {stored_name: folder / name for stored_name, name in select_files(names).items()}
+    _check_is_adapter(files, names)
     for name, path in files.items():
         if not path.is_file():
             raise AdapterError(f"{name} is not a regular file")
@@ -41,6 +44,12 @@ def find_files(folder: Path) -> Files:
 
 
 def _check_is_adapter(files: Files, entry_names: Iterable[str]) -> None:
+    if GGUF in files:
+        return
+    if CONSOLIDATED_WEIGHTS in files:
+        if CONSOLIDATED_CONFIG not in files:
+            raise AdapterError(f"it has {CONSOLIDATED_WEIGHTS} but no {CONSOLIDATED_CONFIG}, which holds its scale")
+        return
     has_weights = any(name in files for name in WEIGHTS)
     if has_weights and CONFIG in files:
         return
@@ -49,7 +58,7 @@ def _check_is_adapter(files: Files, entry_names: Iterable[str]) -> None:
         raise AdapterError(f"its folder holds no adapter, only checkpoints; choose one of {quoted(checkpoints)}")
     if has_weights:
         raise AdapterError(f"it has no {CONFIG}")
-    raise AdapterError(f"it has no weights file: one of {', '.join(WEIGHTS)}")
+    raise AdapterError(f"it has no weights file: one of {', '.join(WEIGHTS)}, {CONSOLIDATED_WEIGHTS} or a .gguf")
 
 
 def read_text(files: Files, name: str) -> str:

@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from lorakeet.common.errors import AdapterError, quoted
-from lorakeet.models.names import WRAPPERS, module_name
+from lorakeet.models.names import HEAD, WRAPPERS, module_name
 
 MAX_KEY_LENGTH = 500
 
@@ -42,6 +42,7 @@ MARKERS = {
     "lora_monteclora_sampler": Role.TRAINING,
 }
 TRANSPOSED_MARKERS = {"lora_a", "lora_b"}  # MLX's
+OTHER_NAMES = {module_name("unembed_tokens"): HEAD}  # Tinker's
 SKIPPED_SEGMENTS = {*WRAPPERS, "token_adapter"}
 
 
@@ -70,7 +71,8 @@ def parse_key(key: str) -> Key:
         raise _not_lora(key)
 
     path = ".".join(segments[:marker_at]).removeprefix("base_model.model.")
-    return Key(module_name(path), role, parameter, path, transposed=marker in TRANSPOSED_MARKERS)
+    module = module_name(path)
+    return Key(OTHER_NAMES.get(module, module), role, parameter, path, transposed=marker in TRANSPOSED_MARKERS)
 
 
 def _has_valid_ending(role: Role, parameter: str, ending: list[str]) -> bool:

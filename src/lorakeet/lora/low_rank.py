@@ -99,10 +99,11 @@ def _check_shapes(factors: Factors, architecture: Architecture, vocab_size: int)
     inputs = members(factors.unit)[0].inputs
     outputs = output_size(factors.unit)
     # With added tokens, a factor over the vocabulary may cover them or not.
-    if factors.unit is architecture.embedding and factors.tensors[Role.A].shape[1:] != (inputs,):
-        inputs = vocab_size
-    if factors.unit is architecture.head and row_count(factors.tensors[Role.B]) != outputs:
-        outputs = vocab_size
+    kept_tokens = min(architecture.vocab_size, vocab_size)
+    if factors.unit is architecture.embedding:
+        inputs = kept_tokens if factors.tensors[Role.A].shape[1:] == (kept_tokens,) else vocab_size
+    if factors.unit is architecture.head:
+        outputs = kept_tokens if row_count(factors.tensors[Role.B]) == kept_tokens else vocab_size
 
     shapes = {Role.A: (rank, inputs), Role.B: (outputs, rank), Role.LORA_BIAS: (outputs,), Role.MAGNITUDE: (outputs,)}
     for role, tensor in factors.tensors.items():

@@ -9,12 +9,12 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from lorakeet.common.adapter_files import CONFIG, NEW_EMBEDDINGS, WEIGHTS
 from lorakeet.common.errors import AdapterError
 from lorakeet.loading.spec import ModelSpec
 from lorakeet.lora import checks
-from lorakeet.lora.config import AdapterConfig, parse_config
-from lorakeet.lora.files import Files, find_files, parse_json, read_tensors, read_text
+from lorakeet.lora.config import parse_config
+from lorakeet.lora.files import find_files
+from lorakeet.lora.formats import SavedAdapter, read_saved
 from lorakeet.lora.low_rank import read_loras
 from lorakeet.lora.overrides import Overrides, read_overrides
 from lorakeet.lora.tensors import match_tensors
@@ -54,7 +54,7 @@ class LoRAModel:
         embeddings: Mapping[str, Tensor] | None = None,
     ) -> Self:
         """`config` and `embeddings` are the contents of adapter_config.json and new_embeddings.safetensors."""
-        model = cls._assemble(tensors, embeddings or {}, parse_config(config), spec)
+        model = cls.from_saved(SavedAdapter(tensors, parse_config(config), embeddings or {}), spec)
         return model._placed(torch.device(device), dtype, lora_model_id)
 
     @classmethod
@@ -67,13 +67,29 @@ class LoRAModel:
         *,
         lora_model_id: int | None = None,
     ) -> Self:
-        return cls.from_files(find_files(Path(folder)), spec)._placed(torch.device(device), dtype, lora_model_id)
+        model = cls.from_saved(read_saved(find_files(Path(folder)), spec.architecture), spec)
+        return model._placed(torch.device(device), dtype, lora_model_id)
 
     @classmethod
-    def from_files(cls, files: Files, spec: ModelSpec) -> Self:
+    def from_saved(cls, saved: SavedAdapter, spec: ModelSpec) -> Self:
         """Internal. The tensors stay as they were saved, since the server casts them as it packs."""
-        config = parse_config(parse_json(CONFIG, read_text(files, CONFIG)))
-        return cls._assemble(read_tensors(files, WEIGHTS), read_tensors(files, NEW_EMBEDDINGS), config, spec)
+        config = saved.config
+        architecture = spec.architecture
+        idle = {name for name in saved.tensors if architecture.never_runs(module_name(name))}
+        matched = match_tensors({name: tensor for name, tensor in saved.tensors.items() if name not in idle}, spec)
+        overrides = read_overrides(matched, saved.new_embeddings, config, architecture)
+        loras = read_loras(matched, config, architecture, overrides.vocab_size)
+        if not loras and overrides.is_empty:
+            raise AdapterError(
+                "it holds no tensors, so it would serve the base model; was it saved from a wrapped model?"
+            )
+        checks.check_invocation(config, loras.keys(), overrides, architecture)
+
+        embedding_lora = loras.get(architecture.embedding.name)
+        if embedding_lora and overrides.vocab_size > architecture.vocab_size:
+            embedding_lora.embeddings_tensor = overrides.added_rows(architecture.embedding, architecture.vocab_size)
+        warnings = [*config.warnings, *checks.warnings(config, loras, idle, overrides, spec)]
+        return cls(loras=loras, warnings=warnings, overrides=overrides, invocation_tokens=config.invocation_tokens)
 
     @property
     def rank(self) -> int:
@@ -89,27 +105,6 @@ class LoRAModel:
     def clone(self, lora_model_id: int) -> Self:
         """A copy that shares its tensors with this one."""
         return self._with_tensors(lambda _, tensor: tensor, lora_model_id)
-
-    @classmethod
-    def _assemble(
-        cls, tensors: Mapping[str, Tensor], new_embeddings: Mapping[str, Tensor], config: AdapterConfig, spec: ModelSpec
-    ) -> Self:
-        architecture = spec.architecture
-        idle = {name for name in tensors if architecture.never_runs(module_name(name))}
-        matched = match_tensors({name: tensor for name, tensor in tensors.items() if name not in idle}, spec)
-        overrides = read_overrides(matched, new_embeddings, config, architecture)
-        loras = read_loras(matched, config, architecture, overrides.vocab_size)
-        if not loras and overrides.is_empty:
-            raise AdapterError(
-                "it holds no tensors, so it would serve the base model; was it saved from a wrapped model?"
-            )
-        checks.check_invocation(config, loras.keys(), overrides, architecture)
-
-        embedding_lora = loras.get(architecture.embedding.name)
-        if embedding_lora and overrides.vocab_size > architecture.vocab_size:
-            embedding_lora.embeddings_tensor = overrides.added_rows(architecture.embedding, architecture.vocab_size)
-        warnings = [*config.warnings, *checks.warnings(config, idle, overrides, spec)]
-        return cls(loras=loras, warnings=warnings, overrides=overrides, invocation_tokens=config.invocation_tokens)
 
     def _placed(self, device: torch.device, dtype: torch.dtype | None, lora_model_id: int | None) -> Self:
         pins_memory = device.type == "cpu" and torch.cuda.is_available()

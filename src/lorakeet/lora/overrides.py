@@ -11,6 +11,7 @@ from lorakeet.common.errors import AdapterError, quoted
 from lorakeet.lora.config import AdapterConfig
 from lorakeet.lora.keys import Role
 from lorakeet.lora.tensors import Matched, check_shape, check_storage, output_rows, output_size, row_count
+from lorakeet.lora.vocabulary import kept_base_tokens
 from lorakeet.models.architecture import Architecture
 from lorakeet.models.modules import Fused, Module, members
 
@@ -33,7 +34,7 @@ Rows = dict[str, dict[int, Tensor]]  # by module, and then by token id
 class Overrides:
     """Ties are spelled out: where a tensor stands for both the embedding and the head, it is listed for each."""
 
-    vocab_size: int  # with the adapter's added tokens
+    vocab_size: int  # with the tokens that the adapter adds, and without any that it drops
     parameters: Parameters = field(default_factory=dict)
     rows: Rows = field(default_factory=dict)
 
@@ -76,13 +77,19 @@ class Overrides:
 def read_overrides(
     matched: Sequence[Matched], new_embeddings: Mapping[str, Tensor], config: AdapterConfig, architecture: Architecture
 ) -> Overrides:
-    overrides = Overrides(architecture.vocab_size, _read_parameters(matched, config, architecture))
+    kept_tokens = kept_base_tokens(matched, architecture)
+    overrides = Overrides(kept_tokens, _read_parameters(matched, config, architecture, kept_tokens))
     if new_embeddings:
         overrides.rows = _read_new_embeddings(new_embeddings, architecture)
     for table, rows in _read_trained_rows(matched, config, architecture).items():
         overrides.rows.setdefault(table, {}).update(rows)
 
     overrides.vocab_size = _vocab_size(overrides, architecture)
+    if kept_tokens < architecture.vocab_size and overrides.vocab_size > kept_tokens:
+        raise AdapterError(
+            f"its tables were cut to {kept_tokens} of the model's {architecture.vocab_size} rows, "
+            f"but it also has a row for the id {overrides.vocab_size - 1}"
+        )
     _check_added_tokens(overrides.vocab_size - architecture.vocab_size)
     missing = overrides.missing_rows(architecture.embedding, architecture.vocab_size)
     if missing:
@@ -93,16 +100,19 @@ def read_overrides(
     return overrides
 
 
-def _read_parameters(matched: Sequence[Matched], config: AdapterConfig, architecture: Architecture) -> Parameters:
+def _read_parameters(
+    matched: Sequence[Matched], config: AdapterConfig, architecture: Architecture, kept_tokens: int
+) -> Parameters:
     """PEFT keeps a changed base parameter apart from a saved copy of the module, and the copy is the one that runs."""
     changed: Parameters = {}
     saved: Parameters = {}
     for item in matched:
         role = item.key.role
-        if role is Role.SAVED or (role is Role.BARE and config.saves(item.key.path)):
-            _add_parameter(saved, item, architecture)
-        elif role in (Role.BASE, Role.BARE):
-            _add_parameter(changed, item, architecture)
+        if role not in (Role.SAVED, Role.BASE, Role.BARE):
+            continue
+        _check_parameter(item, architecture, kept_tokens)
+        is_saved_copy = role is Role.SAVED or (role is Role.BARE and config.saves(item.key.path))
+        _add_parameter(saved if is_saved_copy else changed, item)
 
     if architecture.tied:
         _tie_tables(changed, architecture)
@@ -113,8 +123,7 @@ def _read_parameters(matched: Sequence[Matched], config: AdapterConfig, architec
     return parameters
 
 
-def _add_parameter(parameters: Parameters, item: Matched, architecture: Architecture) -> None:
-    _check_parameter(item, architecture)
+def _add_parameter(parameters: Parameters, item: Matched) -> None:
     for module, tensor in _by_module(item):
         parameter = Parameter(module.name, item.key.parameter)
         earlier = parameters.setdefault(parameter, tensor)
@@ -130,7 +139,7 @@ def _by_module(item: Matched) -> Iterator[tuple[Module, Tensor]]:
         yield item.unit, item.tensor
 
 
-def _check_parameter(item: Matched, architecture: Architecture) -> None:
+def _check_parameter(item: Matched, architecture: Architecture, kept_tokens: int) -> None:
     key = item.key
     module = members(item.unit)[0]
     if key.parameter == "bias" and not module.has_bias:
@@ -142,7 +151,7 @@ def _check_parameter(item: Matched, architecture: Architecture) -> None:
     elif isinstance(item.unit, Fused):
         shape = (output_size(item.unit), module.inputs)
     elif architecture.is_token_table(module):  # It may have rows for added tokens.
-        shape = (max(architecture.vocab_size, row_count(item.tensor)), architecture.hidden_size)
+        shape = (max(kept_tokens, row_count(item.tensor)), architecture.hidden_size)
     else:
         shape = module.weight_shape
     check_shape(f"{key.path}.{key.parameter}", item.tensor, shape)
@@ -215,7 +224,7 @@ def _table_named(name_ending: str, architecture: Architecture) -> str:
 
 
 def _vocab_size(overrides: Overrides, architecture: Architecture) -> int:
-    sizes = [architecture.vocab_size]
+    sizes = [overrides.vocab_size]
     for table in (architecture.embedding, architecture.head):
         sizes.append(overrides.saved_rows(table))
         sizes.append(max(overrides.rows_of(table), default=0) + 1)

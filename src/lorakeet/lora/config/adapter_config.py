@@ -24,7 +24,9 @@ class Scale(NamedTuple):
 class AdapterConfig:
     rank: int | None = None
     alpha: float = 0
-    fixed_scaling: float | None = None  # MLX gives the scaling itself, in place of a rank and an alpha.
+    fixed_scaling: float | None = None  # Some trainers give the scaling itself, in place of a rank and an alpha.
+    scale_field: str = "lora_alpha or alpha_pattern"  # where the trainer keeps the scale, for messages
+    format_1_scaling: float | None = None  # what the first release took the scaling to be, where it was wrong
     rank_pattern: Mapping[str, float] = field(default_factory=dict)
     alpha_pattern: Mapping[str, float] = field(default_factory=dict)
     use_rslora: bool = False

@@ -3,14 +3,13 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from pydantic import Field, TypeAdapter, ValidationError
+from pydantic import Field, ValidationError
 
 from lorakeet.common.errors import UnsupportedAdapterError, quoted
 from lorakeet.lora.config.adapter_config import AdapterConfig
-from lorakeet.lora.config.trainer_config import Flag, Number, Text, TrainerConfig, wrong_value
+from lorakeet.lora.config.trainer_config import NUMBER, Flag, Text, TrainerConfig, wrong_value
 
-KNOWN_PARAMETERS = {"scale", "rank", "dropout", "keys"}
-NUMBER = TypeAdapter[float](Number)
+KNOWN_PARAMETERS = {"scale", "alpha", "rank", "dropout", "keys"}
 
 
 class MlxConfig(TrainerConfig):
@@ -25,11 +24,9 @@ class MlxConfig(TrainerConfig):
         "hf_dataset",
         "iters",
         "learning_rate",
-        "lora_layers",
         "lr_schedule",
         "mask_prompt",
         "max_seq_length",
-        "num_layers",
         "optimizer",
         "optimizer_config",
         "project_name",
@@ -50,6 +47,9 @@ class MlxConfig(TrainerConfig):
     lora_parameters: dict[str, Any] = Field({}, description="an object")
     use_dora: Flag = False
     model: Text = ""
+    # Only whether these are present matters: it dates the file.
+    lora_layers: Any = None
+    num_layers: Any = None
 
     @classmethod
     def refuse_unsupported(cls, fields: Mapping[str, Any]) -> None:
@@ -59,19 +59,38 @@ class MlxConfig(TrainerConfig):
 
     def meaning(self) -> AdapterConfig:
         config = AdapterConfig(
-            fixed_scaling=self._scale(),
+            fixed_scaling=self._parameter("scale"),
+            scale_field="lora_parameters.scale",
             use_dora=self.use_dora or self.fine_tune_type == "dora",
             ensure_weight_tying=True,  # MLX runs a tied head through the adapted embedding.
             base_model=self.model,
         )
+        self._apply_early_alpha(config)
         unknown = sorted(self.lora_parameters.keys() - KNOWN_PARAMETERS)
         if unknown:
             config.warnings.append(f"lora_parameters has fields that are not applied: {quoted(unknown)}")
         return config
 
-    def _scale(self) -> float:
-        scale = self.lora_parameters.get("scale")
+    def _apply_early_alpha(self, config: AdapterConfig) -> None:
+        """Until June 2024, mlx-lm's scaling was scale * alpha / rank. Since then, alpha means nothing."""
+        present = self.model_fields_set
+        is_later = "lora_layers" not in present or "num_layers" in present or "fine_tune_type" in present
+        if is_later or self.lora_parameters.get("alpha") is None:
+            return
+        if "use_dora" in present:  # That field came shortly before the change.
+            config.warnings.append(
+                "lora_parameters.alpha is not applied, as in mlx-lm since June 2024; "
+                "if the adapter is older, multiply its scale by alpha / rank"
+            )
+            return
+        config.format_1_scaling = config.fixed_scaling
+        config.fixed_scaling = None
+        config.alpha = self._parameter("scale") * self._parameter("alpha")
+        config.scale_field = "lora_parameters.scale or alpha"
+
+    def _parameter(self, name: str) -> float:
+        value = self.lora_parameters.get(name)
         try:
-            return NUMBER.validate_python(scale, strict=True)
+            return NUMBER.validate_python(value, strict=True)
         except ValidationError as error:
-            raise wrong_value("lora_parameters.scale", scale, "a finite number") from error
+            raise wrong_value(f"lora_parameters.{name}", value, "a finite number") from error

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
 from lorakeet.common.errors import AdapterError, quoted
 from lorakeet.lora.config.adapter_config import AdapterConfig
@@ -14,6 +14,8 @@ MAX_ENTRIES = 10_000  # of an object, such as rank_pattern
 Number = Annotated[int | float, Field(gt=-1e30, lt=1e30, description="a finite number")]
 Flag = Annotated[bool, Field(description="true or false")]
 Text = Annotated[str, Field(description="a string")]
+
+NUMBER = TypeAdapter[float](Number)
 
 
 class TrainerConfig(BaseModel, ABC):

@@ -53,7 +53,7 @@ def pack(model: LoRAModel, shards: Sequence[Shard], base: Checkpoint, dtype: tor
     changes = [terms for terms in _terms_by_module(model, architecture, base) if terms.vectors]
     if model.invocation_tokens:
         _check_inactive_before_invocation(model, changes, base)
-    vocab_size = model.overrides.vocab_size
+    vocab_size = max(architecture.vocab_size, model.overrides.vocab_size)
     packed_shards = [lay_out(changes, shard, vocab_size, dtype) for shard in shards]
     return PackedAdapter(packed_shards, added_tokens=vocab_size - architecture.vocab_size)
 

@@ -1,5 +1,6 @@
 """Lays one rank's share of an adapter's terms out as a flat array of lines, with a directory."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -25,6 +26,7 @@ class PackedShard(NamedTuple):
 
 class Placed(NamedTuple):
     module: Module
+    field: Field
     address: int
     vectors: Tensor
 
@@ -47,7 +49,7 @@ def lay_out(changes: Sequence[Terms], shard: Shard, vocab_size: int, dtype: torc
             count, width = vectors.shape
             if count:
                 entry[field] = end
-                placed.append(Placed(terms.module, end, vectors))
+                placed.append(Placed(terms.module, field, end, vectors))
                 end += count * lines(width)
 
     return PackedShard(
@@ -92,10 +94,20 @@ def _is_within(ids: Tensor, token_ids: range) -> Tensor:
 
 def _write(placed: Sequence[Placed], line_count: int, dtype: torch.dtype) -> Tensor:
     weights = torch.zeros(line_count, LINE, dtype=dtype)
-    for _, address, vectors in placed:
+    for _, _, address, vectors in placed:
         padded_width = lines(vectors.shape[1]) * LINE
         weights.as_strided(vectors.shape, (padded_width, 1), address * LINE).copy_(vectors)
-    if not all(extreme.isfinite() for extreme in weights.aminmax()):
-        culprit = next(module for module, _, vectors in placed if not vectors.to(dtype).isfinite().all())
-        raise AdapterError(f"the weights of {culprit.name} hold NaN or infinity as {dtype}; is --dtype wide enough?")
+    if not all(extreme.isfinite() for extreme in weights.aminmax()):  # One quick pass, which nearly always settles it.
+        for item in placed:
+            _check_finite(item, dtype)
     return weights
+
+
+def _check_finite(item: Placed, dtype: torch.dtype) -> None:
+    vectors = item.vectors
+    if item.field is Field.SHIFT:  # Minus infinity there takes a token out of the vocabulary.
+        vectors = vectors[vectors != -math.inf]
+    if not vectors.to(dtype).isfinite().all():
+        raise AdapterError(
+            f"the weights of {item.module.name} hold NaN or infinity as {dtype}; is --dtype wide enough?"
+        )

@@ -1,5 +1,7 @@
 """The terms of the embedding and the head, where an adapter can also change single rows, or add some."""
 
+import math
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -30,6 +32,14 @@ def embedding_terms(module: Module, lora: LoRALayerWeights | None, overrides: Ov
 
 
 def head_terms(module: Module, lora: LoRALayerWeights | None, overrides: Overrides, base: Checkpoint) -> Terms:
+    terms = _adapted_head(module, lora, overrides, base)
+    if overrides.vocab_size < module.outputs:  # The ids that the adapter dropped must have no probability.
+        shift = terms.vectors.setdefault(Field.SHIFT, torch.zeros(1, module.outputs))
+        shift[:, overrides.vocab_size :] = -math.inf
+    return terms
+
+
+def _adapted_head(module: Module, lora: LoRALayerWeights | None, overrides: Overrides, base: Checkpoint) -> Terms:
     """The head's kernel covers the base vocabulary. What it leaves out is folded into the listed rows."""
     terms = Terms(module, lora)
     if lora is None and not _has_own_rows(module, overrides):
@@ -41,7 +51,7 @@ def head_terms(module: Module, lora: LoRALayerWeights | None, overrides: Overrid
     base_tokens = module.outputs
     ids = terms.row_ids
     terms.vectors[Field.A] = lora.lora_a
-    terms.vectors[Field.B] = lora.lora_b[:base_tokens].T
+    terms.vectors[Field.B] = _padded(lora.lora_b.T, len(table))[:, :base_tokens]
     if ids is not None:
         is_added = ids >= base_tokens
         b_of_added = _padded(lora.lora_b.float().T, len(table)).T[ids] * is_added[:, None]
@@ -64,7 +74,7 @@ def _add_changed_rows(terms: Terms, overrides: Overrides, base: Checkpoint) -> T
     """Lists the changed rows as differences, and the added ones whole. Returns the table as the adapter sees it."""
     original = base.weight(terms.module)
     base_tokens = len(original)
-    if not _has_own_rows(terms.module, overrides) and overrides.vocab_size == base_tokens:
+    if not _has_own_rows(terms.module, overrides) and overrides.vocab_size <= base_tokens:
         return original
 
     table, is_own = _overridden_table(original, terms.module, overrides)
@@ -80,8 +90,9 @@ def _add_changed_rows(terms: Terms, overrides: Overrides, base: Checkpoint) -> T
 
 
 def _overridden_table(original: Tensor, module: Module, overrides: Overrides) -> tuple[Tensor, Tensor]:
-    """The float32 table over the adapter's vocabulary, and for each row whether the adapter gave it."""
-    table = functional.pad(original.float(), (0, 0, 0, overrides.vocab_size - len(original)))
+    """The float32 table with the adapter's added tokens, and for each row whether the adapter gave it."""
+    added_tokens = max(0, overrides.vocab_size - len(original))
+    table = functional.pad(original.float(), (0, 0, 0, added_tokens))
     is_own = torch.zeros(len(table), dtype=torch.bool)
     saved = overrides.weight(module)
     if saved is not None:
@@ -95,5 +106,5 @@ def _overridden_table(original: Tensor, module: Module, overrides: Overrides) ->
 
 
 def _padded(by_token: Tensor, vocab_size: int) -> Tensor:
-    """Fills the last axis with zeros for the added tokens that a factor does not cover."""
+    """Fills the last axis with zeros for the tokens that a factor does not cover."""
     return functional.pad(by_token, (0, vocab_size - by_token.shape[-1]))
