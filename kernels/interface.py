@@ -30,9 +30,9 @@ class Weight:
 
 @dataclass(frozen=True)
 class Slices:
-    """The parts of a fused layer: up to MAX_SLICES consecutive directory entries, side by side in the output."""
+    """The modules of a fused layer: up to MAX_SLICES consecutive directory entries, side by side in the output."""
 
-    first_part: int
+    first_module: int
     widths: tuple[int, ...]
 
 
@@ -43,7 +43,7 @@ class Norm:
     weight: Tensor
     bias: Tensor | None
     eps: float
-    part: int
+    module: int
 
 
 class Activation(Enum):
@@ -74,7 +74,7 @@ class Convolution:
 
     weight: Tensor  # [conv width, channels], with the oldest token's weights first
     bias: Tensor | None
-    part: int
+    module: int
 
 
 @dataclass(frozen=True)
@@ -117,7 +117,7 @@ class Kernels(ABC):
     def multiply(self, x: Tensor, matrix: Tensor) -> Tensor:
         """Returns x @ matrix.T for a matrix that is used once, and so is not packed.
 
-        Both are float32, and neither is empty. It is never part of a captured pass.
+        Both are float32, and neither is empty. It is never module of a captured pass.
         """
         return x @ matrix.T
 

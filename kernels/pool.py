@@ -3,7 +3,7 @@
 An adapter is one flat array, cut into pages. Every vector in it starts on a line of 64 values and is
 padded to whole lines with zeros, so a line never crosses a page and no rank is padded.
 
-A part is one module of the model, such as one layer's q_proj. For a token of an adapter, a linear part gives
+A module is one weight of the model, such as one layer's q_proj. For a token of an adapter, a linear module gives
 
     y = (1 + gain) * (x (W + dense)^T + b + scale * x A^T B^T) + shift
 
@@ -45,11 +45,11 @@ class PagedPool:
 
     storage: Tensor  # [pages, lines in a page, LINE]
     page_table: Tensor  # [slots, pages] int32
-    directory: Tensor  # [slots, parts, len(Field)] int32
+    directory: Tensor  # [slots, modules, len(Field)] int32
 
     @classmethod
     def empty(cls) -> "PagedPool":
-        """Returns a pool on the CPU that has only slot 0 and part 0."""
+        """Returns a pool on the CPU that has only slot 0 and module 0."""
         return cls(
             storage=torch.zeros(1, 1, LINE),
             page_table=torch.zeros(1, 1, dtype=torch.int32),
@@ -57,7 +57,7 @@ class PagedPool:
         )
 
     @property
-    def parts(self) -> int:
+    def modules(self) -> int:
         return self.directory.shape[1]
 
     @property

@@ -33,8 +33,8 @@ class ReferenceKernels(RowMajorKernels):
         for first, count, slot in segments.tiles.tolist():
             tokens = slice(first, first + count)
             outputs = y[tokens].split(list(slices.widths), dim=1)
-            for part, output in enumerate(outputs, start=slices.first_part):
-                _apply_adapter(x[tokens], output, segments.pool, slot=slot, part=part)
+            for module, output in enumerate(outputs, start=slices.first_module):
+                _apply_adapter(x[tokens], output, segments.pool, slot=slot, module=module)
         return y
 
     def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm, segments: Segments) -> Tensor:
@@ -49,9 +49,9 @@ class ReferenceKernels(RowMajorKernels):
         if norm.bias is not None:
             heads -= heads.mean(2, keepdim=True)
         heads *= torch.rsqrt(heads.square().mean(2, keepdim=True) + norm.eps)
-        heads *= _adapted(norm.weight[None], norm.part, Field.DENSE, segments)
+        heads *= _adapted(norm.weight[None], norm.module, Field.DENSE, segments)
         if norm.bias is not None:
-            heads += _adapted(norm.bias[None], norm.part, Field.SHIFT, segments)
+            heads += _adapted(norm.bias[None], norm.module, Field.SHIFT, segments)
 
     def activate(self, x: Tensor, activation: Activation, segments: Segments) -> Tensor:
         match activation:
@@ -68,7 +68,7 @@ class ReferenceKernels(RowMajorKernels):
 
     def short_conv(self, bcx: Tensor, state: Tensor, convolution: Convolution, step: Step) -> Tensor:
         b, c, x = bcx.chunk(3, dim=1)
-        weights = _adapted(convolution.weight, convolution.part, Field.DENSE, step.segments)
+        weights = _adapted(convolution.weight, convolution.module, Field.DENSE, step.segments)
         conv_width = len(convolution.weight)
         y = torch.zeros_like(x)
         for token, (row, position) in enumerate(zip(step.rows.tolist(), step.positions.tolist(), strict=True)):
@@ -81,7 +81,7 @@ class ReferenceKernels(RowMajorKernels):
             newest.copy_(b[token] * x[token])
             y[token] += weights[token, -1] * newest
         if convolution.bias is not None:
-            y += _adapted(convolution.bias[None], convolution.part, Field.SHIFT, step.segments)[:, 0]
+            y += _adapted(convolution.bias[None], convolution.module, Field.SHIFT, step.segments)[:, 0]
         return c * y
 
     def attention(self, qkv: Tensor, cache: Tensor, heads: Heads, step: Step) -> Tensor:
@@ -110,16 +110,16 @@ class ReferenceKernels(RowMajorKernels):
         return torch.where(best[:, 0].isfinite(), tokens, NO_TOKEN).int()
 
 
-def _apply_adapter(x: Tensor, y: Tensor, pool: PagedPool, slot: int, part: int) -> None:
-    """Changes one part's base product `y` in place, by the formula in pool.py."""
-    entry = pool.directory[slot, part].tolist()
+def _apply_adapter(x: Tensor, y: Tensor, pool: PagedPool, slot: int, module: int) -> None:
+    """Changes one module's base product `y` in place, by the formula in pool.py."""
+    entry = pool.directory[slot, module].tolist()
     inputs = x.shape[1]
     outputs = y.shape[1]
     rank = entry[Field.RANK]
     if rank:
         a = pool.read(slot, entry[Field.A], vectors=rank, width=inputs)
         b = pool.read(slot, entry[Field.B], vectors=rank, width=outputs)
-        scale = pool.directory[slot, part, Field.SCALE].view(torch.float32)
+        scale = pool.directory[slot, module, Field.SCALE].view(torch.float32)
         y += (x @ a.T @ b) * scale
     if entry[Field.DENSE]:
         y += x @ pool.read(slot, entry[Field.DENSE], vectors=outputs, width=inputs).T
@@ -129,12 +129,12 @@ def _apply_adapter(x: Tensor, y: Tensor, pool: PagedPool, slot: int, part: int) 
         y += pool.read(slot, entry[Field.SHIFT], vectors=1, width=outputs)
 
 
-def _adapted(base: Tensor, part: int, field: Field, segments: Segments) -> Tensor:
+def _adapted(base: Tensor, module: int, field: Field, segments: Segments) -> Tensor:
     """Returns [tokens, vectors, width]: `base` plus each token's adapter's change to it."""
     vectors, width = base.shape
     values = base.repeat(len(segments.slots), 1, 1)
     for first, count, slot in segments.tiles.tolist():
-        address = int(segments.pool.directory[slot, part, field])
+        address = int(segments.pool.directory[slot, module, field])
         if address:
             values[first : first + count] += segments.pool.read(slot, address, vectors, width)
     return values

@@ -143,7 +143,7 @@ def _pool(pool: PagedPool) -> object:
             "page_table": pool.page_table,
             "slot_pages": pool.slot_pages,
             "directory": pool.directory,
-            "parts": pool.parts,
+            "modules": pool.modules,
         }
         converted = _POOL.new(fields)[0]
         _converted_pools[pool] = converted

@@ -55,7 +55,7 @@ class NativeKernels(Kernels):
         # Torch's product would not do: it sums in an order that depends on the number of rows.
         weight = panels.pack_floats(matrix, bias=None, dtype=torch.float32, allocate=_temporary_zeros)
         no_adapters = make_segments(self._empty_pool, slots=[0] * len(x), rank=0)
-        return self.linear(x.contiguous(), weight, Slices(first_part=0, widths=(weight.outputs,)), no_adapters)
+        return self.linear(x.contiguous(), weight, Slices(first_module=0, widths=(weight.outputs,)), no_adapters)
 
     def kv_page_shape(self, kv_heads: int, head_dim: int) -> tuple[int, ...]:
         # See native/kv_cache.h.
@@ -87,7 +87,7 @@ class NativeKernels(Kernels):
             dtype=weight.data.dtype if weight.scaling is None else weight.scaling.code,
             bias=weight.bias,
             scaling=weight.scaling,
-            first_part=slices.first_part,
+            first_module=slices.first_module,
             widths=slices.widths,
             segments=segments,
         )
@@ -122,7 +122,7 @@ class NativeKernels(Kernels):
             weight=convolution.weight,
             bias=convolution.bias,
             conv_width=convolution.weight.shape[0],
-            part=convolution.part,
+            module=convolution.module,
             rows=step.rows,
             positions=step.positions,
             page_table=step.page_table,
@@ -171,7 +171,7 @@ class NativeKernels(Kernels):
             bias=norm.bias,
             eps=norm.eps,
             width=norm.weight.shape[0],
-            part=norm.part,
+            module=norm.module,
             segments=segments,
         )
 

@@ -50,7 +50,7 @@ def project(
     return total
 
 
-@triton.jit(do_not_specialize=["first_part"])
+@triton.jit(do_not_specialize=["first_module"])
 def shrink(
     x: tl.tensor,  # [tokens, INPUTS]
     shrunk: tl.tensor,  # [tokens, SLICES, SPLITS, MAX_RANK] float32
@@ -58,9 +58,9 @@ def shrink(
     storage: tl.tensor,
     page_table: tl.tensor,
     directory: tl.tensor,
-    first_part: tl.tensor,
+    first_module: tl.tensor,
     slot_pages: tl.tensor,
-    PARTS: tl.constexpr,
+    MODULES: tl.constexpr,
     PAGE_SHIFT: tl.constexpr,
     INPUTS: tl.constexpr,
     SLICES: tl.constexpr,
@@ -75,11 +75,11 @@ def shrink(
     tile = tiles + tl.program_id(0) * TILE_FIELDS
     count = tl.load(tile + TILE_COUNT)
     slot = tl.load(tile + TILE_SLOT)
-    part = tl.program_id(1) % SLICES
+    member = tl.program_id(1) % SLICES
     first_rank = tl.program_id(1) // SLICES * RANK_BLOCK
     split = tl.program_id(2)
 
-    entry = directory + (slot * PARTS + first_part + part) * ENTRY_FIELDS
+    entry = directory + (slot * MODULES + first_module + member) * ENTRY_FIELDS
     rank = tl.load(entry + ENTRY_RANK)
     if first_rank < rank:  # Padding tiles have slot 0, whose ranks are 0.
         tokens = (tl.load(tile + TILE_FIRST) + tl.arange(0, TILE_TOKENS)).to(tl.int64)
@@ -101,11 +101,11 @@ def shrink(
             LINES=LINES,
             PAGE_SHIFT=PAGE_SHIFT,
         )
-        out = shrunk + ((tokens * SLICES + part) * SPLITS + split) * MAX_RANK
+        out = shrunk + ((tokens * SLICES + member) * SPLITS + split) * MAX_RANK
         tl.store(out[:, None] + ranks[None, :], total, live[:, None])
 
 
-@triton.jit(do_not_specialize=["first_part"])
+@triton.jit(do_not_specialize=["first_module"])
 def expand(
     x: tl.tensor,
     shrunk: tl.tensor,
@@ -114,9 +114,9 @@ def expand(
     storage: tl.tensor,
     page_table: tl.tensor,
     directory: tl.tensor,
-    first_part: tl.tensor,
+    first_module: tl.tensor,
     slot_pages: tl.tensor,
-    PARTS: tl.constexpr,
+    MODULES: tl.constexpr,
     PAGE_SHIFT: tl.constexpr,
     INPUTS: tl.constexpr,
     SLICES: tl.constexpr,
@@ -141,12 +141,12 @@ def expand(
     blocks0: tl.constexpr = (WIDTH0 + block_width - 1) // block_width
     blocks1: tl.constexpr = (WIDTH1 + block_width - 1) // block_width
     block = tl.program_id(1)
-    part = tl.where(block < blocks0, 0, 1) + tl.where(block < blocks0 + blocks1, 0, 1)
-    first_line = (block - pick(part, 0, blocks0, blocks0 + blocks1)) * LINES
-    width = tl.multiple_of(pick(part, WIDTH0, WIDTH1, WIDTH2), ALIGNMENT)
-    slice_start = tl.multiple_of(pick(part, 0, WIDTH0, WIDTH0 + WIDTH1), ALIGNMENT)
+    member = tl.where(block < blocks0, 0, 1) + tl.where(block < blocks0 + blocks1, 0, 1)
+    first_line = (block - pick(member, 0, blocks0, blocks0 + blocks1)) * LINES
+    width = tl.multiple_of(pick(member, WIDTH0, WIDTH1, WIDTH2), ALIGNMENT)
+    slice_start = tl.multiple_of(pick(member, 0, WIDTH0, WIDTH0 + WIDTH1), ALIGNMENT)
 
-    entry = directory + (slot * PARTS + first_part + part) * ENTRY_FIELDS
+    entry = directory + (slot * MODULES + first_module + member) * ENTRY_FIELDS
     rank = tl.load(entry + ENTRY_RANK)
     dense = tl.load(entry + ENTRY_DENSE)
     gain = tl.load(entry + ENTRY_GAIN)
@@ -162,7 +162,7 @@ def expand(
         total = tl.zeros((TILE_TOKENS, block_width), tl.float32)
         for first_rank in range(0, rank, RANK_BLOCK):
             ranks = first_rank + tl.arange(0, RANK_BLOCK)
-            first_split = shrunk + ((tokens * SLICES + part) * SPLITS * MAX_RANK)[:, None] + ranks[None, :]
+            first_split = shrunk + ((tokens * SLICES + member) * SPLITS * MAX_RANK)[:, None] + ranks[None, :]
             low_rank = tl.zeros((TILE_TOKENS, RANK_BLOCK), tl.float32)
             for split in tl.static_range(SPLITS):
                 low_rank += tl.load(first_split + split * MAX_RANK, live[:, None], other=0.0)

@@ -7,7 +7,7 @@ from lorakeet.kernels.gpu.adapter import load_vector
 from lorakeet.kernels.gpu.constants import ENTRY_DENSE, ENTRY_FIELDS, ENTRY_SHIFT, LINE
 
 
-@triton.jit(do_not_specialize=["part"])
+@triton.jit(do_not_specialize=["module"])
 def add_norm(
     residual: tl.tensor,
     update: tl.tensor,
@@ -20,9 +20,9 @@ def add_norm(
     storage: tl.tensor,
     page_table: tl.tensor,
     directory: tl.tensor,
-    part: tl.tensor,
+    module: tl.tensor,
     slot_pages: tl.tensor,
-    PARTS: tl.constexpr,
+    MODULES: tl.constexpr,
     PAGE_SHIFT: tl.constexpr,
     WIDTH: tl.constexpr,
     LINES: tl.constexpr,  # a power of two that covers WIDTH
@@ -52,7 +52,7 @@ def add_norm(
 
     if HAS_ADAPTERS:
         slot = tl.load(slots + token)
-        entry = directory + (slot * PARTS + part) * ENTRY_FIELDS
+        entry = directory + (slot * MODULES + module) * ENTRY_FIELDS
         weight_change = tl.load(entry + ENTRY_DENSE)
         bias_change = tl.load(entry + ENTRY_SHIFT)
         if (weight_change | bias_change) != 0:

@@ -25,7 +25,7 @@ def place_in_state(pages: tl.tensor, position: tl.tensor, KEPT: tl.constexpr) ->
     return page * KEPT + position % PAGE_TOKENS % KEPT
 
 
-@triton.jit(do_not_specialize=["part"])
+@triton.jit(do_not_specialize=["module"])
 def convolve(
     bcx: tl.tensor,
     state: tl.tensor,
@@ -40,9 +40,9 @@ def convolve(
     storage: tl.tensor,
     page_table: tl.tensor,  # the adapter pool's
     directory: tl.tensor,
-    part: tl.tensor,
+    module: tl.tensor,
     slot_pages: tl.tensor,
-    PARTS: tl.constexpr,
+    MODULES: tl.constexpr,
     PAGE_SHIFT: tl.constexpr,
     CHANNELS: tl.constexpr,
     KEPT: tl.constexpr,
@@ -63,7 +63,7 @@ def convolve(
         channels = first_line * LINE + tl.arange(0, LINES * LINE)[None, :]
         mask = channels < CHANNELS
         vector_lines: tl.constexpr = (CHANNELS + LINE - 1) // LINE
-        entry = directory + (slot * PARTS + part) * ENTRY_FIELDS
+        entry = directory + (slot * MODULES + module) * ENTRY_FIELDS
         adapter_pages = page_table + slot * slot_pages
         dense = tl.load(entry + ENTRY_DENSE)
         shift = tl.load(entry + ENTRY_SHIFT)

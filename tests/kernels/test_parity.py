@@ -25,7 +25,7 @@ from lorakeet.kernels.reference import ReferenceKernels
 from lorakeet.kernels.step import PAGE_TOKENS, StepBuffers, make_segments
 from lorakeet.link.plan import Chunk
 
-PARTS = 5
+MODULES = 5
 
 
 @pytest.fixture(autouse=True)
@@ -54,7 +54,7 @@ def assert_close(kernels, actual, expected, dtype=None):
 
 def make_pool(kernels, adapters, page_lines=4):
     """`adapters` is {slot: {part: {field: value}}}. Pages are shuffled, and unused ones hold NaN."""
-    directory = torch.zeros(len(adapters) + 1, PARTS, len(Field), dtype=torch.int32)
+    directory = torch.zeros(len(adapters) + 1, MODULES, len(Field), dtype=torch.int32)
     flats = {}
     for slot, parts in adapters.items():
         flats[slot] = [torch.zeros(1, LINE)]

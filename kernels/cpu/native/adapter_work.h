@@ -68,7 +68,7 @@ class AdapterWork {
       if (width == 0) {
         break;
       }
-      const Entry& entry = entry_of(call.segments.pool, tile.slot, call.first_part + slice);
+      const Entry& entry = entry_of(call.segments.pool, tile.slot, call.first_module + slice);
       if (changes_output(entry)) {
         updates.push_back({.tile = tile, .entry = entry, .column = column, .width = width});
       }

@@ -11,6 +11,6 @@ extern "C" {
 
 inline float* row_of(const Matrix& matrix, int64_t index) { return matrix.data + index * matrix.stride; }
 
-inline const Entry& entry_of(const Pool& pool, int slot, int64_t part) {
-  return pool.directory[slot * pool.parts + part];
+inline const Entry& entry_of(const Pool& pool, int slot, int64_t module) {
+  return pool.directory[slot * pool.modules + module];
 }

@@ -13,7 +13,7 @@
 #define MAX_SLICES 3
 #define NO_TOKEN -1
 
-// What one adapter does to one part of the model. An address counts lines, and 0 means absent.
+// What one adapter does to one module of the model. An address counts lines, and 0 means absent.
 typedef struct {
   int32_t rank;
   float scale;
@@ -59,8 +59,8 @@ typedef struct {
   int64_t page_shift;         // log2 of the lines in a page
   const int32_t* page_table;  // [slots, slot_pages]
   int64_t slot_pages;
-  const Entry* directory;  // [slots, parts]
-  int64_t parts;
+  const Entry* directory;  // [slots, modules]
+  int64_t modules;
 } Pool;
 
 // Which adapter each token has. Counts are read from memory, so that one recording serves every step.
@@ -88,7 +88,7 @@ typedef struct {
   Dtype dtype;
   const float* bias;
   Scaling scaling;
-  int64_t first_part;
+  int64_t first_module;
   int64_t widths[MAX_SLICES];  // 0 after the last slice
   Segments segments;
 } LinearCall;
@@ -101,7 +101,7 @@ typedef struct {
   const float* bias;
   double eps;
   int64_t width;  // A wider matrix has several runs of `width` in each token.
-  int64_t part;
+  int64_t module;
   Segments segments;
 } NormCall;
 
@@ -120,7 +120,7 @@ typedef struct {
   const float* weight;  // [conv_width, channels]
   const float* bias;
   int64_t conv_width;
-  int64_t part;
+  int64_t module;
   const int32_t* rows;
   const int32_t* positions;
   const int32_t* page_table;  // [rows, row_pages]

@@ -30,7 +30,7 @@ void convolve(const ConvolutionCall& call, int64_t token) {
   const int64_t position = call.positions[token];
   const int row = call.rows[token];
   const int slot = call.segments.slots[token];
-  const Entry& entry = entry_of(call.segments.pool, slot, call.part);
+  const Entry& entry = entry_of(call.segments.pool, slot, call.module);
   const Adapter<T> adapter(call.segments.pool, slot);
 
   const int64_t reach = std::min(call.conv_width - 1, position);

@@ -76,7 +76,7 @@ Stream piece_to_fetch(const LinearCall& call, const AdapterWork& work, int64_t t
 template <class T>
 void shrink_and_expand(const LinearCall& call, const Update& update) {
   if (!update.expanded) {
-    return;  // This part has no LoRA factors.
+    return;  // This module has no LoRA factors.
   }
   const Updater<T> updater(call, update);
   updater.shrink(0, update.entry.rank);

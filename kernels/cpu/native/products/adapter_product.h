@@ -7,11 +7,11 @@
 
 constexpr int64_t VECTOR_GROUP = 16;  // adapter vectors that are read together
 
-// One adapter's work for one tile of tokens, on one part of the layer.
+// One adapter's work for one tile of tokens, on one module of the layer.
 struct Update {
   TokenTile tile;
   Entry entry;
-  int64_t column;  // where the part starts in the output
+  int64_t column;  // where the module starts in the output
   int64_t width;
   float* shrunk = nullptr;    // [tokens, rank]
   float* expanded = nullptr;  // [tokens, padded_width], for an expand that runs before the base product is done
