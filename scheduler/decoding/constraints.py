@@ -65,6 +65,7 @@ class Constraint:
         self._memory_by_tenant = memory_by_tenant
         self._memory = 0  # this one's part of it
         self._first_mask = b""
+        self._updating: asyncio.Task[None] | None = None
 
     async def compile(self) -> None:
         await _readable(self._connection)
@@ -74,19 +75,30 @@ class Constraint:
         request.guidance.synchronous = True  # Each mask depends on the token before it.
         request.guidance.mask = self._first_mask
 
-    def update(self, request: Request, output: StepOutput, draft_budget: int) -> None:
+    def update(self, request: Request, output: StepOutput, draft_budget: int) -> asyncio.Task[None] | None:
         if not output.tokens:
-            return
+            return None
         self._send_tokens(output)
-        mask = self._receive_mask(MASK_SECONDS)
-        request.guidance.mask = mask.bits
-        if mask.is_final:  # No step is spent on an end token.
-            output.end = End.STOP
+        request.guidance.awaits_mask = True
+        self._updating = asyncio.create_task(self._apply_next_mask(request, output))
+        return self._updating
 
     def close(self) -> None:
         """Ends the process, whatever it is doing."""
-        self._connection.close()
         self._set_memory(0)
+        if self._updating and self._updating.cancel():  # The event loop must let go of the connection first.
+            self._updating.add_done_callback(lambda _: self._connection.close())
+        else:
+            self._connection.close()
+
+    async def _apply_next_mask(self, request: Request, output: StepOutput) -> None:
+        await _readable(self._connection)
+        mask = self._receive_mask(MASK_SECONDS)
+        if mask.is_final:  # No step is spent on an end token.
+            output.end = End.STOP
+        else:
+            request.guidance.mask = mask.bits
+            request.guidance.awaits_mask = False
 
     def _send_tokens(self, output: StepOutput) -> None:
         try:

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 COMPILE_SECONDS = 3  # of processor time, with the first mask
-MASK_SECONDS = 0.5  # for each later mask
+MASK_SECONDS = 1  # for each later mask
 MATCHER_MEMORY = 512 << 20  # bytes
 
 

@@ -25,6 +25,11 @@ NO_REPLICA_FITS = "no executor has room for this request's length or adapter"
 NOT_READY = "no executor is ready; retry once the health service says SERVING"
 KILLS_EXECUTORS = "this request keeps crashing executors, even when it runs alone; the executor's log has the cause"
 
+GUIDE_WAIT = 0.005  # seconds for which a plan waits for masks, so that quick ones stay in one batch
+
+# The updates that decoding guides have not finished, by request.
+Updates = dict[Request, asyncio.Future[None]]
+
 
 class Engine:
     """Runs on the event loop. It knows a request from `submit` until the request ends, fails or is cancelled."""
@@ -41,6 +46,7 @@ class Engine:
         self._outage_timer: asyncio.TimerHandle | None = None  # runs while no replica serves
         self._due: set[Replica] = set()  # that will be fed in the event loop's next turn
         self._holds_plans = False
+        self._guide_tasks: set[asyncio.Task[None]] = set()  # The event loop does not keep them alive.
         self._epoch = 0
 
     @property
@@ -154,17 +160,23 @@ class Engine:
 
     def receive(self, replica: Replica, result: Result) -> None:
         outputs = replica.apply(result)
-        self._update_guides(replica, outputs)
-        self._feed(replica)  # before the streams, so that the executor is not kept waiting
+        updates = self._update_guides(replica, outputs)
+        if updates:
+            task = asyncio.create_task(self._feed_after_updates(outputs, updates))
+            self._guide_tasks.add(task)
+            task.add_done_callback(self._guide_tasks.discard)
+        else:
+            self._feed(replica)  # before the streams, so that the executor is not kept waiting
         for output in outputs:
             stream = self._streams.get(output.request)
-            if stream:
+            if stream and output.request not in updates:
                 self._deliver(output, stream)
         replica.log_throughput(result)
         if not replica.planner.pending_plans and not self._holds_plans:
             replica.planner.check()
 
-    def _update_guides(self, replica: Replica, outputs: Sequence[StepOutput]) -> None:
+    def _update_guides(self, replica: Replica, outputs: Sequence[StepOutput]) -> Updates:
+        updates: Updates = {}
         draft_budget = replica.draft_budget
         for output in outputs:
             if output.end:
@@ -174,16 +186,52 @@ class Engine:
             if guide is None:
                 continue
             try:
-                guide.update(request, output, draft_budget)
+                update = guide.update(request, output, draft_budget)
             except LorakeetError as error:
                 self._abort(request, error)
                 continue
             except BaseException as error:  # such as a panic in Rust, which must end only its own request
-                log.exception("A decoding guide failed unexpectedly.")
-                self._abort(request, LorakeetError(f"the request's decoding guide failed: {first_line(error)}"))
+                self._abort_for_a_fault(request, error)
                 continue
-            if output.end:
+            if update:
+                updates[request] = update
+            elif output.end:
                 replica.planner.end(request, output.end)
+        return updates
+
+    async def _feed_after_updates(self, outputs: Sequence[StepOutput], updates: Updates) -> None:
+        """Waits briefly for all the updates. A request whose update is slower sits plans out until it is done."""
+        deliveries = [
+            asyncio.create_task(self._deliver_after(updates[output.request], output))
+            for output in outputs
+            if output.request in updates
+        ]
+        _, late = await asyncio.wait(deliveries, timeout=GUIDE_WAIT)
+        while True:
+            for replica in self.replicas:  # A request may have moved meanwhile.
+                self._feed_soon(replica)
+            if not late:
+                return
+            _, late = await asyncio.wait(late, return_when=asyncio.FIRST_COMPLETED)
+
+    async def _deliver_after(self, update: asyncio.Future[None], output: StepOutput) -> None:
+        request = output.request
+        try:
+            await update
+        except LorakeetError as error:
+            self._abort(request, error)
+        except Exception as error:
+            self._abort_for_a_fault(request, error)
+        stream = self._streams.get(request)
+        if stream is None:
+            return
+        if output.end and stream.replica:
+            stream.replica.planner.end(request, output.end)
+        self._deliver(output, stream)
+
+    def _abort_for_a_fault(self, request: Request, error: BaseException) -> None:
+        log.error("A decoding guide failed unexpectedly.", exc_info=error)
+        self._abort(request, LorakeetError(f"the request's decoding guide failed: {first_line(error)}"))
 
     def _deliver(self, output: StepOutput, stream: Stream) -> None:
         request = output.request

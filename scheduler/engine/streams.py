@@ -20,8 +20,11 @@ class DecodingGuide(Protocol):
     def start(self, request: Request) -> None:
         """Sets the guidance for the first step."""
 
-    def update(self, request: Request, output: StepOutput, draft_budget: int) -> None:
-        """Sets the guidance for the step after `output`. It may also set the output's `end`, or raise."""
+    def update(self, request: Request, output: StepOutput, draft_budget: int) -> asyncio.Future[None] | None:
+        """Sets the guidance for the step after `output`. It may also set the output's `end`, or raise.
+
+        If it returns a future, that does these things later, and the output is held back until then.
+        """
 
 
 class Stream:

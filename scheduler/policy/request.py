@@ -63,6 +63,7 @@ class Guidance:
     synchronous: bool = False  # The request joins no plan until its last sampled token has come back.
     draft: Sequence[int] = ()  # guesses at the tokens that follow the last one
     mask: bytes = b""  # a bit for each token that may follow the last one
+    awaits_mask: bool = False  # The mask is still being computed, so the last token cannot run yet.
     proposal_length: int = 0  # how many guesses the step should get from the draft model
 
 
@@ -137,6 +138,8 @@ class Request:
         if seat is None:
             return self.adapter_from or len(self.progress.tokens)
         length = len(self.progress.tokens) + seat.placeholders
+        if self.guidance.awaits_mask:
+            length -= 1
         if seat.placeholders:
             if self.guidance.synchronous or seat.awaits_result:
                 return 0
