@@ -47,7 +47,7 @@ class _Pooling:
 class _PoolingEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_Pooling.ValueType], builtins.type):
     DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
     POOLING_UNSPECIFIED: _Pooling.ValueType  # 0
-    """The last token for a causal model, the mean for a bidirectional one."""
+    """The adapter's own pooling, else the model's, else the last token if it is causal and the mean if it is not."""
     POOLING_LAST: _Pooling.ValueType  # 1
     """The last token's state."""
     POOLING_MEAN: _Pooling.ValueType  # 2
@@ -56,7 +56,7 @@ class _PoolingEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTy
 class Pooling(_Pooling, metaclass=_PoolingEnumTypeWrapper): ...
 
 POOLING_UNSPECIFIED: Pooling.ValueType  # 0
-"""The last token for a causal model, the mean for a bidirectional one."""
+"""The adapter's own pooling, else the model's, else the last token if it is causal and the mean if it is not."""
 POOLING_LAST: Pooling.ValueType  # 1
 """The last token's state."""
 POOLING_MEAN: Pooling.ValueType  # 2
@@ -998,7 +998,7 @@ class UploadAdapterRequest(google.protobuf.message.Message):
     name: builtins.str
     """The name that requests will use for the adapter."""
     file: builtins.str
-    """A bare file name, such as "adapter_config.json"."""
+    """A bare file name, such as "adapter_config.json", or else "1_Pooling/config.json"."""
     chunk: builtins.bytes
     """The next bytes of `file`."""
     pinned: builtins.bool

@@ -68,7 +68,7 @@ class Version:
             files = self.find_files()
             stamps = _stamp(files)
             if refusal is None or stamps != self._refused_stamps:
-                parsed = self.reader.parse(files)
+                parsed = self.reader.parse(files, stored_digest=self.record.summary.digest if self.record else None)
                 self._check_undamaged(files, parsed)
                 result = finish(parsed)
                 self.refusal = None

@@ -20,8 +20,7 @@ from lorakeet.scheduler.inputs.chats.guard import ChatGuard
 from lorakeet.scheduler.inputs.embeddings import count_embeddings, read_embeddings
 from lorakeet.scheduler.inputs.images.placeholders import PlacedTile, Placeholder
 from lorakeet.scheduler.inputs.images.tiles import cut_files
-from lorakeet.scheduler.inputs.lengths import check_length as check_length
-from lorakeet.scheduler.inputs.lengths import check_text_can_fit
+from lorakeet.scheduler.inputs.lengths import check_length, check_text_can_fit
 from lorakeet.scheduler.policy.request import ImageTile
 from lorakeet.scheduler.text.tokenizer import Tokenizer
 from lorakeet.scheduler.text.vocabulary import Vocabulary, check_ids

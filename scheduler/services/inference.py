@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from lorakeet.common.config import Limits
 from lorakeet.common.errors import InvalidArgumentError, LorakeetError
-from lorakeet.link.plan import Pooling
 from lorakeet.loading.spec import ModelSpec
 from lorakeet.protos import inference_pb2 as pb
 from lorakeet.scheduler.adapters.registry import Registry
@@ -20,6 +19,7 @@ from lorakeet.scheduler.policy.request import Request, StepOutput
 from lorakeet.scheduler.services.access import Access, Caller
 from lorakeet.scheduler.services.call import Call, tenant_of
 from lorakeet.scheduler.services.overview import Overview
+from lorakeet.scheduler.services.pooling import PoolingRule
 from lorakeet.scheduler.services.requests import build_embed_request, build_generate_request
 from lorakeet.scheduler.services.responses import Responder, embed_response
 from lorakeet.scheduler.services.status import Context, rpc
@@ -66,6 +66,7 @@ class InferenceService:
         self._engine = overview.engine
         self._access = access
         self._guides = guides
+        self._pooling = PoolingRule(spec)
         self._base_model = ServedModel(
             lease=None, tokenizer=tokenizer, vocab_size=spec.architecture.vocab_size, digests=()
         )
@@ -96,7 +97,9 @@ class InferenceService:
                 )
                 request = await off_loop(build_request)
                 guide = await self._guides.for_request(message, request, model.tokenizer, model.vocab_size)
-                responder = Responder(message, request, model.tokenizer.vocabulary, model.digests)
+                responder = Responder(
+                    message, request, model.tokenizer.vocabulary, model.digests, model.tokenizer.eos_ids
+                )
                 stream = Stream(model.lease, prompt.attachment, guide)
                 with call.running(request, stream):
                     await self._write_responses(request, stream, responder, context)
@@ -148,22 +151,16 @@ class InferenceService:
     async def _embed(self, call: Call, message: pb.EmbedRequest, index: int, model: ServedModel) -> StepOutput:
         """Runs one input, and returns its last output, which has its vector."""
         given = message.inputs[index]
+        pooling = self._pooling.choose(message.pooling, model.lease.profile.pooling if model.lease else None)
         max_context = self._engine.max_context
         try:
             async with self._inputs.open(given, model.tokenizer, model.vocab_size, max_context) as prompt:
-                request = build_embed_request(prompt, model.lease, self._pooling(message), max_context)
+                request = build_embed_request(prompt, model.lease, pooling, max_context)
                 stream = Stream(lease=None, attachment=prompt.attachment)  # The call's other inputs share the lease.
                 with call.running(request, stream):
                     return await _last_output(stream)
         except InvalidArgumentError as error:
             raise type(error)(f"inputs[{index}]: {error}") from error
-
-    def _pooling(self, message: pb.EmbedRequest) -> Pooling:
-        if message.pooling:
-            return Pooling(message.pooling)
-        if self._spec.architecture.causal:
-            return Pooling.LAST
-        return Pooling.MEAN
 
     @asynccontextmanager
     async def _open_model_for_text(

@@ -8,7 +8,8 @@ from lorakeet.common.errors import InvalidArgumentError
 from lorakeet.link.plan import Pooling, Sampling
 from lorakeet.protos import inference_pb2 as pb
 from lorakeet.scheduler.adapters.residency.interface import Lease
-from lorakeet.scheduler.inputs.inputs import Input, check_length
+from lorakeet.scheduler.inputs.inputs import Input
+from lorakeet.scheduler.inputs.lengths import check_length
 from lorakeet.scheduler.policy.request import Request
 from lorakeet.scheduler.services.validation import sampling_overrides
 from lorakeet.scheduler.text.vocabulary import check_ids

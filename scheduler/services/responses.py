@@ -22,14 +22,21 @@ class Responder:
     """Writes the messages of one Generate stream. It decodes the text, and so it is what finds stop strings."""
 
     def __init__(
-        self, message: pb.GenerateRequest, request: Request, vocabulary: Vocabulary, digests: Sequence[str]
+        self,
+        message: pb.GenerateRequest,
+        request: Request,
+        vocabulary: Vocabulary,
+        digests: Sequence[str],
+        eos_ids: frozenset[int] = frozenset(),
     ) -> None:
         self.finished = False
         self._request = request
         self._vocabulary = vocabulary
         self._digests = digests
         starts_text = message.prompt.HasField("chat") and not message.prompt.chat.continue_final_message
-        self._text = TextStream(vocabulary, message.stopping.stop, message.stopping.keep_special_tokens, starts_text)
+        stopping = message.stopping
+        end_ids = eos_ids & request.sampling.stop_token_ids
+        self._text = TextStream(vocabulary, stopping.stop, stopping.keep_special_tokens, starts_text, end_ids)
         self._alternatives = message.logprobs
         self._tokens_per_message = MAX_ENTRIES // (1 + self._alternatives)
         self._generated = 0  # tokens written

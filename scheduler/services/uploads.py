@@ -13,8 +13,6 @@ from lorakeet.protos import inference_pb2 as pb
 from lorakeet.scheduler.adapters.cancellation import uninterrupted
 
 MAX_FILES = 256
-# An upload reserves its room on the disk, so one that stalls must not keep it.
-MESSAGE_WAIT_SECONDS = 120
 
 Messages = AsyncIterator[pb.UploadAdapterRequest]
 
@@ -41,7 +39,7 @@ class Upload:
     async def begin(cls, messages: Messages) -> Self:
         """Waits for the first message."""
         messages = aiter(messages)
-        first = await _next_message(messages)
+        first = await anext(messages, None)
         if first is None:
             raise InvalidArgumentError("the upload has no messages")
         return cls(first, messages)
@@ -73,7 +71,7 @@ class Upload:
                 if message.file in self._stored_names:
                     path = folder / self._stored_names[message.file]
                     await uninterrupted(asyncio.to_thread(_append, path, message.chunk))
-            message = await _next_message(self._rest)
+            message = await anext(self._rest, None)
 
         for file, size in self._declared_sizes.items():
             if received_sizes[file] != size:
@@ -89,14 +87,6 @@ class Upload:
         declared_size = self._declared_sizes[file]
         if received_sizes[file] > declared_size:
             raise InvalidArgumentError(f"{quoted(file)} has more than the {declared_size} bytes in file_sizes")
-
-
-async def _next_message(messages: Messages) -> pb.UploadAdapterRequest | None:
-    try:
-        async with asyncio.timeout(MESSAGE_WAIT_SECONDS):
-            return await anext(messages, None)
-    except TimeoutError:
-        raise InvalidArgumentError(f"the upload sent nothing for {MESSAGE_WAIT_SECONDS} seconds") from None
 
 
 def _is_bare_file_name(name: str) -> bool:

@@ -9,6 +9,7 @@ import tokenizers
 
 from lorakeet.common.errors import AdapterError, UnsupportedAdapterError, quoted
 from lorakeet.common.sandbox import JobLimits, Sandbox, SandboxError
+from lorakeet.common.text_files import read_text_file
 from lorakeet.lora.digest import text_digest
 from lorakeet.scheduler.text.added_tokens import AddedTokens, add_tokens
 from lorakeet.scheduler.text.vetting import Baseline, baseline_of, vet
@@ -57,7 +58,7 @@ class AdapterVocabularies:
         base_json = self._base.backend.to_str()
         base_forms = [base_json]
         if self._model_file.exists():
-            base_forms.append(self._model_file.read_text("utf-8"))
+            base_forms.append(read_text_file(self._model_file))
         if tokenizer_json is None or tokenizer_json in base_forms:
             tokenizer_json = base_json
             if self._base_has_all(added_tokens):

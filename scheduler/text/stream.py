@@ -11,14 +11,22 @@ class TextStream:
     """The text of one reply, piece by piece.
 
     `starts_text` is for a chat's reply, which drops the space that SentencePiece puts before a first word.
-    A continuation keeps that space.
+    A continuation keeps that space. `end_ids` are hidden as special tokens are, marked or not.
     """
 
-    def __init__(self, vocabulary: Vocabulary, stops: Iterable[str], keep_special: bool, starts_text: bool) -> None:
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        stops: Iterable[str],
+        keep_special: bool,
+        starts_text: bool,
+        end_ids: frozenset[int] = frozenset(),
+    ) -> None:
         self.stopped = False  # by a stop string
         self.span = range(0)  # the characters that the last token writes all or part of, before a stop string cuts them
         self._vocabulary = vocabulary
         self._hidden_ids = frozenset() if keep_special else vocabulary.special_ids
+        self._hidden_end_ids = frozenset() if keep_special else end_ids
         stop_list = list(stops)
         self._stops = Stops(stop_list) if stop_list else None
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
@@ -29,7 +37,7 @@ class TextStream:
     def push(self, token: int, may_stop: bool = True) -> str:
         """Takes the next token, and returns the text that can now be sent."""
         spelling = self._vocabulary.token_bytes(token)
-        is_shown = token not in self._hidden_ids
+        is_shown = token not in self._hidden_ids and token not in self._hidden_end_ids
         new_text = self._decode(spelling if is_shown else b"")
         if self._stops is None:
             return new_text

@@ -116,6 +116,7 @@ def test_only_the_descriptions_name_a_family_or_a_module_of_a_layer():
         f"{path.name}: {line.strip()}"
         for folder in folders
         for path in folder.rglob("*.py")
+        if path.name != "gguf_splitting.py"  # GGUF names a tokenizer's splitting rules after their first model.
         for line in re.sub(r'""".*?"""|#[^\n]*', "", path.read_text(), flags=re.DOTALL).splitlines()
         if names.search(line.lower())
     ]

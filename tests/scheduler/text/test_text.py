@@ -77,3 +77,10 @@ def test_a_tokenizer_with_a_regex_of_its_own_is_refused(tied):
     file["normalizer"] = {"type": "Replace", "pattern": {"Regex": "(a+)+$"}, "content": ""}
     with pytest.raises(AdapterError, match="regex"):
         Tokenizers(ModelSpec.from_pretrained(tied)).for_adapter({"tokenizer.json": json.dumps(file)}, tiny.VOCAB)
+
+
+def test_an_end_token_adds_no_text_even_if_it_is_not_marked_special():
+    word, end = VOCABULARY.encode("xy", special=False)
+    for keep_special, expected in ((False, "x"), (True, "xy")):
+        stream = TextStream(VOCABULARY, [], keep_special, starts_text=False, end_ids=frozenset({end}))
+        assert stream.push(word) + stream.push(end) + stream.finish() == expected
