@@ -8,6 +8,7 @@ from lorakeet.scheduler.workers.pace import Pace
 
 CALLS_PER_ROUND = 16  # for each tenant
 SHORTEST_ROUND = 0.002  # seconds
+HOLDS_PER_ROUND = 5  # at most
 MAX_WAITING = 16_384  # calls of one tenant
 
 
@@ -26,5 +27,9 @@ class Lobby:
         await self._pace.spend(1)
 
     async def _wait_out_round(self) -> None:
-        await asyncio.sleep(SHORTEST_ROUND)
-        await self._rush.wait_out_hold()
+        """Lets a round last while calls keep coming, because starting a call costs several times accepting one."""
+        for _ in range(HOLDS_PER_ROUND):
+            await asyncio.sleep(SHORTEST_ROUND)
+            await self._rush.wait_out_hold()
+            if not self._rush.was_cut_short:
+                return

@@ -12,7 +12,8 @@ from contextlib import AbstractContextManager
 
 CALLS_BETWEEN_HOLDS = 4
 LONGEST_HOLD = 0.1  # seconds
-ROUND_TRIPS = 3  # A queued call reaches its handler within so many.
+ROUND_TRIPS = 3  # A queued call usually reaches its handler within so many.
+ROUND_TRIPS_IN_A_RUSH = 8  # Once calls have come, ending too soon costs more than looking longer.
 PAUSE_BETWEEN_LOOKS = 0.002  # seconds. A round trip costs about as much as accepting a call.
 
 # A flood without an end must not keep tokens back for ever, so holds spend a credit that time earns back.
@@ -32,6 +33,7 @@ class Rush:
     ) -> None:
         self._hold_work = hold_work
         self._round_trip = round_trip
+        self.was_cut_short = False  # Calls were still coming when the last hold ended.
         self._arrivals = 0  # since the last hold began
         self._hold: asyncio.Task[None] | None = None
         self._credit = MAX_CREDIT
@@ -63,14 +65,15 @@ class Rush:
     async def _hold_while_calls_come(self) -> None:
         started = time.monotonic()
         with self._hold_work():
-            while await self._more_calls_come():
-                if time.monotonic() - started >= LONGEST_HOLD:
-                    break
+            calls_come = await self._more_calls_come(ROUND_TRIPS_IN_A_RUSH if self.was_cut_short else ROUND_TRIPS)
+            while calls_come and time.monotonic() - started < LONGEST_HOLD:
+                calls_come = await self._more_calls_come(ROUND_TRIPS_IN_A_RUSH)
+        self.was_cut_short = calls_come
         self._credit -= time.monotonic() - started
 
-    async def _more_calls_come(self) -> bool:
+    async def _more_calls_come(self, round_trips: int) -> bool:
         before = self._arrivals
-        for _ in range(ROUND_TRIPS):
+        for _ in range(round_trips):
             await self._round_trip()
             if self._arrivals > before:
                 await asyncio.sleep(PAUSE_BETWEEN_LOOKS)
