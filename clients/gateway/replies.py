@@ -82,8 +82,6 @@ class Reply:
 
     def _chunk(self, message: IndexedResponse) -> Json:
         addition = self._choices[message.call_index].add(message.response)
-        if self._kind is CHAT:
-            addition["delta"].pop("role", None)  # The SDK would append it to the opening chunk's role.
         return self._envelope(self._kind.chunk_object, [addition])
 
     def _usage_chunk(self) -> Json:
