@@ -123,11 +123,11 @@ def test_one_tenants_slow_adapters_hold_up_nobody_else(world, sources, action, g
     has_begun = threading.Event()
     may_end = threading.Event()
 
-    def parse_slowly(files):
+    def parse_slowly(files, **options):
         if files["adapter_model.safetensors"].read_bytes() != quick_weights:
             has_begun.set()
             may_end.wait()
-        return parse(files)
+        return parse(files, **options)
 
     def start(source, tenant):
         if action == "load":
