@@ -4,9 +4,10 @@ import glob
 import logging
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import partial
 from http import HTTPStatus
 from pathlib import Path
 
@@ -43,7 +44,7 @@ class Snapshot:
     def fetch(self, names: Sequence[str]) -> None:
         """Adds those of these files that the commit has."""
         patterns = [glob.escape(name) for name in names]
-        if not patterns or self._missing(patterns) == []:
+        if not patterns or self.has_all(patterns):
             return
         with _explained(self.repository):
             self._reach_hub(LONG_WAIT)
@@ -60,6 +61,9 @@ class Snapshot:
         except Exception as error:  # The Hub's client and its transport share no narrower class.
             lack = f"lacks {', '.join(missing)}" if missing else "may lack some files"
             log.warning("The cached copy of %s %s, and is used as it is: %s", self.repository, lack, _reason(error))
+
+    def has_all(self, patterns: Sequence[str]) -> bool:
+        return self._missing(patterns) == []
 
     def is_listed(self) -> bool:
         return self._listing() is not None
@@ -107,12 +111,25 @@ def download(source: str, patterns: Sequence[str], revision: str | None = None) 
     at_top = [pattern for pattern in patterns if "/" not in pattern]
     in_subfolders = [pattern for pattern in patterns if "/" in pattern]
     with _explained(source):
-        # The client's wildcards match slashes too.
-        folder = snapshot_download(source, revision=revision, allow_patterns=at_top, ignore_patterns=["*/*"])
-    snapshot = Snapshot(source, Path(folder))
+        snapshot = _download_top_level(source, at_top, revision)
     if snapshot.is_listed():  # If not, the Hub is out of reach, and the client has fallen back on its cache.
         snapshot.fetch(in_subfolders)
     return snapshot.folder
+
+
+def _download_top_level(source: str, patterns: list[str], revision: str | None) -> Snapshot:
+    # The client's wildcards match slashes too.
+    fetch = partial(snapshot_download, source, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"])
+    try:
+        return Snapshot(source, Path(fetch()))
+    except Exception as error:
+        # Before version 2, the client does not fall back on its cache if the Hub drops the connection.
+        if _refusal_behind(error) is None:
+            with suppress(OSError):
+                snapshot = Snapshot(source, Path(fetch(local_files_only=True)))
+                if snapshot.has_all(patterns):
+                    return snapshot
+        raise
 
 
 def _matches(name: str, pattern: str) -> bool:
