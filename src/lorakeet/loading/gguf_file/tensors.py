@@ -30,7 +30,7 @@ def index(path: Path, architecture: Architecture) -> Iterator[tuple[str, Stored]
     """A tensor that belongs to no module keeps its own name."""
     header = read_header(path)
     _report_widening(header)
-    module_names = _module_names(header, architecture)
+    module_names = modules_by_gguf_name(header, architecture)
     for name, entry in header.entries.items():
         if name == ROPE_DIVISORS:
             continue
@@ -60,7 +60,7 @@ def _stored(path: Path, entry: Entry) -> Stored:
     return Stored(entry.shape, FLOATS.get(entry.type, QUANTIZED), partial(read_floats, path, entry))
 
 
-def _module_names(header: Header, architecture: Architecture) -> dict[str | None, str]:
+def modules_by_gguf_name(header: Header, architecture: Architecture) -> dict[str | None, str]:
     """The architecture's module names by their GGUF names, from the table that llama.cpp's converter uses."""
     kinds = {name: kind for kind, name in gguf.MODEL_ARCH_NAMES.items()}
     table = gguf.get_tensor_name_map(kinds[header.architecture], len(architecture.layers))

@@ -4,13 +4,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import gguf
 from pydantic import TypeAdapter, ValidationError
 from torch import Tensor
 
 from lorakeet.common.errors import AdapterError, UnsupportedAdapterError, first_line, quoted
 from lorakeet.loading.gguf_file.header import Header, read_header
-from lorakeet.loading.gguf_file.tensors import read_floats
+from lorakeet.loading.gguf_file.tensors import modules_by_gguf_name, read_floats
 from lorakeet.lora.config import AdapterConfig
 from lorakeet.lora.config.peft import TokenIds
 from lorakeet.lora.config.trainer_config import NUMBER
@@ -37,7 +36,7 @@ def read_gguf(path: Path, architecture: Architecture) -> SavedAdapter:
         _check_is_lora(header.fields)
         layout = _layout(header)
         config = _config(header.fields)
-        tensors = _read_tensors(path, header, layout, architecture)
+        tensors = _read_tensors(path, header, architecture)
     except AdapterError:
         raise
     except (ValueError, RuntimeError) as error:
@@ -83,16 +82,14 @@ def _config(fields: Mapping[str, Any]) -> AdapterConfig:
     return config
 
 
-def _read_tensors(path: Path, header: Header, layout: Gguf, architecture: Architecture) -> dict[str, Tensor]:
+def _read_tensors(path: Path, header: Header, architecture: Architecture) -> dict[str, Tensor]:
     # Entries may overlap, and so claim far more memory than the file's size.
     if sum(entry.size for entry in header.entries.values()) > path.stat().st_size:
         raise AdapterError("its GGUF file is truncated, or its tensors overlap")
-    kinds = {name: kind for kind, name in gguf.MODEL_ARCH_NAMES.items()}
-    table = gguf.get_tensor_name_map(kinds[layout.architecture], len(architecture.layers))
     peft_names = {
-        f"{table.get_name(module)}{ending}": f"{module}{peft_ending}"
-        for module in architecture.modules
-        if table.get_name(module)
+        f"{gguf_name}{ending}": f"{module}{peft_ending}"
+        for gguf_name, module in modules_by_gguf_name(header, architecture).items()
+        if gguf_name
         for ending, peft_ending in ENDINGS.items()
     }
 
