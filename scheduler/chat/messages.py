@@ -96,3 +96,8 @@ def _template_part(part: str | bytes) -> dict[str, str]:
     if isinstance(part, bytes):
         return {"type": "image"}
     return {"type": "text", "text": part}
+
+
+def opens_reply(prompt: pb.Prompt) -> bool:
+    """Whether the output starts a text of its own, and so continues nothing in the prompt."""
+    return prompt.HasField("chat") and not prompt.chat.continue_final_message

@@ -5,6 +5,7 @@ from lorakeet.common.errors import StartupError
 from lorakeet.loading.eagle import read_draft
 from lorakeet.loading.spec import ModelSpec
 from lorakeet.protos import inference_pb2 as pb
+from lorakeet.scheduler.chat.messages import opens_reply
 from lorakeet.scheduler.decoding.constraints import Constraints, rule_of
 from lorakeet.scheduler.decoding.drafts import MAX_DRAFT, ModelDrafter, NgramDrafter
 from lorakeet.scheduler.engine.streams import DecodingGuide
@@ -31,7 +32,7 @@ class DecodingGuides:
         if message.WhichOneof("constraint"):
             vocabulary = tokenizer.vocabulary
             end_tokens = [token for token in request.sampling.stop_token_ids if token in vocabulary.special_ids]
-            starts_text = message.prompt.HasField("chat") and not message.prompt.chat.continue_final_message
+            starts_text = opens_reply(message.prompt)
             drops_first_space = starts_text and vocabulary.drops_first_space
             rule = rule_of(message, end_tokens, drops_first_space)
             return await self._constraints.open(rule, vocabulary, vocab_size)

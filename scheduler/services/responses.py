@@ -8,6 +8,7 @@ import numpy as np
 from lorakeet.common.errors import NotANumberError
 from lorakeet.link.plan import Score
 from lorakeet.protos import inference_pb2 as pb
+from lorakeet.scheduler.chat.messages import opens_reply
 from lorakeet.scheduler.policy.request import End, Request, StepOutput
 from lorakeet.scheduler.text.stream import TextStream
 from lorakeet.scheduler.text.vocabulary import Vocabulary
@@ -33,7 +34,7 @@ class Responder:
         self._request = request
         self._vocabulary = vocabulary
         self._digests = digests
-        starts_text = message.prompt.HasField("chat") and not message.prompt.chat.continue_final_message
+        starts_text = opens_reply(message.prompt)
         stopping = message.stopping
         end_ids = eos_ids & request.sampling.stop_token_ids
         self._text = TextStream(vocabulary, stopping.stop, stopping.keep_special_tokens, starts_text, end_ids)
