@@ -36,6 +36,7 @@ class Scaling:
     scales: Tensor
     zeros: Tensor | None
     order: Tensor | None  # [columns] int32: the input that each column multiplies, or PADDING
+    table: Tensor | None = None  # [16] float32: the numbers that 4-bit values stand for, if they are not integers
 
     def ordered(self, x: Tensor) -> Tensor:
         """Returns the inputs in the order of the packed matrix's columns."""

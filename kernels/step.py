@@ -57,6 +57,25 @@ class QueryBlock(NamedTuple):
     length: int  # of the row, with all of this step's tokens
 
 
+class Guesses(NamedTuple):
+    """A recurrent state cannot be wound back, so it takes a guessed token in only once the guess has proved right."""
+
+    accepted: int  # how many guesses of the row's last span were right. They lie just before this span.
+    drafted: int  # how many of this span's last tokens are guesses
+
+
+class RowSpan(NamedTuple):
+    """All of one row's tokens in a step, which a recurrence takes in order."""
+
+    first: int  # in the flat batch
+    tokens: int
+    row: int
+    position: int  # of the first token, in its row
+    accepted: int  # as in Guesses
+    drafted: int
+
+
+SPAN_FIELDS = len(RowSpan._fields)
 TILE_FIELDS = len(TokenTile._fields)
 BLOCK_FIELDS = len(QueryBlock._fields)
 
@@ -91,6 +110,7 @@ class Step:
     rows: Tensor  # [tokens], NO_ROW for padding
     positions: Tensor  # [tokens]
     blocks: Tensor  # a QueryBlock in each row. Padding is all zeros, and comes last.
+    spans: Tensor  # a RowSpan in each row, padded likewise. Only a model with a recurrent state has any.
     page_table: Tensor  # [rows, pages]
     ropes: tuple[Tensor, ...]  # each [tokens, its rotated width] float32: cosines, then sines. The model fills them.
 
@@ -131,7 +151,7 @@ def make_segments(pool: PagedPool, slots: Sequence[int], rank: int) -> Segments:
 
 
 class _Layout:
-    """Where each array of a step lies in the one flat buffer. There is room for a tile and a block for every token."""
+    """Where each array of a step lies in the one flat buffer. There is room for each kind of record for every token."""
 
     def __init__(self, tokens: int) -> None:
         self.size = 0
@@ -141,6 +161,7 @@ class _Layout:
         self.positions = self._append(tokens)
         self.tiles = self._append(tokens * TILE_FIELDS)
         self.blocks = self._append(tokens * BLOCK_FIELDS)
+        self.spans = self._append(tokens * SPAN_FIELDS)
 
     def _append(self, length: int) -> slice:
         start = self.size
@@ -159,21 +180,25 @@ class StepBuffers:
         self._buffer = torch.zeros(_Layout(max_tokens).size, dtype=torch.int32, device=device)
         self._replayable_steps: dict[StepShape, Step] = {}
 
-    def prepare(self, spans: Sequence[Span], shape: StepShape) -> Step:
-        """Overwrites the buffers with this step, in one copy."""
+    def prepare(self, spans: Sequence[Span], shape: StepShape, guesses: Sequence[Guesses] = ()) -> Step:
+        """Overwrites the buffers with this step, in one copy. A recurrent model gives `guesses` for every span."""
         tiles = _cut_tiles((span.slot, span.count) for span in spans)
         blocks = _cut_blocks(spans, shape.query_block)
-        host = _write_on_host(spans, tiles, blocks, _Layout(shape.tokens))
+        layout = _Layout(shape.tokens)
+        host = _write_on_host(spans, tiles, blocks, layout)
+        if guesses:
+            host[layout.spans][: len(spans) * SPAN_FIELDS] = _flatten(_row_spans(spans, guesses))
         self._buffer[: len(host)].copy_(staged(host, self._buffer.device), non_blocking=True)
 
         if not shape.replayable:
-            return self._view(shape, tile_count=len(tiles), block_count=len(blocks))
+            return self._view(shape, tile_count=len(tiles), block_count=len(blocks), span_count=len(guesses))
         if shape not in self._replayable_steps:
-            # A capture serves every step of its shape, so it sees all the room for tiles and blocks.
-            self._replayable_steps[shape] = self._view(shape, tile_count=shape.tokens, block_count=shape.tokens)
+            # A capture serves every step of its shape, so it sees all the room for records.
+            room = shape.tokens
+            self._replayable_steps[shape] = self._view(shape, tile_count=room, block_count=room, span_count=room)
         return self._replayable_steps[shape]
 
-    def _view(self, shape: StepShape, tile_count: int, block_count: int) -> Step:
+    def _view(self, shape: StepShape, tile_count: int, block_count: int, span_count: int) -> Step:
         layout = _Layout(shape.tokens)
         buffer = self._buffer
         segments = Segments(
@@ -189,6 +214,7 @@ class StepBuffers:
             rows=buffer[layout.rows],
             positions=buffer[layout.positions],
             blocks=buffer[layout.blocks].view(-1, BLOCK_FIELDS)[:block_count],
+            spans=buffer[layout.spans].view(-1, SPAN_FIELDS)[:span_count],
             page_table=self._page_table,
             ropes=tuple(rope[: shape.tokens] for rope in self._ropes),
         )
@@ -213,6 +239,13 @@ def _cut_blocks(spans: Sequence[Span], block_tokens: int) -> list[QueryBlock]:
             blocks.append(QueryBlock(first, tokens, span.row, position, length))
             first += tokens
     return blocks
+
+
+def _row_spans(spans: Sequence[Span], guesses: Sequence[Guesses]) -> Iterator[RowSpan]:
+    first = 0
+    for span, guessed in zip(spans, guesses, strict=True):
+        yield RowSpan(first, span.count, span.row, span.start, guessed.accepted, guessed.drafted)
+        first += span.count
 
 
 def _write_on_host(

@@ -129,7 +129,8 @@ class Settings(google.protobuf.message.Message):
     model_path: builtins.str
     load_format: builtins.str
     dtype: builtins.str
-    quantize: builtins.bool
+    quantize: builtins.str
+    """The scheme that --quantize names, or nothing."""
     fp8_cache: builtins.bool
     max_context: builtins.int
     max_batch_tokens: builtins.int
@@ -155,7 +156,7 @@ class Settings(google.protobuf.message.Message):
         model_path: builtins.str = ...,
         load_format: builtins.str = ...,
         dtype: builtins.str = ...,
-        quantize: builtins.bool = ...,
+        quantize: builtins.str = ...,
         fp8_cache: builtins.bool = ...,
         max_context: builtins.int = ...,
         max_batch_tokens: builtins.int = ...,

@@ -182,7 +182,7 @@ class Scheduler:
             load_format=self._spec.source.format,
             commit=self._spec.source.commit,
             dtype=core.dtype,
-            quantize=config.quantize is not None,
+            quantize=config.quantize or "",
             fp8_cache=config.kv_dtype == "fp8",
             max_context=config.max_context or FIT_TO_MACHINE,
             max_batch_tokens=config.max_batch_tokens or FIT_TO_MACHINE,

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from lorakeet.executor.model.layers import PagedState, kernel_heads
+from lorakeet.executor.model.layers import kernel_heads
 from lorakeet.executor.model.rotary import Rotary
+from lorakeet.executor.model.state import PagedState
 from lorakeet.kernels.interface import Kernels, Norm, Slices, Weight
 from lorakeet.kernels.step import Step
 from lorakeet.loading.eagle import DraftCheckpoint

@@ -1,29 +1,18 @@
 """The class that runs each part of `lorakeet.models.parts`. Kernels apply each token's adapter as they go."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from lorakeet.executor.model.state import Caches, PagedState, State
 from lorakeet.executor.model.weights import Weights
 from lorakeet.kernels.interface import UNLIMITED, Heads
 from lorakeet.kernels.step import Step
 from lorakeet.models import parts
 from lorakeet.models.modules import Scope, Unit, members
-
-# Each stateful branch's pages, by the branch's path.
-Caches = Mapping[str, Tensor]
-
-
-@dataclass(frozen=True)
-class PagedState:
-    """What a branch keeps for each page of tokens."""
-
-    shape: tuple[int, ...]
-    dtype: torch.dtype
 
 
 class Linear:
@@ -77,7 +66,8 @@ class Attention(Branch):
         self._heads = replace(kernel_heads(part, rope), count=heads.query, kv_scales=weights.kv_scales(part, scope))
         self._qkv = Linear(weights, part.qkv(scope))
         self._output = Linear(weights, part.output(scope))
-        self.state = PagedState(self._kernels.kv_page_shape(heads.kv, heads.dim), weights.kv_dtype)
+        window = part.window if part.causal else None
+        self.state = PagedState(self._kernels.kv_page_shape(heads.kv, heads.dim), weights.kv_dtype, window)
 
         q_columns = slice(0, heads.query * heads.dim)
         k_columns = slice(q_columns.stop, q_columns.stop + heads.kv * heads.dim)
@@ -90,7 +80,8 @@ class Attention(Branch):
         qkv = self._qkv(x, step)
         for norm, columns in self._head_norms:
             norm.of_each_head(qkv[:, columns], step)
-        attended = self._kernels.attention(qkv, caches[self.path], self._heads, step)
+        cache = caches[self.path]
+        attended = self._kernels.attention(qkv, cache.pages, self._heads, cache.seen_by(step))
         return self._output(attended, step)
 
 
@@ -125,7 +116,8 @@ class ShortConv(Branch):
         self.state = PagedState((kept_tokens, channels), self._kernels.activation_dtype)
 
     def __call__(self, x: Tensor, caches: Caches, step: Step) -> Tensor:
-        mixed = self._kernels.short_conv(self._input(x, step), caches[self.path], self._convolution, step)
+        cache = caches[self.path]
+        mixed = self._kernels.short_conv(self._input(x, step), cache.pages, self._convolution, cache.seen_by(step))
         return self._output(mixed, step)
 
 
@@ -181,7 +173,7 @@ class Layer:
         self.blocks = [Residual(weights, part, stack.scope_of(index)) for part in stack.layers[index]]
 
     @property
-    def states(self) -> dict[str, PagedState]:
+    def states(self) -> dict[str, State]:
         return {block.branch.path: block.branch.state for block in self.blocks if block.branch.state}
 
     def __call__(self, residual: Tensor, update: Tensor | None, caches: Caches, step: Step) -> Tensor:

@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from lorakeet.executor.model.eagle import Eagle
-from lorakeet.executor.model.layers import Caches, Layer, Norm
+from lorakeet.executor.model.layers import Layer, Norm
 from lorakeet.executor.model.rotary import Rotary
+from lorakeet.executor.model.state import Caches, RecurrentState
 from lorakeet.executor.model.vision import ImageEncoder
 from lorakeet.executor.model.vocabulary import Embedding, Head
 from lorakeet.executor.model.weights import Weights
@@ -35,6 +36,7 @@ class Model:
 
         self.layers = [Layer(weights, architecture.stack, index) for index in shard.layers]
         self.states = {path: state for layer in self.layers for path, state in layer.states.items()}
+        self.has_recurrent_state = any(isinstance(state, RecurrentState) for state in self.states.values())
         self.norm: Norm | None = None
         if shard.is_last:
             self.norm = Norm(weights, architecture.final_norm, architecture.scope)

@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from lorakeet.executor.model.adapter_pool import AdapterPool
-from lorakeet.executor.model.layers import MLP, Caches, Layer, Linear, Norm
+from lorakeet.executor.model.layers import MLP, Layer, Linear, Norm
+from lorakeet.executor.model.state import Cache, Caches
 from lorakeet.executor.model.weights import Weights
 from lorakeet.kernels.pool import Field
 from lorakeet.kernels.step import PAGE_TOKENS, Step, StepBuffers, upload
@@ -67,7 +68,7 @@ class ImageEncoder:
         grids = [Grid(tile.pixels.shape[0] // side, tile.pixels.shape[1] // side) for tile in tiles]
         counts = [grid.rows * grid.columns for grid in grids]
         step = self._step(tiles, counts, adapters)
-        caches = self._scratch_caches(sum(_pages(count) for count in counts))
+        caches = self._scratch_caches(sum(_pages(count) for count in counts), step.page_table)
 
         dtype = self._kernels.activation_dtype
         patches = [_in_squares((tile.pixels - self._pixel_mean) / self._pixel_std, side) for tile in tiles]
@@ -81,14 +82,14 @@ class ImageEncoder:
         by_tile = self._final_norm(residual, update, step).split(counts)
         return [features.unflatten(0, grid) for features, grid in zip(by_tile, grids, strict=True)]
 
-    def _scratch_caches(self, pages: int) -> Caches:
+    def _scratch_caches(self, pages: int, page_table: Tensor) -> Caches:
         """Layers whose pages have one shape share them, since each overwrites them before it attends."""
         states = {path: state for layer in self._layers for path, state in layer.states.items()}
         scratch = {
             state: torch.empty(pages, *state.shape, dtype=state.dtype, device=self._kernels.device)
             for state in set(states.values())
         }
-        return {path: scratch[state] for path, state in states.items()}
+        return {path: Cache(scratch[state], page_table) for path, state in states.items()}
 
     def _step(self, tiles: Sequence[TilePixels], counts: list[int], adapters: AdapterPool) -> Step:
         """Each tile is a row of `count` tokens, with pages of its own."""

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lorakeet.executor.model.parallel import Parallel
 from lorakeet.kernels.interface import FP8_CACHE, Convolution, Kernels, Norm, Slices, Weight
-from lorakeet.kernels.quantized import Quantized, quantize_int8
+from lorakeet.kernels.quantized import Quantized
 from lorakeet.loading.checkpoint import Checkpoint
 from lorakeet.models import parts
 from lorakeet.models.architecture import Architecture
@@ -17,8 +17,6 @@ from lorakeet.models.modules import Module, Scope, Unit, members
 from lorakeet.models.sharding import Shard
 
 Matrix = Tensor | Quantized
-
-INT8_GROUP = 64  # values that share a scale, under --quantize int8
 
 
 class Product(NamedTuple):
@@ -34,7 +32,6 @@ class Weights:
     kernels: Kernels
     parallel: Parallel
     _: KW_ONLY
-    quantize: bool = False
     fp8_cache: bool = False
     draft_tokens: int = 0
     on_module: Callable[[], object] = lambda: None  # for a progress bar
@@ -107,10 +104,7 @@ class Weights:
 
     def _matrix(self, module: Module) -> Matrix:
         self.on_module()
-        matrix = self.checkpoint.matrix(module)
-        if self.quantize and isinstance(matrix, Tensor):
-            return quantize_int8(matrix, INT8_GROUP)
-        return matrix
+        return self.checkpoint.matrix(module)
 
     def _own_share(self, module: Module) -> Matrix:
         cut = self.shard.cut(module)

@@ -46,7 +46,7 @@ def _load_model(spec: ModelSpec, parallel: Parallel, kernels: Kernels, options: 
     # An embedding model's steps are all unlike, and a draft's inputs are copied out by torch.
     kernels.records = spec.architecture.generates and draft is None
     checkpoint = _open_checkpoint(spec, parallel.shard, kernels, options)
-    sizes = WeightSizes(checkpoint, kernels, options.quantize)
+    sizes = WeightSizes(checkpoint, kernels)
     needed = sizes.of_shard(parallel.shard)
     if draft and parallel.leads:
         needed += sizes.of_draft(draft, parallel.shard)
@@ -58,7 +58,6 @@ def _load_model(spec: ModelSpec, parallel: Parallel, kernels: Kernels, options: 
             checkpoint,
             kernels,
             parallel,
-            quantize=options.quantize,
             fp8_cache=options.fp8_cache,
             draft_tokens=options.draft_tokens,
             on_module=progress.update,
@@ -68,7 +67,7 @@ def _load_model(spec: ModelSpec, parallel: Parallel, kernels: Kernels, options: 
 
 def _open_checkpoint(spec: ModelSpec, shard: Shard, kernels: Kernels, options: RunnerOptions) -> Checkpoint:
     try:
-        return Checkpoint(spec)
+        return Checkpoint(spec, options.quantize)
     except StartupError:
         check_room(least_size(spec, shard, options.quantize), kernels)  # Mending its files would then be in vain.
         raise

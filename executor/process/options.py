@@ -12,7 +12,7 @@ class RunnerOptions:
     kv_memory: int = 0
     adapter_memory: int = 0
     image_memory: int = 0
-    quantize: bool = False
+    quantize: str = ""  # the scheme that --quantize names
     fp8_cache: bool = False
     draft_tokens: int = 0
     draft_model: str = ""

@@ -8,13 +8,11 @@ import torch
 
 from lorakeet.common.errors import StartupError
 from lorakeet.common.sizes import available_host_memory, format_size
-from lorakeet.executor.model.weights import INT8_GROUP
 from lorakeet.kernels.interface import Kernels
-from lorakeet.kernels.quantized import Code
 from lorakeet.loading.checkpoint import Checkpoint
 from lorakeet.loading.eagle import DraftCheckpoint
 from lorakeet.loading.spec import ModelSpec
-from lorakeet.loading.tensors import Stored, bytes_per_value
+from lorakeet.loading.tensors import Stored
 from lorakeet.models.modules import Kind, Module, members
 from lorakeet.models.sharding import Shard
 
@@ -24,9 +22,8 @@ FLOAT_BYTES = torch.float32.itemsize  # Norms, biases and other small weights ar
 class WeightSizes:
     """Sizes are in bytes. They leave out the back end's padding."""
 
-    def __init__(self, checkpoint: Checkpoint, kernels: Kernels, quantize: bool) -> None:
+    def __init__(self, checkpoint: Checkpoint, kernels: Kernels) -> None:
         self._checkpoint = checkpoint
-        self._quantize = quantize
         # Each back end has its own rule for the type in which it holds a matrix, so it is shown one of each.
         dtypes = (torch.float32, torch.float16, torch.bfloat16)
         self._packed_bytes = {dtype: kernels.pack(torch.zeros(1, 1, dtype=dtype)).data.itemsize for dtype in dtypes}
@@ -64,8 +61,6 @@ class WeightSizes:
         """What each value takes. `stacked` are the matrices of its fused layer, with itself."""
         if stored.quantized_bytes is not None:
             return stored.quantized_bytes
-        if self._quantize:
-            return bytes_per_value(Code.INT8, INT8_GROUP)
         if any(other.quantized_bytes is not None for other in stacked):  # Then each is packed by itself.
             return self._packed_bytes[stored.read_dtype]
         return self._packed_bytes[reduce(torch.promote_types, (other.read_dtype for other in stacked))]
@@ -78,7 +73,7 @@ def loaded_modules(shard: Shard) -> list[Module]:
     return [module for module in shard.modules.values() if loads_head or module is not architecture.head]
 
 
-def least_size(spec: ModelSpec, shard: Shard, quantize: bool) -> int:
+def least_size(spec: ModelSpec, shard: Shard, quantize: str) -> int:
     """The least that a shard's weights can take, by the config alone."""
     if spec.quantization or spec.source.format == "gguf":
         value_bytes = 0.5

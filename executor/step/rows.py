@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from lorakeet.kernels.interface import Kernels
-from lorakeet.kernels.step import staged, upload
-from lorakeet.link.plan import Admission, Capacity, Plan
+from lorakeet.kernels.step import Guesses, staged, upload
+from lorakeet.link.plan import Admission, Capacity, Chunk, Plan
 from lorakeet.link.shared_memory import Memory
 
 
@@ -27,6 +27,7 @@ class Rows:
         # Mean pooling adds up the hidden states of a prompt's chunks here.
         self.hidden_sums: dict[int, Tensor] = {}
         self._admissions: dict[int, Admission] = {}
+        self._settled: dict[int, int] = {}  # how many tokens the row's recurrent state has taken in for good
 
     def __getitem__(self, row: int) -> Admission:
         return self._admissions[row]
@@ -37,6 +38,7 @@ class Rows:
         self._admissions[row] = admission
         self.prompt_lengths[row].fill_(admission.prompt_length)
         self.page_counts[row] = 0
+        self._settled.pop(row, None)
         self.hidden_sums.pop(row, None)
         self.embeddings.pop(row, None)
         if admission.embeddings and memory:
@@ -50,6 +52,13 @@ class Rows:
             self.page_counts[row] = index + 1
         _write_cells(self.page_table, plan.page_writes)
         _write_cells(self.tokens, plan.token_writes)
+
+    def settle(self, chunk: Chunk) -> Guesses:
+        """Notes a row's next chunk, whose start shows how much of the row's last draft was right."""
+        accepted = chunk.start - self._settled.get(chunk.row, chunk.start)
+        drafted = max(0, chunk.samples - 1)
+        self._settled[chunk.row] = chunk.start + chunk.count - drafted
+        return Guesses(accepted, drafted)
 
     def append(self, rows: Tensor, positions: Tensor, tokens: Tensor) -> None:
         """Stores sampled tokens, where the next step will read them."""

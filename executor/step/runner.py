@@ -1,19 +1,22 @@
 """Runs one plan: applies its changes, runs this executor's share of the model over its chunks, and samples."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from lorakeet.executor.model.adapter_pool import AdapterPool
 from lorakeet.executor.model.model import Model
+from lorakeet.executor.model.state import Cache
 from lorakeet.executor.step.features import Features
+from lorakeet.executor.step.inputs import Inputs
 from lorakeet.executor.step.outputs import Outcome, Outputs
 from lorakeet.executor.step.proposer import Proposer
 from lorakeet.executor.step.rows import Rows
 from lorakeet.kernels.interface import Kernels
 from lorakeet.kernels.step import Step, StepBuffers, StepShape
-from lorakeet.link.plan import Capacity, Chunk, Plan
+from lorakeet.link.plan import Capacity, Plan
 from lorakeet.link.shared_memory import Memory, ReceivedMemory
 
 NO_MEMORY = ReceivedMemory({})
@@ -29,7 +32,7 @@ class Runner:
         self._rows = Rows(kernels, capacity)
         self._outputs = Outputs(model, kernels, self._rows, self.adapters)
         self._caches = {
-            path: kernels.allocate((capacity.kv_pages, *state.shape), state.dtype)
+            path: Cache(kernels.allocate((capacity.kv_pages, *state.shape), state.dtype), self._rows.page_table)
             for path, state in model.states.items()
         }
         self._features: Features | None = None
@@ -43,10 +46,9 @@ class Runner:
         max_tokens = capacity.max_batch_tokens
         if capacity.bidirectional:
             max_tokens = max(max_tokens, capacity.max_context)
-        width = model.architecture.hidden_size
         self._buffers = StepBuffers(self.adapters.pool, self._rows.page_table, max_tokens, model.rotary.widths)
-        self._inputs = kernels.allocate((max_tokens, width), kernels.activation_dtype)
-        self._draft_inputs = self._inputs.new_zeros(max_tokens, len(model.draft_layers), width)
+        self._inputs = Inputs(model, kernels, self._rows, self._features, max_tokens)
+        self._max_tokens = max_tokens
         self._replays: dict[StepShape, Callable[[], Tensor]] = {}
 
     @torch.no_grad()
@@ -61,7 +63,7 @@ class Runner:
         if self.kernels.device.type == "cuda":
             outcome.done = torch.cuda.current_stream().record_event()
         if tokens and self._proposer:
-            self._proposer.propose(outcome, self._draft_inputs[:tokens].flatten(1))
+            self._proposer.propose(outcome, self._inputs.for_draft(tokens))
         return outcome
 
     def forget_captures(self) -> None:
@@ -79,20 +81,20 @@ class Runner:
 
     def _run_chunks(self, plan: Plan, tokens: int, outcome: Outcome) -> None:
         step = self._prepare_step(plan, tokens)
-        if self._parallel.shard.is_first:
-            self._embed(plan, step, tokens)
-        else:
-            self._receive_inputs(tokens)
+        self._inputs.fill(plan, step, tokens, self.adapters)
         hidden = self._forward(step)
         if self._parallel.shard.is_last:
             self._outputs.fill(outcome, hidden)
         else:
-            self._send_outputs(hidden, tokens)
+            self._inputs.pass_on(hidden, tokens)
 
     def _prepare_step(self, plan: Plan, tokens: int) -> Step:
         rank = self.adapters.largest_rank(chunk.slot for chunk in plan.chunks)
-        shape = self.kernels.step_shape(tokens, len(plan.chunks), rank, self.model.query_group, len(self._inputs))
-        step = self._buffers.prepare(plan.chunks, shape)
+        shape = self.kernels.step_shape(tokens, len(plan.chunks), rank, self.model.query_group, self._max_tokens)
+        guesses = []
+        if self.model.has_recurrent_state:
+            guesses = [self._rows.settle(chunk) for chunk in plan.chunks]
+        step = self._buffers.prepare(plan.chunks, shape, guesses)
         self.model.rotary.write(step, tokens, self._rows.prompt_lengths)
         return step
 
@@ -102,50 +104,8 @@ class Runner:
         if shape in self._replays:
             return self._replays[shape]()
 
-        def forward() -> Tensor:
-            inputs = self._inputs[: shape.tokens]
-            return self.model.forward(inputs, self._caches, self._draft_inputs[: shape.tokens], step)
-
+        forward = partial(self._inputs.forward, self._caches, step)
         hidden = forward()
         if shape.replayable:
             self._replays[shape] = self.kernels.capture(forward)
         return hidden
-
-    def _receive_inputs(self, tokens: int) -> None:
-        self._parallel.receive_from_previous_stage(self._inputs[:tokens])
-        if self.model.draft_layers:
-            self._parallel.receive_from_previous_stage(self._draft_inputs[:tokens])
-
-    def _send_outputs(self, last_update: Tensor, tokens: int) -> None:
-        self._parallel.send_to_next_stage(self._inputs[:tokens] + last_update[:tokens])
-        if self.model.draft_layers:
-            self._parallel.send_to_next_stage(self._draft_inputs[:tokens])
-
-    def _embed(self, plan: Plan, step: Step, tokens: int) -> None:
-        assert self.model.embed
-        ids = self._rows.tokens[step.rows[:tokens], step.positions[:tokens]]
-        self._inputs[:tokens] = self.model.embed(ids, plan.chunks, self.adapters)
-        if plan.placements or self._rows.embeddings:
-            self._replace_inputs(plan)
-
-    def _replace_inputs(self, plan: Plan) -> None:
-        """Overwrites tokens' embeddings with image features, and with prompts that came as embeddings."""
-        row_origins = {}  # where each row's position 0 would be in this step
-        first = 0
-        for chunk in plan.chunks:
-            row_origins[chunk.row] = first - chunk.start
-            if chunk.row in self._rows.embeddings:
-                self._copy_given_embeddings(chunk, first)
-            first += chunk.count
-        for placement in plan.placements:
-            assert self._features
-            first = row_origins[placement.row] + placement.position
-            self._inputs[first : first + placement.count] = self._features.read(placement)
-
-    def _copy_given_embeddings(self, chunk: Chunk, first: int) -> None:
-        given = self._rows.embeddings[chunk.row]
-        end = chunk.start + chunk.count
-        piece = given[chunk.start : end]
-        self._inputs[first : first + len(piece)].copy_(piece, non_blocking=True)
-        if end >= len(given):
-            del self._rows.embeddings[chunk.row]

@@ -114,6 +114,7 @@ def _scaling(scaling: Scaling | None) -> object:
         "scales": scaling.scales,
         "zeros": scaling.zeros,
         "order": scaling.order,
+        "table": scaling.table,
     }
     return _SCALING.convert(fields)
 

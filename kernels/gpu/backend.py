@@ -231,6 +231,7 @@ class TritonKernels(RowMajorKernels):
             values=weight.data,
             scales=scaling.scales,
             zeros=_or(scaling.zeros, stand_in=y),
+            table=_or(scaling.table, stand_in=y),
             bias=_or(weight.bias, stand_in=y),
             y=y,
             tokens=tokens,

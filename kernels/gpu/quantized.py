@@ -30,6 +30,7 @@ def product(
     values: tl.tensor,  # [OUTPUTS, COLUMNS], or half as many rows for INT4
     scales: tl.tensor,  # [OUTPUTS, groups]
     zeros: tl.tensor,
+    table: tl.tensor,  # as in Scaling
     bias: tl.tensor,
     y: tl.tensor,
     tokens: tl.tensor,

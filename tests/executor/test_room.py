@@ -86,16 +86,16 @@ def tensor_bytes(value):
 
 def counted_over_held(path, kernels="reference", dtype=torch.float32, int8=False, parallel=(1, 1), rank=0, draft=None):
     spec = ModelSpec.from_pretrained(path)
-    checkpoint = Checkpoint(spec)
+    checkpoint = Checkpoint(spec, "int8" if int8 else "")
     back_end = open_kernels(kernels, "cpu", dtype)
     torch.set_num_threads(1)
     shards = plan_shards(spec.architecture, *parallel)
-    sizes = room.WeightSizes(checkpoint, back_end, int8)
+    sizes = room.WeightSizes(checkpoint, back_end)
     counted = sizes.of_shard(shards[rank])
     if draft:
         draft = read_draft(draft, spec)
         counted += sizes.of_draft(draft, shards[rank])
-    model = Model(Weights(checkpoint, back_end, Parallel(shards, rank), quantize=int8), draft)
+    model = Model(Weights(checkpoint, back_end, Parallel(shards, rank)), draft)
     return counted / held_bytes(model)
 
 
@@ -128,4 +128,4 @@ def test_a_file_that_fits_only_until_it_is_widened_is_refused(base, tmp_path, mo
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (free, free))
     with pytest.raises(StartupError, match="too large for memory"):
         score(file)
-    assert score(file, quantize=True).isfinite().all()
+    assert score(file, quantize="int8").isfinite().all()

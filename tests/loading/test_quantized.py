@@ -70,8 +70,9 @@ def test_quantizing_at_load(untied, tmp_path):
         tensors[name] = torch.cat([(group / scale).round() * scale for group, scale in groups], 1)
     oracle = exports.with_tensors(untied, tmp_path / "oracle", tensors)
     adapter = tiny.save_adapter(untied, tmp_path / "adapter")
-    assert (score(untied, adapter, quantize=True) - local.expected(tiny.load_peft(oracle, adapter))).abs().max() < 2e-3
-    assert 2e-3 < (score(untied, quantize=True) - score(untied)).abs().max() < 0.3
+    expected = local.expected(tiny.load_peft(oracle, adapter))
+    assert (score(untied, adapter, quantize="int8") - expected).abs().max() < 2e-3
+    assert 2e-3 < (score(untied, quantize="int8") - score(untied)).abs().max() < 0.3
 
 
 @pytest.mark.parametrize("scheme", ["compressed", "gptq"])

@@ -42,7 +42,7 @@ typedef struct {
 } QueryBlock;
 
 // Python finds the members of an enum by their names.
-typedef enum { FLOAT32, FLOAT16, BFLOAT16, FP8, INT8, INT4 } Dtype;
+typedef enum { FLOAT32, FLOAT16, BFLOAT16, FP8, INT8, INT4, TABLE4 } Dtype;
 typedef enum { SILU, GELU, GELU_TANH } Activation;
 
 // Activations, with one row for each token. An absent matrix is all zeros.
@@ -79,6 +79,7 @@ typedef struct {
   const float* scales;  // [panels, groups, PANEL]
   const float* zeros;   // as `scales`, or null
   const int32_t* order;
+  const float* table;  // for TABLE4: the 16 numbers that its values stand for
 } Scaling;
 
 typedef struct {

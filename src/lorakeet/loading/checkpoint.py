@@ -11,6 +11,7 @@ from lorakeet.common.errors import StartupError, first_line
 from lorakeet.kernels.quantized import Quantized
 from lorakeet.loading.kv_scales import KVScales
 from lorakeet.loading.naming import index_by_name
+from lorakeet.loading.rounding import round_matrices
 from lorakeet.loading.schemes import join_quantized
 from lorakeet.loading.spec import ModelSpec
 from lorakeet.loading.tensors import QUANTIZED, Stored, deinterleaved
@@ -20,7 +21,8 @@ from lorakeet.models.modules import Module
 class Checkpoint:
     """Opening one checks that it holds exactly the tensors of its architecture."""
 
-    def __init__(self, spec: ModelSpec) -> None:
+    def __init__(self, spec: ModelSpec, quantize: str = "") -> None:
+        """`quantize` names a scheme to which its matrices are rounded as they are read."""
         self._spec = spec
         self._architecture = spec.architecture
         with self._explained():
@@ -30,6 +32,8 @@ class Checkpoint:
             self._deinterleave_heads()
             self.kv_scales = KVScales.take_from(self._index, self._architecture)
             self._check()
+            if quantize:
+                round_matrices(self._index, self._architecture, quantize)
 
     def stored(self, module: Module) -> Stored:
         """What is known of a module's weight without reading it."""

@@ -57,6 +57,10 @@ class Module:
     rotary_head_dim: int | None = None
 
     @property
+    def weight_name(self) -> str:
+        return f"{self.name}.weight"
+
+    @property
     def weight_shape(self) -> tuple[int, ...]:
         match self.kind:
             case Kind.LINEAR:
