@@ -1,7 +1,7 @@
 """What a model may ask of a back end. `reference.py` defines each operation."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -15,6 +15,7 @@ MAX_SLICES = 3
 NO_TOKEN = -1
 UNLIMITED = 1 << 30  # an attention window that reaches every token
 FP8_CACHE = torch.int8  # A KV cache of this type holds the bits of float8_e4m3fn values.
+LENGTH_EPS = 1e-6  # The delta rule adds it to the squared length of a query or a key.
 
 
 @dataclass(frozen=True)
@@ -43,15 +44,16 @@ class Norm:
     weight: Tensor
     bias: Tensor | None
     eps: float
-    module: int
+    module: int | None  # None for a norm that no adapter changes
 
 
 class Activation(Enum):
-    """The function between an MLP's two products."""
+    """The function between an MLP's two products, or that of a gate."""
 
     SILU = auto()
     GELU = auto()
     GELU_TANH = auto()  # GELU by the tanh approximation
+    SIGMOID = auto()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,6 +68,7 @@ class Heads:
     behind: int = UNLIMITED
     ahead: int = 0
     kv_scales: Tensor | None = None  # [2, KV heads] float32, by which an FP8 cache's keys and values are multiplied
+    stores: bool = True  # If not, the layer has only queries, and attends to a cache that an earlier layer has filled.
 
 
 @dataclass(frozen=True)
@@ -77,6 +80,26 @@ class Convolution:
     module: int
 
 
+@dataclass(frozen=True, kw_only=True)
+class DeltaRule:
+    """One layer's gated delta rule. Its tensors are float32, and an adapter changes them as it does a norm's weight."""
+
+    key_heads: int  # and as many query heads
+    value_heads: int  # a multiple of key_heads. Neighbouring value heads share a key head.
+    key_dim: int
+    value_dim: int
+    decay_log: Tensor  # [value_heads]: A_log
+    decay_module: int
+    step_bias: Tensor  # [value_heads]: dt_bias
+    step_bias_module: int
+    draft_tokens: int  # the most guesses that a span may end with
+
+    @property
+    def guess_size(self) -> int:
+        """How many numbers a value head keeps of one guessed token: k, v, g and beta."""
+        return self.key_dim + self.value_dim + 2
+
+
 @dataclass(frozen=True)
 class Draws:
     """How to sample each row of logits."""
@@ -86,7 +109,11 @@ class Draws:
 
 
 class Kernels(ABC):
-    """The operations of one back end. Activations are flat, [tokens, width]. A padding token's values mean nothing."""
+    """The operations of one back end.
+
+    Activations are flat, [tokens, width], and may be some columns of a wider matrix. A padding token's values mean
+    nothing. Each page of a cache or a state is contiguous, but other layers' pages may lie between them.
+    """
 
     name: str
 
@@ -106,6 +133,10 @@ class Kernels(ABC):
         """Returns the shape of one page of one layer's cache."""
         return kv_heads, 2, PAGE_TOKENS, head_dim
 
+    def delta_state_shape(self, rule: DeltaRule) -> tuple[int, ...]:
+        """Returns the shape of one row's float32 state. Each value head has its matrix, and then the kept guesses."""
+        return rule.value_heads, rule.key_dim * rule.value_dim + rule.draft_tokens * rule.guess_size
+
     def step_shape(self, tokens: int, spans: int, rank: int, group: int, max_tokens: int) -> StepShape:
         """Says how to lay out `tokens` tokens of `spans` rows, with `group` query heads for each KV head."""
         return StepShape(tokens=tokens, query_block=tokens, rank=rank, replayable=False)
@@ -120,6 +151,23 @@ class Kernels(ABC):
         Both are float32, and neither is empty. It is never module of a captured pass.
         """
         return x @ matrix.T
+
+    def scale(self, x: Tensor, factor: float | Tensor, segments: Segments) -> None:
+        """Multiplies `x` in place. A tensor is float32 [tokens, 1], and has a factor for each token."""
+        x.mul_(factor)
+
+    def add(self, x: Tensor, update: Tensor, segments: Segments) -> None:
+        """Adds `update` to `x` in place."""
+        x.add_(update)
+
+    def join(self, parts: Sequence[Tensor], segments: Segments) -> Tensor:
+        """Returns a new matrix that has the parts' columns side by side."""
+        return torch.cat(list(parts), dim=1)
+
+    def gated_activation(self, gate_up: Tensor, activation: Activation, segments: Segments) -> Tensor:
+        """Returns activation(gate) * up, from the two halves of each token."""
+        gate, up = gate_up.chunk(2, dim=1)
+        return self.gate(up, gate, activation, segments)
 
     @abstractmethod
     def pack(self, matrix: Tensor | Quantized, bias: Tensor | None = None) -> Weight:
@@ -139,15 +187,15 @@ class Kernels(ABC):
 
     @abstractmethod
     def norm_heads(self, x: Tensor, norm: Norm, segments: Segments) -> None:
-        """Normalises each run of len(norm.weight) columns, in place. `x` may be some columns of a wider matrix."""
+        """Normalises each run of len(norm.weight) columns, in place."""
 
     @abstractmethod
     def activate(self, x: Tensor, activation: Activation, segments: Segments) -> Tensor:
         """Returns activation(x). It may overwrite `x`."""
 
     @abstractmethod
-    def gated_activation(self, gate_up: Tensor, activation: Activation, segments: Segments) -> Tensor:
-        """Returns activation(gate) * up, from the two halves of each token."""
+    def gate(self, x: Tensor, gate: Tensor, activation: Activation, segments: Segments) -> Tensor:
+        """Returns a new matrix, activation(gate) * x."""
 
     @abstractmethod
     def short_conv(self, bcx: Tensor, state: Tensor, convolution: Convolution, step: Step) -> Tensor:
@@ -158,11 +206,38 @@ class Kernels(ABC):
         fills it.
         """
 
+    def causal_conv(self, x: Tensor, state: Tensor, convolution: Convolution, step: Step) -> Tensor:
+        """Returns silu(conv(x)), for a convolution without a bias. Tokens before position 0 count as zeros.
+
+        `state` is [states, kept, channels], in the activations' type, and a row's is the first in its page table. It
+        keeps the row's latest inputs, each at its position modulo `kept`. So that a wrong guess overwrites nothing that
+        is needed, `kept` is at least the convolution's width - 1, plus the most guesses in a span.
+        """
+        raise NotImplementedError
+
+    def delta_rule(self, qkv: Tensor, gates: Tensor, state: Tensor, rule: DeltaRule, step: Step) -> Tensor:
+        """Returns [tokens, value heads * value_dim]: what each token's query reads from its row's matrices.
+
+        `qkv` has all q, all k and all v. `gates` has b and then a, for each value head. The heads of q and k are
+        normalised to length 1, and q is divided by sqrt(key_dim). Then each token changes a head's matrix S:
+
+            beta = sigmoid(b)
+            g = -exp(decay_log) * softplus(a + step_bias)
+            S = exp(g) * S
+            S = S + k (beta * (v - S^T k))^T
+            output = S^T q
+
+        `state` is [states, *delta_state_shape], and a row's is the first in its page table. A span at position 0 starts
+        from zeros. A span's guesses leave S as it is, and are kept beside it for the row's next span to take in.
+        """
+        raise NotImplementedError
+
     @abstractmethod
     def attention(self, qkv: Tensor, cache: Tensor, heads: Heads, step: Step) -> Tensor:
         """Rotates q and k, stores every k and v, and only then attends. It may overwrite `qkv`.
 
-        `cache` is [pages, *kv_page_shape].
+        `cache` is [pages, *kv_page_shape]. A page that lies wholly behind the window of a span's first token is never
+        read, so it may have been given away. Unless `heads.stores`, `qkv` has only q.
         """
 
     @abstractmethod

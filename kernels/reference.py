@@ -6,11 +6,23 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from lorakeet.kernels.interface import FP8_CACHE, NO_TOKEN, Activation, Convolution, Draws, Heads, Norm, Slices, Weight
+from lorakeet.kernels.interface import (
+    FP8_CACHE,
+    LENGTH_EPS,
+    NO_TOKEN,
+    Activation,
+    Convolution,
+    DeltaRule,
+    Draws,
+    Heads,
+    Norm,
+    Slices,
+    Weight,
+)
 from lorakeet.kernels.pool import Field, PagedPool
 from lorakeet.kernels.quantized import Code, narrow_to_fp8, widen_values
 from lorakeet.kernels.row_major import RowMajorKernels
-from lorakeet.kernels.step import PAGE_TOKENS, QueryBlock, Segments, Step
+from lorakeet.kernels.step import PAGE_TOKENS, QueryBlock, RowSpan, Segments, Step
 
 LOW_32_BITS = 0xFFFFFFFF
 UNIFORM_BITS = 23  # of a hash, that make a uniform number. With a half added, they are still exact in float32.
@@ -61,10 +73,11 @@ class ReferenceKernels(RowMajorKernels):
                 return functional.gelu(x)
             case Activation.GELU_TANH:
                 return functional.gelu(x, approximate="tanh")
+            case Activation.SIGMOID:
+                return x.sigmoid()
 
-    def gated_activation(self, gate_up: Tensor, activation: Activation, segments: Segments) -> Tensor:
-        gate, up = gate_up.chunk(2, dim=1)
-        return self.activate(gate, activation, segments) * up
+    def gate(self, x: Tensor, gate: Tensor, activation: Activation, segments: Segments) -> Tensor:
+        return self.activate(gate, activation, segments) * x
 
     def short_conv(self, bcx: Tensor, state: Tensor, convolution: Convolution, step: Step) -> Tensor:
         b, c, x = bcx.chunk(3, dim=1)
@@ -84,19 +97,44 @@ class ReferenceKernels(RowMajorKernels):
             y += _adapted(convolution.bias[None], convolution.module, Field.SHIFT, step.segments)[:, 0]
         return c * y
 
+    def causal_conv(self, x: Tensor, state: Tensor, convolution: Convolution, step: Step) -> Tensor:
+        weights = _adapted(convolution.weight, convolution.module, Field.DENSE, step.segments)
+        conv_width = len(convolution.weight)
+        y = weights[:, -1] * x
+        for span in map(RowSpan._make, step.spans.tolist()):
+            ring = state[int(step.page_table[span.row, 0])]
+            for offset in range(span.tokens):
+                token = span.first + offset
+                position = span.position + offset
+                for back in range(1, min(position + 1, conv_width)):
+                    y[token] += weights[token, -1 - back] * ring[(position - back) % len(ring)]
+                ring[position % len(ring)] = x[token]
+        return functional.silu(y)
+
+    def delta_rule(self, qkv: Tensor, gates: Tensor, state: Tensor, rule: DeltaRule, step: Step) -> Tensor:
+        queries, inputs = _delta_inputs(qkv, gates, rule, step.segments)
+        y = qkv.new_empty(len(qkv), rule.value_heads, rule.value_dim)
+        for span in map(RowSpan._make, step.spans.tolist()):
+            tokens = slice(span.first, span.first + span.tokens)
+            own_state = state[int(step.page_table[span.row, 0])]
+            y[tokens] = _recur(queries[tokens], inputs[tokens], own_state, rule, span)
+        return y.flatten(1)
+
     def attention(self, qkv: Tensor, cache: Tensor, heads: Heads, step: Step) -> Tensor:
-        kv_heads = cache.shape[1]
-        q, k, v = qkv.view(len(qkv), -1, heads.dim).split([heads.count, kv_heads, kv_heads], dim=1)
-        if heads.rope is not None:
-            q = _rotate(q, step.ropes[heads.rope])
-            k = _rotate(k, step.ropes[heads.rope])
-        _write_cache(cache, torch.stack([k, v], dim=2), heads, step)
+        q, kv = qkv.unflatten(1, (-1, heads.dim)).tensor_split([heads.count], dim=1)
+        rope = None if heads.rope is None else step.ropes[heads.rope]
+        q = _rotate(q, rope)
+        if heads.stores:
+            k, v = kv.chunk(2, dim=1)
+            _write_cache(cache, torch.stack([_rotate(k, rope), v], dim=2), heads, step)
 
         y = torch.empty_like(q)
         for block in map(QueryBlock._make, step.blocks.tolist()):
             tokens = slice(block.first, block.first + block.tokens)
-            history = _read_cache(cache, step.page_table[block.row], block.length, heads)
-            y[tokens] = _attend(q[tokens], history, heads, block.position)
+            first_seen = max(0, block.position - heads.behind)
+            seen = torch.arange(first_seen, block.length, device=self.device)
+            history = _read_cache(cache, step.page_table[block.row], seen, heads)
+            y[tokens] = _attend(q[tokens], history, heads, block.position - first_seen)
         return y.flatten(1)
 
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:
@@ -129,10 +167,12 @@ def _apply_adapter(x: Tensor, y: Tensor, pool: PagedPool, slot: int, module: int
         y += pool.read(slot, entry[Field.SHIFT], vectors=1, width=outputs)
 
 
-def _adapted(base: Tensor, module: int, field: Field, segments: Segments) -> Tensor:
+def _adapted(base: Tensor, module: int | None, field: Field, segments: Segments) -> Tensor:
     """Returns [tokens, vectors, width]: `base` plus each token's adapter's change to it."""
     vectors, width = base.shape
     values = base.repeat(len(segments.slots), 1, 1)
+    if module is None:
+        return values
     for first, count, slot in segments.tiles.tolist():
         address = int(segments.pool.directory[slot, module, field])
         if address:
@@ -146,8 +186,56 @@ def _kept_input(state: Tensor, pages: Tensor, position: int) -> Tensor:
     return state[pages[page], offset % state.shape[1]]
 
 
-def _rotate(x: Tensor, rope: Tensor) -> Tensor:
+def _delta_inputs(qkv: Tensor, gates: Tensor, rule: DeltaRule, segments: Segments) -> tuple[Tensor, Tensor]:
+    """Returns q, and then k, v, g and beta side by side. Both are [tokens, value heads, width]."""
+    qk, v = qkv.tensor_split([2 * rule.key_heads * rule.key_dim], dim=1)
+    qk = qk.unflatten(1, (-1, rule.key_dim))
+    qk = qk * torch.rsqrt(qk.square().sum(2, keepdim=True) + LENGTH_EPS)
+    q, k = qk.repeat_interleave(rule.value_heads // rule.key_heads, dim=1).chunk(2, dim=1)
+    v = v.unflatten(1, (-1, rule.value_dim))
+
+    b, a = gates.chunk(2, dim=1)
+    decay_log = _adapted(rule.decay_log[None], rule.decay_module, Field.DENSE, segments)[:, 0]
+    step_bias = _adapted(rule.step_bias[None], rule.step_bias_module, Field.DENSE, segments)[:, 0]
+    g = -decay_log.exp() * functional.softplus(a + step_bias)
+    beta = b.sigmoid()
+    return q / math.sqrt(rule.key_dim), torch.cat([k, v, g[..., None], beta[..., None]], dim=2)
+
+
+def _recur(queries: Tensor, inputs: Tensor, state: Tensor, rule: DeltaRule, span: RowSpan) -> Tensor:
+    """Runs the delta rule over one span, and updates its row's state. Returns [tokens, value heads, value_dim]."""
+    matrix_size = rule.key_dim * rule.value_dim
+    kept_matrices = state[:, :matrix_size].unflatten(1, (rule.key_dim, rule.value_dim))
+    kept_guesses = state[:, matrix_size:].unflatten(1, (rule.draft_tokens, rule.guess_size)).transpose(0, 1)
+    if span.position == 0:
+        kept_matrices.zero_()
+    for guess in kept_guesses[: span.accepted]:
+        kept_matrices.copy_(_take_in(kept_matrices, guess, rule))
+
+    certain = span.tokens - span.drafted
+    kept_guesses[: span.drafted] = inputs[certain:]
+    matrices = kept_matrices
+    outputs = []
+    for token in range(span.tokens):
+        matrices = _take_in(matrices, inputs[token], rule)
+        outputs.append(torch.einsum("hk,hkv->hv", queries[token], matrices))
+        if token == certain - 1:
+            kept_matrices.copy_(matrices)
+    return torch.stack(outputs)
+
+
+def _take_in(matrices: Tensor, inputs: Tensor, rule: DeltaRule) -> Tensor:
+    """Returns the matrices [value heads, key_dim, value_dim] after one more token."""
+    k, v, g, beta = inputs.split([rule.key_dim, rule.value_dim, 1, 1], dim=1)
+    decayed = matrices * g.exp()[..., None]
+    correction = beta * (v - torch.einsum("hk,hkv->hv", k, decayed))
+    return decayed + k[:, :, None] * correction[:, None, :]
+
+
+def _rotate(x: Tensor, rope: Tensor | None) -> Tensor:
     """Applies RoPE to the first values of each head of `x`, which is [tokens, heads, dim]."""
+    if rope is None:
+        return x
     pairs = rope.shape[1] // 2
     cos, sin = rope[:, None].tensor_split([pairs], dim=-1)
     low, high, rest = x.tensor_split([pairs, 2 * pairs], dim=-1)
@@ -164,9 +252,8 @@ def _write_cache(cache: Tensor, kv: Tensor, heads: Heads, step: Step) -> None:
         cache[pages, :, :, offsets] = kv.to(cache.dtype)
 
 
-def _read_cache(cache: Tensor, pages: Tensor, length: int, heads: Heads) -> Tensor:
-    """Returns one row's keys and values, as float32 [length, KV heads, 2, dim]."""
-    positions = torch.arange(length, device=cache.device)
+def _read_cache(cache: Tensor, pages: Tensor, positions: Tensor, heads: Heads) -> Tensor:
+    """Returns one row's keys and values, as float32 [positions, KV heads, 2, dim]."""
     stored = cache[pages[positions // PAGE_TOKENS], :, :, positions % PAGE_TOKENS]
     if cache.dtype == FP8_CACHE:
         return widen_values(stored, Code.FP8) * _fp8_scales(heads)
@@ -180,7 +267,7 @@ def _fp8_scales(heads: Heads) -> Tensor | float:
 
 
 def _attend(q: Tensor, history: Tensor, heads: Heads, first_position: int) -> Tensor:
-    """Returns [tokens, heads, dim] for the queries of consecutive tokens of one row."""
+    """Returns [tokens, heads, dim] for the queries of consecutive tokens. Positions count from `history`'s start."""
     group = heads.count // history.shape[1]
     keys, values = history.repeat_interleave(group, dim=1).unbind(2)
     scores = torch.einsum("qhd,khd->hqk", q, keys) * heads.scale

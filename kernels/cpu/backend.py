@@ -1,6 +1,6 @@
 """The native kernels. Weights keep their own type, and all arithmetic is in float32."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -101,13 +101,29 @@ class NativeKernels(Kernels):
     def norm_heads(self, x: Tensor, norm: Norm, segments: Segments) -> None:
         self._norm(norm, segments, residual=x, update=None, y=x)
 
+    def scale(self, x: Tensor, factor: float | Tensor, segments: Segments) -> None:
+        if isinstance(factor, Tensor):
+            self._call("scale", x=x, factors=factor, factor=1, token_count=segments.token_count)
+        else:
+            self._call("scale", x=x, factors=None, factor=factor, token_count=segments.token_count)
+
+    def add(self, x: Tensor, update: Tensor, segments: Segments) -> None:
+        self._call("add", source=update, target=x, token_count=segments.token_count)
+
+    def join(self, parts: Sequence[Tensor], segments: Segments) -> Tensor:
+        widths = [part.shape[1] for part in parts]
+        y = self._output_for(parts[0], sum(widths))
+        for part, columns in zip(parts, y.split(widths, dim=1), strict=True):
+            self._call("copy", source=part, target=columns, token_count=segments.token_count)
+        return y
+
     def activate(self, x: Tensor, activation: Activation, segments: Segments) -> Tensor:
-        self._call("activate", x=x, y=x, activation=activation, token_count=segments.token_count)
+        self._call("activate", x=x, multiplier=None, y=x, activation=activation, token_count=segments.token_count)
         return x
 
-    def gated_activation(self, gate_up: Tensor, activation: Activation, segments: Segments) -> Tensor:
-        y = self._output_for(gate_up, gate_up.shape[1] // 2)
-        self._call("gated_activation", x=gate_up, y=y, activation=activation, token_count=segments.token_count)
+    def gate(self, x: Tensor, gate: Tensor, activation: Activation, segments: Segments) -> Tensor:
+        y = self._output_for(x, x.shape[1])
+        self._call("activate", x=gate, multiplier=x, y=y, activation=activation, token_count=segments.token_count)
         return y
 
     def short_conv(self, bcx: Tensor, state: Tensor, convolution: Convolution, step: Step) -> Tensor:
@@ -118,6 +134,7 @@ class NativeKernels(Kernels):
             bcx=bcx,
             y=y,
             state=state,
+            page_stride=state.stride(0),
             kept=kept,
             weight=convolution.weight,
             bias=convolution.bias,
@@ -138,6 +155,8 @@ class NativeKernels(Kernels):
             qkv=qkv,
             y=y,
             cache=cache,
+            page_stride=cache.stride(0),
+            stores=heads.stores,
             dtype=cache.dtype,
             kv_scales=heads.kv_scales,
             rope=None if heads.rope is None else step.ropes[heads.rope],
@@ -171,7 +190,7 @@ class NativeKernels(Kernels):
             bias=norm.bias,
             eps=norm.eps,
             width=norm.weight.shape[0],
-            module=norm.module,
+            module=calls.constants.NO_MODULE if norm.module is None else norm.module,
             segments=segments,
         )
 

@@ -2,58 +2,81 @@
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
+from lorakeet.kernels.gpu.launching import (
+    Launch,
+    optional,
+)
 from lorakeet.kernels.interface import Activation
+from lorakeet.kernels.sizes import ceil_div
 
 SILU = tl.constexpr(Activation.SILU.value)
 GELU = tl.constexpr(Activation.GELU.value)
+SIGMOID = tl.constexpr(Activation.SIGMOID.value)
 
 ROOT_OF_HALF = tl.constexpr(0.707106781)
 TWICE_ROOT_OF_2_OVER_PI = tl.constexpr(1.59576912)
 GELU_CUBIC = tl.constexpr(0.044715)
 
+BLOCK = tl.constexpr(1024)  # columns that one program takes
+
+
+def run(launch: Launch, activation: Activation, *, x: Tensor, multiplier: Tensor | None, y: Tensor) -> None:
+    """Writes activation(x) to `y`, times `multiplier` if there is one."""
+    tokens, width = x.shape
+    multiplier_or_x = optional(multiplier, stand_in=x)
+    launch(
+        activate,
+        grid=(tokens, ceil_div(width, BLOCK.value)),
+        x=x,
+        x_stride=x.stride(0),
+        multiplier=multiplier_or_x,
+        multiplier_stride=multiplier_or_x.stride(0),
+        y=y,
+        y_stride=y.stride(0),
+        WIDTH=width,
+        ACTIVATION=activation.value,
+        GATED=multiplier is not None,
+    )
+
 
 @triton.jit
 def activation_of(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    """Every activation is x times a share between 0 and 1."""
-    if ACTIVATION == SILU:
-        share = tl.sigmoid(x)
+    if ACTIVATION == SIGMOID:
+        y = tl.sigmoid(x)
+    elif ACTIVATION == SILU:
+        y = x * tl.sigmoid(x)
     elif ACTIVATION == GELU:
-        share = 0.5 + 0.5 * tl.erf(x * ROOT_OF_HALF)
+        y = x * (0.5 + 0.5 * tl.erf(x * ROOT_OF_HALF))
     else:
         # (1 + tanh(u)) / 2 is the sigmoid of 2u.
         cubic = x + x * GELU_CUBIC * x * x
-        share = tl.sigmoid(cubic * TWICE_ROOT_OF_2_OVER_PI)
-    return x * share
+        y = x * tl.sigmoid(cubic * TWICE_ROOT_OF_2_OVER_PI)
+    return y
 
 
 @triton.jit
-def activate(x: tl.tensor, WIDTH: tl.constexpr, ACTIVATION: tl.constexpr, BLOCK: tl.constexpr) -> None:
-    """Applies the activation in place.
-
-    Grid: tokens, blocks of columns.
-    """
-    token = tl.program_id(0).to(tl.int64)
-    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    mask = columns < WIDTH
-    places = x + token * WIDTH + columns
-    values = tl.load(places, mask, other=0.0).to(tl.float32)
-    tl.store(places, activation_of(values, ACTIVATION).to(x.dtype.element_ty), mask)
-
-
-@triton.jit
-def gated_activation(
-    gate_up: tl.tensor, y: tl.tensor, WIDTH: tl.constexpr, ACTIVATION: tl.constexpr, BLOCK: tl.constexpr
+def activate(
+    x: tl.tensor,
+    x_stride: tl.tensor,
+    multiplier: tl.tensor,
+    multiplier_stride: tl.tensor,
+    y: tl.tensor,
+    y_stride: tl.tensor,
+    WIDTH: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
 ) -> None:
-    """Computes activation(gate) * up.
+    """Computes activation(x), and if GATED multiplies it by `multiplier`.
 
     Grid: tokens, blocks of columns.
     """
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     mask = columns < WIDTH
-    halves = gate_up + token * 2 * WIDTH
-    gate = tl.load(halves + columns, mask, other=0.0).to(tl.float32)
-    up = tl.load(halves + WIDTH + columns, mask, other=0.0).to(tl.float32)
-    gated = activation_of(gate, ACTIVATION) * up
-    tl.store(y + token * WIDTH + columns, gated.to(y.dtype.element_ty), mask)
+    values = tl.load(x + token * x_stride + columns, mask, other=0.0).to(tl.float32)
+    values = activation_of(values, ACTIVATION)
+    if GATED:
+        values *= tl.load(multiplier + token * multiplier_stride + columns, mask, other=0.0).to(tl.float32)
+    tl.store(y + token * y_stride + columns, values.to(y.dtype.element_ty), mask)

@@ -2,8 +2,10 @@
 
 import math
 
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from lorakeet.kernels.gpu.constants import (
     BLOCK_COUNT,
@@ -15,6 +17,17 @@ from lorakeet.kernels.gpu.constants import (
     PAGE_TOKENS,
 )
 from lorakeet.kernels.gpu.kv_cache import load_cached
+from lorakeet.kernels.gpu.launching import (
+    LEAST_DOT_SIZE,
+    TERM_BLOCK_BYTES,
+    Launch,
+    count_splits,
+    dot_size,
+    optional,
+)
+from lorakeet.kernels.interface import FP8_CACHE, Heads
+from lorakeet.kernels.sizes import ceil_div
+from lorakeet.kernels.step import Step
 
 # Both are finite, so that a query which sees no key in its split gives weight 0 instead of NaN.
 LOWEST_SCORE = tl.constexpr(-1e30)
@@ -22,6 +35,79 @@ LEAST_TOTAL = tl.constexpr(1e-30)
 
 LOG2_E = tl.constexpr(math.log2(math.e))  # Scores are multiplied by it, so that the softmax can use exp2.
 TANH_SERIES_LIMIT = tl.constexpr(0.25)
+
+MOST_SPLITS = 16
+TILE_BYTES = 16 << 10  # of queries, keys or values. A program has one tile of each in shared memory, or two.
+
+
+def run(launch: Launch, qkv: Tensor, cache: Tensor, heads: Heads, step: Step) -> Tensor:
+    """Attends with queries that are already rotated, to a cache that holds this step's tokens too."""
+    tokens = len(qkv)
+    splits = 1
+    if step.shape.query_block == 1:
+        kv_heads = cache.shape[1]
+        splits = count_splits(programs=len(step.blocks) * kv_heads, most=MOST_SPLITS)
+    y = qkv.new_empty((tokens, heads.count * heads.dim))
+    log_totals = qkv.new_empty((tokens, heads.count, splits), dtype=torch.float32)
+    if splits == 1:
+        _attend_in_splits(launch, qkv, cache, heads, step, y=y, log_totals=log_totals)
+        return y
+
+    parts = qkv.new_empty((tokens, heads.count, splits, heads.dim), dtype=torch.float32)
+    _attend_in_splits(launch, qkv, cache, heads, step, y=parts, log_totals=log_totals)
+    launch(
+        join_splits,
+        grid=(tokens, heads.count),
+        parts=parts,
+        log_totals=log_totals,
+        y=y,
+        rows=step.rows,
+        HEADS=heads.count,
+        DIM=heads.dim,
+        DIM_BLOCK=dot_size(heads.dim),
+        SPLITS=splits,
+    )
+    return y
+
+
+def _attend_in_splits(
+    launch: Launch, qkv: Tensor, cache: Tensor, heads: Heads, step: Step, *, y: Tensor, log_totals: Tensor
+) -> None:
+    kv_heads = cache.shape[1]
+    splits = log_totals.shape[2]
+    dim_block = dot_size(heads.dim)
+    head_bytes = dim_block * qkv.itemsize
+    tile_heads = max(LEAST_DOT_SIZE, TILE_BYTES // head_bytes)
+    is_oversized = tile_heads * head_bytes > TILE_BYTES
+    block_queries = step.shape.query_block * heads.count // kv_heads
+    tile_queries = min(tile_heads, dot_size(block_queries))
+    launch(
+        attend,
+        grid=(len(step.blocks), kv_heads * ceil_div(block_queries, tile_queries), splits),
+        qkv=qkv,
+        qkv_stride=qkv.stride(0),
+        cache=cache,
+        page_stride=cache.stride(0),
+        y=y,
+        log_totals=log_totals,
+        blocks=step.blocks,
+        kv_scales=optional(heads.kv_scales, stand_in=qkv),
+        page_table=step.page_table,
+        row_pages=step.page_table.shape[1],
+        HEADS=heads.count,
+        KV_HEADS=kv_heads,
+        DIM=heads.dim,
+        DIM_BLOCK=dim_block,
+        QUERIES=tile_queries,
+        KEYS=min(tile_heads, TERM_BLOCK_BYTES // qkv.itemsize),
+        SCALE=heads.scale,
+        SOFTCAP=heads.softcap,
+        BEHIND=heads.behind,
+        AHEAD=heads.ahead,
+        FP8=cache.dtype == FP8_CACHE,
+        SPLITS=splits,
+        num_stages=1 if is_oversized else 2,
+    )
 
 
 @triton.jit
@@ -36,7 +122,9 @@ def tanh(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def attend(
     qkv: tl.tensor,
+    qkv_stride: tl.tensor,
     cache: tl.tensor,
+    page_stride: tl.tensor,
     y: tl.tensor,  # [tokens, HEADS, SPLITS, DIM]
     log_totals: tl.tensor,  # [tokens, HEADS, SPLITS] float32, to base 2; used when SPLITS > 1
     blocks: tl.tensor,
@@ -47,7 +135,7 @@ def attend(
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
-    QUERIES: tl.constexpr,  # covers a block's tokens times the query heads of one KV head
+    QUERIES: tl.constexpr,  # in a tile
     KEYS: tl.constexpr,  # that are scored at once
     SCALE: tl.constexpr,
     SOFTCAP: tl.constexpr,
@@ -58,27 +146,31 @@ def attend(
 ) -> None:
     """Attends with an online softmax, which rescales its sums whenever a higher score goes by.
 
-    Grid: blocks of queries, KV heads, splits of the context.
+    Grid: blocks of tokens, KV heads * tiles of a block's queries, splits of the context.
     """
     block = blocks + tl.program_id(0) * BLOCK_FIELDS
-    kv_head = tl.program_id(1)
+    kv_head = tl.program_id(1) % KV_HEADS
+    first_query = tl.program_id(1) // KV_HEADS * QUERIES
     split = tl.program_id(2)
     count = tl.load(block + BLOCK_COUNT)
     first_position = tl.load(block + BLOCK_POSITION)
-    if count > 0:  # It is not padding.
-        # There is one query for each of the KV head's query heads, for each token.
-        group: tl.constexpr = HEADS // KV_HEADS
-        in_block = tl.arange(0, QUERIES) // group
-        head = kv_head * group + tl.arange(0, QUERIES) % group
+
+    # There is one query for each of the KV head's query heads, for each token. Padding has no tokens.
+    group: tl.constexpr = HEADS // KV_HEADS
+    if first_query < count * group:
+        queries = first_query + tl.arange(0, QUERIES)
+        in_block = queries // group
+        head = kv_head * group + queries % group
         token = (tl.load(block + BLOCK_FIRST) + in_block).to(tl.int64)
         dims = tl.arange(0, DIM_BLOCK)[None, :]
         query_mask = (in_block < count)[:, None] & (dims < DIM)
-        query_starts = (token * (HEADS + 2 * KV_HEADS) + head) * DIM
+        query_starts = token * qkv_stride + head * DIM
         q = tl.load(qkv + query_starts[:, None] + dims, query_mask, other=0.0)
 
         # Each split takes an equal share of the positions that some query of the block sees.
         pages = page_table + tl.load(block + BLOCK_ROW) * row_pages
-        window_begin = tl.maximum(first_position - BEHIND, 0) // KEYS * KEYS
+        first_seen = tl.maximum(first_position - BEHIND, 0)
+        window_begin = first_seen // KEYS * KEYS
         window_end = tl.minimum(first_position + count + AHEAD, tl.load(block + BLOCK_LENGTH))
         share = tl.cdiv(window_end - window_begin, SPLITS * KEYS) * KEYS
         begin = window_begin + split * share
@@ -90,9 +182,9 @@ def attend(
         mixed = tl.zeros((QUERIES, DIM_BLOCK), tl.float32)
         for first_key in range(begin, end, KEYS):
             positions = first_key + tl.arange(0, KEYS)
-            exists = positions < end
+            exists = (positions >= first_seen) & (positions < end)  # An earlier page may have been given away.
             page = tl.load(pages + positions // PAGE_TOKENS, exists, other=0).to(tl.int64)
-            key_starts = ((page * KV_HEADS + kv_head) * 2 * PAGE_TOKENS + positions % PAGE_TOKENS) * DIM
+            key_starts = page * page_stride + (kv_head * 2 * PAGE_TOKENS + positions % PAGE_TOKENS) * DIM
             key_places = cache + key_starts[:, None] + dims
             key_mask = exists[:, None] & (dims < DIM)
             keys = load_cached(key_places, key_mask, q.dtype, FP8)

@@ -2,9 +2,52 @@
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from lorakeet.kernels.gpu.constants import PAGE_TOKENS
 from lorakeet.kernels.gpu.fp8 import from_fp8, to_fp8
+from lorakeet.kernels.gpu.launching import (
+    Launch,
+    dot_size,
+    optional,
+)
+from lorakeet.kernels.interface import FP8_CACHE, Heads
+from lorakeet.kernels.sizes import ceil_div
+from lorakeet.kernels.step import Step
+
+MOST_HEADS = 16  # that one program takes
+MOST_VALUES = 2048  # in those heads together
+
+
+def run(launch: Launch, qkv: Tensor, cache: Tensor, heads: Heads, step: Step) -> None:
+    """Rotates the queries in place, and stores the keys and values if the layer has any."""
+    if heads.rope is None and not heads.stores:
+        return
+    kv_heads = cache.shape[1] if heads.stores else 0
+    rope = None if heads.rope is None else step.ropes[heads.rope]
+    dim_block = dot_size(heads.dim)
+    head_block = min(MOST_HEADS, ceil_div(MOST_VALUES, dim_block))
+    launch(
+        rotate_and_store,
+        grid=(len(qkv), ceil_div(heads.count + 2 * kv_heads, head_block)),
+        qkv=qkv,
+        qkv_stride=qkv.stride(0),
+        cache=cache,
+        page_stride=cache.stride(0),
+        rope=optional(rope, stand_in=qkv),
+        rows=step.rows,
+        positions=step.positions,
+        kv_scales=optional(heads.kv_scales, stand_in=qkv),
+        page_table=step.page_table,
+        row_pages=step.page_table.shape[1],
+        HEADS=heads.count,
+        KV_HEADS=kv_heads,
+        DIM=heads.dim,
+        ROTATED=0 if rope is None else rope.shape[1],
+        HEAD_BLOCK=head_block,
+        DIM_BLOCK=dim_block,
+        FP8=cache.dtype == FP8_CACHE,
+    )
 
 
 @triton.jit
@@ -25,7 +68,9 @@ def load_cached(source: tl.tensor, mask: tl.tensor, dtype: tl.constexpr, FP8: tl
 @triton.jit
 def rotate_and_store(
     qkv: tl.tensor,
+    qkv_stride: tl.tensor,
     cache: tl.tensor,
+    page_stride: tl.tensor,
     rope: tl.tensor,
     rows: tl.tensor,
     positions: tl.tensor,
@@ -33,7 +78,7 @@ def rotate_and_store(
     page_table: tl.tensor,
     row_pages: tl.tensor,
     HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,  # in `qkv`, so 0 if it has only queries
     DIM: tl.constexpr,
     ROTATED: tl.constexpr,  # how many values of a head RoPE turns
     HEAD_BLOCK: tl.constexpr,
@@ -53,12 +98,12 @@ def rotate_and_store(
         is_query = head < HEADS
         is_value = head >= HEADS + KV_HEADS
         is_cached = (head >= HEADS) & (head < all_heads)
-        source = qkv + (token * all_heads + head) * DIM
+        source = qkv + token * qkv_stride + head * DIM
 
         page = tl.load(page_table + row * row_pages + position // PAGE_TOKENS).to(tl.int64)
         side = is_value.to(tl.int32)  # the index on the cache's axis of keys and values
         kv_head = head - HEADS - side * KV_HEADS
-        target = cache + (((page * KV_HEADS + kv_head) * 2 + side) * PAGE_TOKENS + position % PAGE_TOKENS) * DIM
+        target = cache + page * page_stride + ((kv_head * 2 + side) * PAGE_TOKENS + position % PAGE_TOKENS) * DIM
         scale = tl.load(kv_scales + head - HEADS, is_cached, other=1.0) if FP8 else 1.0
 
         if ROTATED > 0:

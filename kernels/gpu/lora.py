@@ -1,7 +1,11 @@
 """Segmented LoRA: one shrink and one expand launch for a fused layer, each adapter at its own rank."""
 
+import math
+
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from lorakeet.kernels.gpu.adapter import load_vector, load_vectors
 from lorakeet.kernels.gpu.constants import (
@@ -20,8 +24,68 @@ from lorakeet.kernels.gpu.constants import (
     TILE_SLOT,
     TILE_TOKENS,
 )
+from lorakeet.kernels.gpu.launching import (
+    Launch,
+    count_splits,
+    dot_size,
+    pool_arguments,
+)
+from lorakeet.kernels.interface import MAX_SLICES, Slices
+from lorakeet.kernels.pool import lines
+from lorakeet.kernels.sizes import ceil_div
+from lorakeet.kernels.step import Segments
 
 RANK_BLOCK = tl.constexpr(16)  # the least that tl.dot takes
+ADAPTER_BLOCK_BYTES = 512  # of each vector, that one program takes at a time
+MOST_SHRINK_SPLITS = 8
+MOST_USEFUL_ALIGNMENT = 16
+
+
+def padded_rank(rank: int) -> int:
+    """Returns the rank that sizes the grid and the scratch space. Programs past an adapter's own rank do nothing."""
+    if rank == 0:
+        return 0
+    return dot_size(rank)
+
+
+def run(launch: Launch, slices: Slices, segments: Segments, *, x: Tensor, y: Tensor) -> None:
+    """Applies each token's adapter to `y`, which holds the base product of `x`."""
+    tokens, inputs = x.shape
+    tile_count = len(segments.tiles)
+    slice_count = len(slices.widths)
+    max_rank = padded_rank(segments.rank)
+    block_lines = ADAPTER_BLOCK_BYTES // (LINE.value * x.itemsize)
+    rank_blocks = slice_count * max_rank // RANK_BLOCK.value
+    input_blocks = lines(inputs) // block_lines
+    splits = count_splits(programs=tile_count * rank_blocks, most=min(MOST_SHRINK_SPLITS, input_blocks))
+    shared = {
+        "x": x,
+        "x_stride": x.stride(0),
+        "shrunk": x.new_empty((tokens, slice_count, splits, max_rank), dtype=torch.float32),
+        "tiles": segments.tiles,
+        "first_module": slices.first_module,
+        **pool_arguments(segments.pool),
+        "INPUTS": inputs,
+        "SLICES": slice_count,
+        "SPLITS": splits,
+        "MAX_RANK": max_rank,
+        "LINES": block_lines,
+    }
+    launch(shrink, grid=(tile_count, rank_blocks, splits), **shared)
+
+    column_blocks = sum(ceil_div(width, block_lines * LINE.value) for width in slices.widths)
+    widths = slices.widths + (0,) * (MAX_SLICES - slice_count)
+    launch(
+        expand,
+        grid=(tile_count, column_blocks),
+        y=y,
+        **shared,
+        WIDTH0=widths[0],
+        WIDTH1=widths[1],
+        WIDTH2=widths[2],
+        ALIGNMENT=math.gcd(MOST_USEFUL_ALIGNMENT, *widths),
+        num_stages=1,
+    )
 
 
 @triton.jit
@@ -53,6 +117,7 @@ def project(
 @triton.jit(do_not_specialize=["first_module"])
 def shrink(
     x: tl.tensor,  # [tokens, INPUTS]
+    x_stride: tl.tensor,
     shrunk: tl.tensor,  # [tokens, SLICES, SPLITS, MAX_RANK] float32
     tiles: tl.tensor,
     storage: tl.tensor,
@@ -88,7 +153,7 @@ def shrink(
         round_inputs: tl.constexpr = SPLITS * LINES * LINE  # that all the splits cover with one block each
         split_lines: tl.constexpr = (INPUTS + round_inputs - 1) // round_inputs * LINES
         total = project(
-            x_rows=x + tokens * INPUTS,
+            x_rows=x + tokens * x_stride,
             live=live,
             storage=storage,
             pages=page_table + slot * slot_pages,
@@ -108,6 +173,7 @@ def shrink(
 @triton.jit(do_not_specialize=["first_module"])
 def expand(
     x: tl.tensor,
+    x_stride: tl.tensor,
     shrunk: tl.tensor,
     y: tl.tensor,  # [tokens, WIDTH0 + WIDTH1 + WIDTH2], holding the base product
     tiles: tl.tensor,
@@ -172,7 +238,7 @@ def expand(
 
         if dense != 0:
             total += project(
-                x_rows=x + tokens * INPUTS,
+                x_rows=x + tokens * x_stride,
                 live=live,
                 storage=storage,
                 pages=pages,

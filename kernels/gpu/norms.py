@@ -2,20 +2,59 @@
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from lorakeet.kernels.gpu.adapter import load_vector
 from lorakeet.kernels.gpu.constants import ENTRY_DENSE, ENTRY_FIELDS, ENTRY_SHIFT, LINE
+from lorakeet.kernels.gpu.launching import (
+    Launch,
+    optional,
+    pool_arguments,
+)
+from lorakeet.kernels.interface import Norm
+from lorakeet.kernels.pool import lines
+from lorakeet.kernels.sizes import next_power_of_two
+from lorakeet.kernels.step import Segments
+
+
+def run(launch: Launch, norm: Norm, segments: Segments, *, residual: Tensor, update: Tensor | None, y: Tensor) -> None:
+    """Adds `update` to `residual`, and writes each run of len(norm.weight) columns to `y`, normalised."""
+    width = len(norm.weight)
+    update_or_residual = optional(update, stand_in=residual)
+    launch(
+        add_norm,
+        grid=(len(y), y.shape[1] // width),
+        residual=residual,
+        residual_stride=residual.stride(0),
+        update=update_or_residual,
+        update_stride=update_or_residual.stride(0),
+        y=y,
+        y_stride=y.stride(0),
+        weight=norm.weight,
+        bias=optional(norm.bias, stand_in=norm.weight),
+        eps=norm.eps,
+        slots=segments.slots,
+        module=norm.module or 0,
+        **pool_arguments(segments.pool),
+        WIDTH=width,
+        LINES=next_power_of_two(lines(width)),
+        HAS_UPDATE=update is not None,
+        HAS_BIAS=norm.bias is not None,
+        HAS_ADAPTERS=segments.rank > 0 and norm.module is not None,
+    )
 
 
 @triton.jit(do_not_specialize=["module"])
 def add_norm(
     residual: tl.tensor,
+    residual_stride: tl.tensor,
     update: tl.tensor,
+    update_stride: tl.tensor,
     y: tl.tensor,
+    y_stride: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
     eps: tl.tensor,
-    stride: tl.tensor,  # of all three matrices
     slots: tl.tensor,
     storage: tl.tensor,
     page_table: tl.tensor,
@@ -34,14 +73,14 @@ def add_norm(
 
     Grid: tokens, runs of WIDTH columns.
     """
-    token = tl.program_id(0)
+    token = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, LINES * LINE)[None, :]
-    offsets = token.to(tl.int64) * stride + tl.program_id(1) * WIDTH + columns
+    in_token = tl.program_id(1) * WIDTH + columns
     mask = columns < WIDTH
-    x = tl.load(residual + offsets, mask, other=0.0).to(tl.float32)
+    x = tl.load(residual + token * residual_stride + in_token, mask, other=0.0).to(tl.float32)
     if HAS_UPDATE:
-        x += tl.load(update + offsets, mask, other=0.0).to(tl.float32)
-        tl.store(residual + offsets, x.to(residual.dtype.element_ty), mask)
+        x += tl.load(update + token * update_stride + in_token, mask, other=0.0).to(tl.float32)
+        tl.store(residual + token * residual_stride + in_token, x.to(residual.dtype.element_ty), mask)
 
     scale = tl.load(weight + columns, mask, other=0.0)
     shift = tl.zeros((1, LINES * LINE), tl.float32)
@@ -63,4 +102,4 @@ def add_norm(
 
     mean_square = tl.sum(x * x) / WIDTH
     normalised = x * tl.rsqrt(mean_square + eps)
-    tl.store(y + offsets, (normalised * scale + shift).to(y.dtype.element_ty), mask)
+    tl.store(y + token * y_stride + in_token, (normalised * scale + shift).to(y.dtype.element_ty), mask)

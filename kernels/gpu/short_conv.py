@@ -2,33 +2,79 @@
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from lorakeet.kernels.gpu.adapter import load_vector
 from lorakeet.kernels.gpu.constants import ENTRY_DENSE, ENTRY_FIELDS, ENTRY_SHIFT, LINE, PAGE_TOKENS
+from lorakeet.kernels.gpu.launching import (
+    Launch,
+    optional,
+    pool_arguments,
+)
+from lorakeet.kernels.interface import Convolution
+from lorakeet.kernels.pool import lines
+from lorakeet.kernels.sizes import ceil_div
+from lorakeet.kernels.step import Step
+
+LINES = tl.constexpr(8)  # of channels, that one program takes
+
+
+def run(launch: Launch, bcx: Tensor, state: Tensor, convolution: Convolution, step: Step) -> Tensor:
+    _, kept, channels = state.shape
+    y = bcx.new_empty((len(bcx), channels))
+    grid = (len(bcx), ceil_div(lines(channels), LINES.value))
+    shared = {
+        "bcx": bcx,
+        "bcx_stride": bcx.stride(0),
+        "state": state,
+        "page_stride": state.stride(0),
+        "rows": step.rows,
+        "positions": step.positions,
+        "row_table": step.page_table,
+        "row_pages": step.page_table.shape[1],
+        "CHANNELS": channels,
+        "KEPT": kept,
+    }
+    launch(
+        convolve,
+        grid,
+        **shared,
+        y=y,
+        weight=convolution.weight,
+        bias=optional(convolution.bias, stand_in=convolution.weight),
+        slots=step.segments.slots,
+        module=convolution.module,
+        **pool_arguments(step.segments.pool),
+        CONV_WIDTH=len(convolution.weight),
+        HAS_BIAS=convolution.bias is not None,
+    )
+    launch(keep_inputs, grid, **shared)
+    return y
 
 
 @triton.jit
-def gated_input(
-    bcx: tl.tensor, token: tl.tensor, channels: tl.tensor, mask: tl.tensor, CHANNELS: tl.constexpr
-) -> tl.tensor:
-    """Returns B * x, rounded as the state rounds it."""
-    first_third = bcx + token * 3 * CHANNELS + channels
-    b = tl.load(first_third, mask, other=0.0)
-    x = tl.load(first_third + 2 * CHANNELS, mask, other=0.0)
+def gated_input(places: tl.tensor, mask: tl.tensor, CHANNELS: tl.constexpr) -> tl.tensor:
+    """Returns B * x, rounded as the state rounds it. `places` are the addresses of B."""
+    b = tl.load(places, mask, other=0.0)
+    x = tl.load(places + 2 * CHANNELS, mask, other=0.0)
     return (b.to(tl.float32) * x.to(tl.float32)).to(b.dtype)
 
 
 @triton.jit
-def place_in_state(pages: tl.tensor, position: tl.tensor, KEPT: tl.constexpr) -> tl.tensor:
-    """Returns which vector of the state keeps a position of the row that has `pages`."""
+def place_in_state(
+    pages: tl.tensor, position: tl.tensor, page_stride: tl.tensor, CHANNELS: tl.constexpr, KEPT: tl.constexpr
+) -> tl.tensor:
+    """Returns the offset at which the state keeps a position of the row that has `pages`."""
     page = tl.load(pages + position // PAGE_TOKENS).to(tl.int64)
-    return page * KEPT + position % PAGE_TOKENS % KEPT
+    return page * page_stride + position % PAGE_TOKENS % KEPT * CHANNELS
 
 
 @triton.jit(do_not_specialize=["module"])
 def convolve(
     bcx: tl.tensor,
+    bcx_stride: tl.tensor,
     state: tl.tensor,
+    page_stride: tl.tensor,
     y: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
@@ -46,7 +92,6 @@ def convolve(
     PAGE_SHIFT: tl.constexpr,
     CHANNELS: tl.constexpr,
     KEPT: tl.constexpr,
-    LINES: tl.constexpr,
     CONV_WIDTH: tl.constexpr,
     HAS_BIAS: tl.constexpr,
 ) -> None:
@@ -80,9 +125,11 @@ def convolve(
             width_in_step = tl.where(in_step, CHANNELS, 0)
             width_in_row = tl.where(source_position >= 0, CHANNELS, 0)
             width_in_state = tl.where(in_step, 0, width_in_row)
-            place = place_in_state(row_table + row * row_pages, tl.maximum(source_position, 0), KEPT)
-            from_state = tl.load(state + place * CHANNELS + channels, channels < width_in_state, other=0.0)
-            from_step = gated_input(bcx, source_token, channels, channels < width_in_step, CHANNELS)
+            place = place_in_state(
+                row_table + row * row_pages, tl.maximum(source_position, 0), page_stride, CHANNELS, KEPT
+            )
+            from_state = tl.load(state + place + channels, channels < width_in_state, other=0.0)
+            from_step = gated_input(bcx + source_token * bcx_stride + channels, channels < width_in_step, CHANNELS)
             inputs = from_state + from_step
 
             address = tl.where(dense != 0, dense + weight_row * vector_lines, 0)
@@ -90,21 +137,22 @@ def convolve(
             weights = tl.load(weight + weight_row * CHANNELS + channels, mask, other=0.0) + change
             total += weights * inputs.to(tl.float32)
 
-        c = tl.load(bcx + (token * 3 + 1) * CHANNELS + channels, mask, other=0.0).to(tl.float32)
+        c = tl.load(bcx + token * bcx_stride + CHANNELS + channels, mask, other=0.0).to(tl.float32)
         tl.store(y + token * CHANNELS + channels, (total * c).to(y.dtype.element_ty), mask)
 
 
 @triton.jit
 def keep_inputs(
     bcx: tl.tensor,
+    bcx_stride: tl.tensor,
     state: tl.tensor,
+    page_stride: tl.tensor,
     rows: tl.tensor,
     positions: tl.tensor,
     row_table: tl.tensor,
     row_pages: tl.tensor,
     CHANNELS: tl.constexpr,
     KEPT: tl.constexpr,
-    LINES: tl.constexpr,
 ) -> None:
     """Writes each token's B * x to the state, unless a later token of this step takes the same place.
 
@@ -118,5 +166,5 @@ def keep_inputs(
     if (row >= 0) & keeps_its_place:
         channels = tl.program_id(1) * LINES * LINE + tl.arange(0, LINES * LINE)
         mask = channels < CHANNELS
-        place = place_in_state(row_table + row * row_pages, position, KEPT)
-        tl.store(state + place * CHANNELS + channels, gated_input(bcx, token, channels, mask, CHANNELS), mask)
+        place = place_in_state(row_table + row * row_pages, position, page_stride, CHANNELS, KEPT)
+        tl.store(state + place + channels, gated_input(bcx + token * bcx_stride + channels, mask, CHANNELS), mask)

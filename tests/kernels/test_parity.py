@@ -42,6 +42,19 @@ def activations(kernels, values):
     return values.to(kernels.device, kernels.activation_dtype, copy=True)
 
 
+def columns(kernels, values):
+    """Returns activations that are some columns of a wider matrix, whose other columns hold NaN."""
+    wider = activations(kernels, functional.pad(values, (8, 75), value=math.nan))
+    return wider[:, 8:-75]
+
+
+def interleaved(kernels, pages, shape, dtype):
+    """Returns one layer's pages, with other layers' between them. All hold NaN, as an earlier request may leave."""
+    layers = kernels.allocate((pages, 3, *shape), dtype)
+    layers.fill_(127 if dtype == FP8_CACHE else math.nan)
+    return layers[:, 1]
+
+
 def floats(kernels, values):
     return values.to(kernels.device, torch.float32)
 
@@ -119,6 +132,7 @@ def test_linear(kernels, inputs, widths, counts):
     weight = kernels.pack(matrix.to(kernels.dtype), bias.to(kernels.dtype))
     segments = make_segments(make_pool(kernels, adapters), slots, rank=35)
     assert_close(kernels, kernels.linear(activations(kernels, x), weight, Slices(1, widths), segments), expected)
+    assert_close(kernels, kernels.linear(columns(kernels, x), weight, Slices(1, widths), segments), expected)
     ids = torch.tensor([0, len(matrix) - 1, 17])
     assert kernels.lookup(weight, ids.to(kernels.device)).cpu().double().equal(matrix[ids])
 
@@ -149,7 +163,7 @@ def test_quantized_linear(kernels, code, tokens, group, zeros, shuffled):
 
     weight = kernels.pack(Quantized(code, values, scales, groups, points), bias.to(kernels.dtype))
     pool = make_pool(kernels, {1: {0: {Field.A: a, Field.B: b, Field.SCALE: 0.1}}})
-    y = kernels.linear(activations(kernels, x), weight, Slices(0, (outputs,)), make_segments(pool, [1] * tokens, 2))
+    y = kernels.linear(columns(kernels, x), weight, Slices(0, (outputs,)), make_segments(pool, [1] * tokens, 2))
     assert_close(kernels, y, x @ matrix.T + bias + 0.1 * x @ a.T @ b)
     assert weight.data.nbytes < 2 * values.numel() * (0.5 if code is Code.INT4 else 1)
     if not shuffled:
@@ -170,7 +184,7 @@ def test_norm(kernels, width, adds, centres):
     expected = expected * (weight + weight_change * adapted) + (bias + bias_change * adapted) * centres
 
     norm = Norm(floats(kernels, weight[0]), floats(kernels, bias[0]) if centres else None, 1e-5, 2)
-    stream, added = activations(kernels, residual), activations(kernels, update) if adds else None
+    stream, added = columns(kernels, residual), activations(kernels, update) if adds else None
     assert_close(kernels, kernels.add_norm(stream, added, norm, segments), expected)
     assert_close(kernels, stream, total)
     heads = activations(kernels, total.repeat(1, 4))
@@ -178,7 +192,34 @@ def test_norm(kernels, width, adds, centres):
     assert_close(kernels, heads, torch.cat([total, expected, expected, total], 1))
 
 
+def test_a_norm_without_a_module_ignores_adapters(kernels):
+    x = rounded(kernels, 3, 40)
+    changes = {module: {Field.DENSE: rounded(kernels, 1, 40)} for module in range(MODULES)}
+    segments = make_segments(make_pool(kernels, {1: changes, 2: changes}), [0, 1, 2], rank=1)
+    norm = Norm(floats(kernels, torch.ones(40)), None, 1e-5, None)
+    y = kernels.add_norm(activations(kernels, x), None, norm, segments)
+    assert_close(kernels, y, functional.rms_norm(x, [40], eps=1e-5))
+
+
+def test_scale_add_and_join(kernels):
+    x, update = rounded(kernels, 2, 11, 107)
+    factors = torch.rand(11, 1)
+    segments = make_segments(make_pool(kernels, {}), [0] * 11, rank=0)
+    wider = activations(kernels, x.repeat(1, 4))
+    kernels.scale(wider[:, :107], 0.3, segments)
+    kernels.scale(wider[:, 107:214], floats(kernels, factors), segments)
+    kernels.add(wider[:, 214:321], columns(kernels, update), segments)
+    assert_close(kernels, wider, torch.cat([x * 0.3, x * factors, x + update, x], 1))
+
+    joined = kernels.join([wider[:, 5:8], wider, wider[:, 300:]], segments)
+    assert joined.equal(torch.cat([wider[:, 5:8], wider, wider[:, 300:]], 1))
+    copied = kernels.join([wider], segments)
+    assert copied.equal(wider)
+    assert copied.data_ptr() != wider.data_ptr()
+
+
 FORMULAS = {
+    Activation.SIGMOID: lambda x: 1 / (1 + torch.exp(-x)),
     Activation.SILU: lambda x: x * x.sigmoid(),
     Activation.GELU: lambda x: x * (1 + torch.erf(x / math.sqrt(2))) / 2,
     Activation.GELU_TANH: lambda x: x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
@@ -190,7 +231,7 @@ def test_activation(kernels, activation):
     x = rounded(kernels, 3, 1100).clamp(-3, 3)
     x[0, :2] = torch.tensor([-200, 0])
     segments = make_segments(make_pool(kernels, {}), [0] * 3, rank=0)
-    y = kernels.activate(activations(kernels, x), activation, segments)
+    y = kernels.activate(columns(kernels, x), activation, segments)
     assert_close(kernels, y, FORMULAS[activation](x))
 
 
@@ -206,6 +247,11 @@ def test_gated_activation(kernels, activation, extreme):
     segments = make_segments(make_pool(kernels, {}), [0] * 11, rank=0)
     y = kernels.gated_activation(activations(kernels, gate_up), activation, segments)
     assert_close(kernels, y, FORMULAS[activation](gate) * up)
+
+    x = columns(kernels, up)
+    y = kernels.gate(x, activations(kernels, gate), activation, segments)
+    assert_close(kernels, y, FORMULAS[activation](gate) * up)
+    assert x.cpu().double().equal(up)
 
 
 LENGTH, ROW_PAGES = 140, 9
@@ -225,7 +271,7 @@ def ragged_steps(kernels, counts_by_row, values, pool, group=1, ropes=()):
         for table, rope in zip(step.ropes, ropes, strict=True):
             table[: len(rows)] = rope[positions]
         padded = functional.pad(values[rows, positions].flatten(1), (0, 0, 0, step.shape.tokens - len(rows)))
-        yield activations(kernels, padded), step, rows, positions
+        yield columns(kernels, padded), step, rows, positions
         done = [count + counts.get(row, 0) for row, count in enumerate(done)]
 
 
@@ -259,6 +305,12 @@ def attended(q, k, v, heads, lengths):
     return torch.einsum("rhqk,rkhd->rhqd", weights, v.repeat_interleave(group, 2))
 
 
+def give_away_pages_behind_the_window(cache, step, heads, rows, positions):
+    for row in rows.unique():
+        first_seen = max(0, positions[rows == row].min() - heads.behind)
+        cache[step.page_table[row, : first_seen // PAGE_TOKENS]] = 127 if cache.dtype == FP8_CACHE else math.nan
+
+
 # Row 0 decodes at position 137, where Triton's splits each hold some of its keys.
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "rope_widths", "fp8"),
@@ -274,6 +326,8 @@ def attended(q, k, v, heads, lengths):
         (make_heads(2, 24, rope=1, softcap=0.8, behind=70), 1, [24, 8], False),
         (make_heads(2, 24, softcap=1e4), 1, [24, 8], False),  # So high a cap must cost no precision.
         (make_heads(4, 24, scale=0.4, softcap=1.5), 2, [], True),
+        (make_heads(4, 256, rope=0, behind=40), 1, [64], False),
+        (make_heads(2, 512, rope=0), 1, [512], False),
     ],
 )
 def test_attention_over_chunks_and_decoding(kernels, heads, kv_heads, rope_widths, fp8):
@@ -291,15 +345,19 @@ def test_attention_over_chunks_and_decoding(kernels, heads, kv_heads, rope_width
     lengths = torch.tensor([77, 1, 33] if heads.ahead else [LENGTH] * 3)
     expected = attended(q, k, v, heads, lengths)
 
-    shape = 3 * ROW_PAGES, *kernels.kv_page_shape(kv_heads, heads.dim)
-    cache = kernels.allocate(shape, FP8_CACHE if fp8 else kernels.dtype)
-    cache.fill_(127 if fp8 else math.nan)  # As an earlier request may have left it.
+    page_shape = kernels.kv_page_shape(kv_heads, heads.dim)
+    cache = interleaved(kernels, 3 * ROW_PAGES, page_shape, FP8_CACHE if fp8 else kernels.dtype)
     counts = [dict(enumerate(lengths.tolist()))] if heads.ahead else CHUNKED
     ropes = [torch.cat([table.cos(), table.sin()], 1) for table in angles]
     pool = make_pool(kernels, {})
     for x, step, rows, positions in ragged_steps(kernels, counts, qkv, pool, heads.count // kv_heads, ropes):
+        give_away_pages_behind_the_window(cache, step, heads, rows, positions)
+        queries = x[:, : heads.count * heads.dim].clone()
         out = kernels.attention(x, cache, heads, step)
         assert_close(kernels, out[: len(rows)], expected[rows, :, positions].flatten(1), kernels.dtype)
+        if heads.dim != 24:  # The interpreter is slow, so only some cases run a second layer on the same cache.
+            shared = kernels.attention(queries, cache, replace(heads, stores=False), step)
+            assert shared[: len(rows)].equal(out[: len(rows)])
 
 
 @pytest.mark.parametrize(("width", "taps", "kept", "biased"), [(104, 3, 2, False), (600, 4, 7, True)])
@@ -313,7 +371,7 @@ def test_short_convolution_over_chunks_and_decoding(kernels, width, taps, kept, 
         expected.append((c * mixed[:, :LENGTH]).T)
 
     pool = make_pool(kernels, {1: {3: {Field.DENSE: change, Field.SHIFT: shift}}})
-    state = kernels.allocate((3 * ROW_PAGES, kept, width), kernels.activation_dtype).fill_(math.nan)
+    state = interleaved(kernels, 3 * ROW_PAGES, (kept, width), kernels.activation_dtype)
     layer = Convolution(floats(kernels, weight), floats(kernels, bias[0]) if biased else None, 3)
     for x, step, rows, positions in ragged_steps(kernels, CHUNKED, bcx, pool):
         out = kernels.short_conv(x, state, layer, step)

@@ -20,7 +20,8 @@ def test_every_kernel_compiles(architecture):
     assert done.returncode == 0, done.stderr[-3000:]
     reports = [json.loads(line) for line in done.stdout.splitlines()]
 
-    launched = set(re.findall(r"launch\(\s*\w+\.(\w+)", Path(gpu.__file__).with_name("backend.py").read_text()))
+    sources = "".join(path.read_text() for path in Path(gpu.__file__).parent.glob("*.py"))
+    launched = set(re.findall(r"(?<!def )\blaunch\(\s*(?:\w+\.)?(\w+)", sources))
     assert {report["kernel"] for report in reports} == launched
     for report in reports:
         assert report["cubin"] > 0

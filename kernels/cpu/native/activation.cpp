@@ -5,8 +5,6 @@
 
 namespace {
 
-INLINE Vec silu(Vec x) { return x / (1 + exp(-x)); }
-
 // (1 + tanh(u)) / 2 is written as the sigmoid of 2u.
 INLINE Vec gelu_tanh(Vec x) {
   constexpr float TWICE_ROOT_OF_2_OVER_PI = 1.59576912f;
@@ -27,18 +25,19 @@ INLINE Vec gelu(Vec x) {
   return x * probability_below;
 }
 
-// y = FUNCTION(x). A GATED token has two halves, and the second multiplies the function of the first.
+// y = FUNCTION(x). If GATED, that is multiplied by the call's multiplier.
 template <Vec FUNCTION(Vec), bool GATED>
 void apply(const ActivationCall& call) {
   const int64_t width = call.y.width;
   for_each_token(*call.token_count, [&](int64_t token) {
     const float* x = row_of(call.x, token);
+    const float* multiplier = row_of(call.multiplier, token);
     float* y = row_of(call.y, token);
     for (int64_t c = 0; c < width; c += LANES) {
       const int64_t rest = width - c;
       Vec out = FUNCTION(load_some(x + c, rest));
       if constexpr (GATED) {
-        out *= load_some(x + width + c, rest);
+        out *= load_some(multiplier + c, rest);
       }
       store_some(y + c, out, rest);
     }
@@ -54,11 +53,17 @@ void apply_chosen(const ActivationCall& call) {
       return apply<gelu, GATED>(call);
     case GELU_TANH:
       return apply<gelu_tanh, GATED>(call);
+    case SIGMOID:
+      return apply<sigmoid, GATED>(call);
   }
 }
 
 }  // namespace
 
-void activate(const ActivationCall* call) { apply_chosen</*GATED=*/false>(*call); }
-
-void gated_activation(const ActivationCall* call) { apply_chosen</*GATED=*/true>(*call); }
+void activate(const ActivationCall* call) {
+  if (call->multiplier.data) {
+    apply_chosen</*GATED=*/true>(*call);
+  } else {
+    apply_chosen</*GATED=*/false>(*call);
+  }
+}

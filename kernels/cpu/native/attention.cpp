@@ -28,24 +28,16 @@ void divide(float* values, int64_t count, float divisor) {
   }
 }
 
-// Rotates the block's queries and keys in place, and writes its keys and values to the cache.
+// Rotates the block's keys in place, and writes them and its values to the cache.
 template <class T>
 void rotate_and_store(const AttentionCall& call, const QueryBlock& block, int64_t kv_head) {
   const int64_t dim = call.head_dim;
-  const int64_t group = call.heads / call.kv_heads;
-  const int64_t pairs = call.rope.width / 2;
   const History<T> history(call, block.row, kv_head);
   for (int64_t i = 0; i < block.tokens; i++) {
-    float* qkv = row_of(call.qkv, block.first + i);
-    float* queries = qkv + kv_head * group * dim;
-    float* key = qkv + (call.heads + kv_head) * dim;
+    const int64_t token = block.first + i;
+    float* key = row_of(call.qkv, token) + (call.heads + kv_head) * dim;
     float* value = key + call.kv_heads * dim;
-
-    const float* rope = row_of(call.rope, block.first + i);
-    for (int64_t head = 0; head < group; head++) {
-      rotate(queries + head * dim, rope, pairs);
-    }
-    rotate(key, rope, pairs);
+    rotate(key, row_of(call.rope, token), call.rope.width / 2);
     if (call.kv_scales) {
       divide(key, dim, key_scale(call, kv_head));
       divide(value, dim, value_scale(call, kv_head));
@@ -170,7 +162,9 @@ void attend(const AttentionCall& call, const QueryBlock& block, int64_t kv_head)
   // For the usual scale this is exactly a division by float32's sqrt(dim).
   const float query_scale = key_scale(call, kv_head) / (float)(1 / call.scale);
   for (int64_t row = 0; row < rows; row++) {
-    scale_into(row_of(heads, row), head_of(call.qkv, row), dim, query_scale);
+    float* query = head_of(call.qkv, row);
+    rotate(query, row_of(call.rope, block.first + row / group), call.rope.width / 2);
+    scale_into(row_of(heads, row), query, dim, query_scale);
   }
   score(heads, rows, history, pages, scores);
 
@@ -202,7 +196,9 @@ template <class T>
 void run_attention(const AttentionCall& call) {
   const int64_t blocks = count_blocks(call);
   const int64_t tasks = blocks * call.kv_heads;
-  parallel_for(tasks, [&](int64_t task) { rotate_and_store<T>(call, call.blocks[task % blocks], task / blocks); });
+  if (call.stores) {
+    parallel_for(tasks, [&](int64_t task) { rotate_and_store<T>(call, call.blocks[task % blocks], task / blocks); });
+  }
   parallel_for(tasks, [&](int64_t task) { attend<T>(call, call.blocks[task % blocks], task / blocks); });
 }
 

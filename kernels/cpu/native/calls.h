@@ -13,6 +13,9 @@
 #define MAX_SLICES 3
 #define NO_TOKEN -1
 
+// In place of a module's index, for a weight that no adapter changes.
+#define NO_MODULE -1
+
 // What one adapter does to one module of the model. An address counts lines, and 0 means absent.
 typedef struct {
   int32_t rank;
@@ -43,7 +46,7 @@ typedef struct {
 
 // Python finds the members of an enum by their names.
 typedef enum { FLOAT32, FLOAT16, BFLOAT16, FP8, INT8, INT4, TABLE4 } Dtype;
-typedef enum { SILU, GELU, GELU_TANH } Activation;
+typedef enum { SILU, GELU, GELU_TANH, SIGMOID } Activation;
 
 // Activations, with one row for each token. An absent matrix is all zeros.
 typedef struct {
@@ -102,21 +105,36 @@ typedef struct {
   const float* bias;
   double eps;
   int64_t width;  // A wider matrix has several runs of `width` in each token.
-  int64_t module;
+  int64_t module;  // or NO_MODULE
   Segments segments;
 } NormCall;
 
 typedef struct {
   Matrix x;
+  Matrix multiplier;  // of the function's value, or absent
   Matrix y;
   Activation activation;
   const int32_t* token_count;
 } ActivationCall;
 
 typedef struct {
+  Matrix x;
+  Matrix factors;  // one column, or absent
+  double factor;   // for every token, if there are no `factors`
+  const int32_t* token_count;
+} ScaleCall;
+
+typedef struct {
+  Matrix source;
+  Matrix target;
+  const int32_t* token_count;
+} TransferCall;
+
+typedef struct {
   Matrix bcx;
   Matrix y;
   float* state;  // [pages, kept, channels]
+  int64_t page_stride;
   int64_t kept;
   const float* weight;  // [conv_width, channels]
   const float* bias;
@@ -133,6 +151,8 @@ typedef struct {
   Matrix qkv;
   Matrix y;
   void* cache;  // in kv_cache.h's layout
+  int64_t page_stride;
+  int64_t stores;  // 0 if `qkv` has only queries
   Dtype dtype;
   const float* kv_scales;  // [2, kv_heads], or null
   Matrix rope;
@@ -172,7 +192,9 @@ typedef struct {
 void linear(const LinearCall* call);
 void add_norm(const NormCall* call);
 void activate(const ActivationCall* call);
-void gated_activation(const ActivationCall* call);
+void scale(const ScaleCall* call);
+void add(const TransferCall* call);
+void copy(const TransferCall* call);
 void short_conv(const ConvolutionCall* call);
 void attention(const AttentionCall* call);
 void sample(const SampleCall* call);

@@ -20,7 +20,7 @@ INLINE Vec gated_input(const ConvolutionCall& call, int64_t token, int64_t chann
 float* kept_input(const ConvolutionCall& call, int row, int64_t position) {
   const int64_t page = call.page_table[row * call.row_pages + position / PAGE_TOKENS];
   const int64_t place = position % PAGE_TOKENS % call.kept;
-  return call.state + (page * call.kept + place) * call.y.width;
+  return call.state + page * call.page_stride + place * call.y.width;
 }
 
 // T is the type of the pool's values.

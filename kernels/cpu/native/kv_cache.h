@@ -16,18 +16,18 @@ struct History {
   const int32_t* pages;
   int64_t head_dim;
   int64_t padded_dim;
-  int64_t page_size;
+  int64_t page_stride;
   T* head_in_page_zero;
 
   History(const AttentionCall& call, int row, int64_t kv_head)
       : pages(call.page_table + row * call.row_pages),
         head_dim(call.head_dim),
         padded_dim(round_up(head_dim, PANEL)),
-        page_size(call.kv_heads * head_size()),
+        page_stride(call.page_stride),
         head_in_page_zero(static_cast<T*>(call.cache) + kv_head * head_size()) {}
 
   int64_t head_size() const { return 2 * PAGE_TOKENS * padded_dim; }
-  T* keys(int64_t page) const { return head_in_page_zero + pages[page] * page_size; }
+  T* keys(int64_t page) const { return head_in_page_zero + pages[page] * page_stride; }
   T* values(int64_t page) const { return keys(page) + PAGE_TOKENS * padded_dim; }
   void fetch(int64_t page) const { prefetch(keys(page), head_size() * sizeof(T)); }
 };

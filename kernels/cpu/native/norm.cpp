@@ -42,7 +42,7 @@ template <class T>
 INLINE void apply_weights(const NormCall& call, int64_t token, const float* x, float scale, float* y) {
   const int64_t width = call.width;
   const int slot = call.segments.slots[token];
-  const Entry& entry = entry_of(call.segments.pool, slot, call.module);
+  const Entry entry = call.module == NO_MODULE ? Entry{} : entry_of(call.segments.pool, slot, call.module);
   const Adapter<T> adapter(call.segments.pool, slot);
   for (int64_t c = 0; c < width; c += LANES) {
     const int64_t rest = width - c;

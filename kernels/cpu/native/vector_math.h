@@ -36,6 +36,10 @@ INLINE Vec exp(Vec x) {
   return x < LOWEST ? Vec{} : e_to_r * two_to_n;
 }
 
+INLINE Vec sigmoid(Vec x) { return 1 / (1 + exp(-x)); }
+
+INLINE Vec silu(Vec x) { return x / (1 + exp(-x)); }
+
 // Near 0 the formula in exp loses its digits to cancellation, so Taylor's series serves there.
 INLINE Vec tanh(Vec x) {
   constexpr float SERIES_LIMIT = 0.25f;
