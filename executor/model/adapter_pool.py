@@ -21,9 +21,9 @@ class Resident:
     rank: int
     added_tokens: int
     directory: Tensor
-    embedding_entry: list[int]  # the embedding's row of the directory
+    embedding_entries: dict[int, list[int]]  # each embedding's row of the directory, by its index there
     head_entry: list[int]
-    embedding_rows: Tensor  # the token ids that it lists, on the device
+    embedding_rows: Tensor  # the token ids that it lists in the embeddings, on the device
     head_rows: Tensor
 
 
@@ -45,7 +45,7 @@ class AdapterPool:
             page_table=kernels.allocate((slots, capacity.adapter_pages), torch.int32),
             directory=kernels.allocate((slots, len(architecture.modules), len(Field)), torch.int32),
         )
-        self._embedding_index = architecture.directory_index[architecture.embedding.name]
+        self._embedding_indices = [architecture.directory_index[table.name] for table in architecture.embeddings]
         self._head_index = architecture.directory_index[architecture.head.name]
         self._device = kernels.device
         self._residents: dict[int, Resident] = {}
@@ -73,7 +73,7 @@ class AdapterPool:
             rank=int(directory[:, Field.RANK].max()),
             added_tokens=handles.added_tokens,
             directory=directory,
-            embedding_entry=directory[self._embedding_index].tolist(),
+            embedding_entries={index: directory[index].tolist() for index in self._embedding_indices},
             head_entry=directory[self._head_index].tolist(),
             embedding_rows=memory.read(handles.embedding_rows, pinned).to(self._device, non_blocking=True),
             head_rows=memory.read(handles.head_rows, pinned).to(self._device, non_blocking=True),
@@ -86,7 +86,7 @@ class AdapterPool:
             rank=rank,
             added_tokens=0,
             directory=torch.zeros(self.pool.directory.shape[1:]),
-            embedding_entry=[],
+            embedding_entries={index: [] for index in self._embedding_indices},
             head_entry=[],
             embedding_rows=no_ids,
             head_rows=no_ids,

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from lorakeet.executor.model.layers import kernel_heads
+from lorakeet.executor.model.layers.attention import kernel_heads
 from lorakeet.executor.model.rotary import Rotary
 from lorakeet.executor.model.state import PagedState
 from lorakeet.kernels.interface import Kernels, Norm, Slices, Weight

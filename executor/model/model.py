@@ -4,14 +4,15 @@ import torch
 from torch import Tensor
 
 from lorakeet.executor.model.eagle import Eagle
-from lorakeet.executor.model.layers import Layer, Norm
+from lorakeet.executor.model.layers.basics import Norm, Pass
+from lorakeet.executor.model.layers.per_layer import PerLayerInputs, per_layer_name
+from lorakeet.executor.model.layers.residual import Layer
 from lorakeet.executor.model.rotary import Rotary
-from lorakeet.executor.model.state import Caches, RecurrentState
+from lorakeet.executor.model.state import RecurrentState
 from lorakeet.executor.model.vision import ImageEncoder
 from lorakeet.executor.model.vocabulary import Embedding, Head
 from lorakeet.executor.model.weights import Weights
 from lorakeet.kernels.interface import Weight
-from lorakeet.kernels.step import Step
 from lorakeet.loading.eagle import DraftCheckpoint
 
 
@@ -21,7 +22,7 @@ class Model:
         shard = weights.shard
         self.architecture = architecture
         self.parallel = weights.parallel
-        self.rotary = Rotary(architecture.ropes, weights.kernels.device)
+        self.rotary = Rotary(architecture.position_tables, weights.kernels.device)
         self.query_group = max(
             (attention.heads.of_one_rank(shard.size).group for attention in architecture.attentions), default=1
         )
@@ -29,8 +30,11 @@ class Model:
         # The largest tensors come first, so that their passing copies do not add to the peak of memory.
         self.embed: Embedding | None = None
         self.head: Head | None = None
+        self.per_layer_inputs: PerLayerInputs | None = None
+        if shard.is_first and architecture.per_layer_inputs:
+            self.per_layer_inputs = PerLayerInputs(weights, architecture.per_layer_inputs)
         if shard.is_first:
-            self.embed = Embedding(weights)
+            self.embed = Embedding(weights, architecture.embedding, architecture.embedding_scale)
         if shard.is_last and architecture.generates:
             self.head = Head(weights, self.embed)
 
@@ -39,7 +43,7 @@ class Model:
         self.has_recurrent_state = any(isinstance(state, RecurrentState) for state in self.states.values())
         self.norm: Norm | None = None
         if shard.is_last:
-            self.norm = Norm(weights, architecture.final_norm, architecture.scope)
+            self.norm = Norm(weights, architecture.final_norm, architecture.final_norm.module(architecture.scope))
 
         self.encoder: ImageEncoder | None = None
         if shard.is_first and architecture.vision:
@@ -51,7 +55,7 @@ class Model:
             embedding = None if draft.draft.has_own_embedding else self._whole_embedding(weights)
             self.eagle = Eagle(draft, weights.kernels, embedding)
 
-    def forward(self, residual: Tensor, caches: Caches, draft_inputs: Tensor, step: Step) -> Tensor:
+    def forward(self, residual: Tensor, draft_inputs: Tensor, current: Pass) -> Tensor:
         """Works on [tokens, hidden] in place. Returns the head's input, or in an earlier stage what is left to add.
 
         `draft_inputs` is [tokens, len(draft_layers), hidden], and gets the inputs of those layers.
@@ -59,12 +63,24 @@ class Model:
         update = None
         for layer in self.layers:
             self._keep_for_draft(layer.index, residual, update, draft_inputs)
-            update = layer(residual, update, caches, step)
+            update = layer(residual, update, current)
         assert update is not None
         if self.norm:
             self._keep_for_draft(len(self.architecture.layers), residual, update, draft_inputs)
-            return self.norm(residual, update, step)
+            return self.norm(residual, update, current.step)
         return update
+
+    def side_inputs_from(self, first_layer: int) -> dict[str, int]:
+        """The names and widths of the side inputs that are made before `first_layer`, and read from there on."""
+        architecture = self.architecture
+        widths = {}
+        for name, (attention, _) in architecture.stack.borrowed_kv(first_layer).items():
+            heads = attention.heads.of_one_rank(self.parallel.shard.size)
+            widths[name] = 2 * heads.kv * heads.dim
+        if architecture.per_layer_inputs:
+            for layer in range(first_layer, len(architecture.layers)):
+                widths[per_layer_name(layer)] = architecture.per_layer_inputs.width
+        return widths
 
     def _keep_for_draft(self, layer: int, residual: Tensor, update: Tensor | None, draft_inputs: Tensor) -> None:
         """Copies out the input of `layer`, if the draft reads it."""

@@ -1,4 +1,4 @@
-"""The cosines and sines of a step's tokens. The angles are float32, as they were in training."""
+"""What the layers read by a token's position. RoPE's angles are float32, as they were in training."""
 
 from collections.abc import Sequence
 
@@ -6,15 +6,16 @@ import torch
 from torch import Tensor
 
 from lorakeet.kernels.step import Step
+from lorakeet.models.parts import QueryScale
 from lorakeet.models.rope import Rope
 
 
 class Rotary:
-    """Fills each of a step's RoPE tables."""
+    """Fills each of a step's tables."""
 
-    def __init__(self, ropes: Sequence[Rope], device: torch.device) -> None:
-        self.widths = [rope.dim for rope in ropes]
-        self._tables = [Table(rope, device) for rope in ropes]
+    def __init__(self, tables: Sequence[Rope | QueryScale], device: torch.device) -> None:
+        self._tables = [RopeTable(table, device) if isinstance(table, Rope) else ScaleTable(table) for table in tables]
+        self.widths = [table.width for table in self._tables]
 
     def write(self, step: Step, tokens: int, prompt_lengths: Tensor) -> None:
         """Writes the first `tokens` tokens, which leaves out any padding. `prompt_lengths` is by row."""
@@ -22,11 +23,25 @@ class Rotary:
             table.write(out[:tokens], step.positions[:tokens], step.rows[:tokens], prompt_lengths)
 
 
-class Table:
+class ScaleTable:
+    width = 1
+
+    def __init__(self, scale: QueryScale) -> None:
+        self._scale = scale
+
+    def write(self, out: Tensor, positions: Tensor, rows: Tensor, prompt_lengths: Tensor) -> None:
+        periods = positions.long()[:, None] // self._scale.period
+        # In float32, torch's logarithm might round a token's value by its place in the batch.
+        out.copy_(1 + self._scale.beta * periods.double().log1p())
+
+
+class RopeTable:
     def __init__(self, rope: Rope, device: torch.device) -> None:
         self._rope = rope
+        self.width = rope.dim
         exponents = torch.arange(0, rope.dim, 2) / rope.dim
         plain_frequencies = 1 / rope.theta**exponents
+        plain_frequencies[rope.pairs - rope.still_pairs :] = 0
         self._exponents = exponents.to(device)
         self._frequencies = (plain_frequencies / torch.tensor(rope.divisors)).to(device)
         self._long_frequencies = (plain_frequencies / torch.tensor(rope.long_divisors or rope.divisors)).to(device)

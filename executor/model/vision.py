@@ -11,7 +11,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from lorakeet.executor.model.adapter_pool import AdapterPool
-from lorakeet.executor.model.layers import MLP, Layer, Linear, Norm
+from lorakeet.executor.model.layers.basics import Linear, Norm, Pass
+from lorakeet.executor.model.layers.mlp import MLP
+from lorakeet.executor.model.layers.residual import Layer
 from lorakeet.executor.model.state import Cache, Caches
 from lorakeet.executor.model.weights import Weights
 from lorakeet.kernels.pool import Field
@@ -44,11 +46,12 @@ class ImageEncoder:
         self._positions = weights.float_weight(vision.position_embedding)
         self._positions_entry = weights.directory_index(vision.position_embedding)
         self._layers = [Layer(weights, vision.stack, index) for index in range(len(vision.layers))]
-        self._final_norm = Norm(weights, vision.final_norm, vision.tower_scope)
+        self._final_norm = Norm(weights, vision.final_norm, vision.final_norm.module(vision.tower_scope))
 
         self._projector_norm: Norm | None = None
         if vision.projector_norm:
-            self._projector_norm = Norm(weights, vision.projector_norm, vision.projector_scope)
+            module = vision.projector_norm.module(vision.projector_scope)
+            self._projector_norm = Norm(weights, vision.projector_norm, module)
         self._projector = MLP(weights, vision.projector, vision.projector_scope)
 
     def __call__(self, tiles: Sequence[TilePixels], adapters: AdapterPool, depth: int | None = None) -> Tensor:
@@ -60,7 +63,7 @@ class ImageEncoder:
         joined = torch.cat(tokens)
         if self._projector_norm:
             joined = self._projector_norm(joined, None, step)
-        return self._projector(joined, {}, step)
+        return self._projector(joined, Pass(step, caches={}))
 
     def _run_tower(self, tiles: Sequence[TilePixels], adapters: AdapterPool, depth: int | None) -> list[Tensor]:
         """Returns [rows, columns, the tower's width] for each tile."""
@@ -78,7 +81,7 @@ class ImageEncoder:
         residual = torch.cat(positions).to(dtype)
         update = self._patch_embedding(torch.cat(patches).to(dtype), step)
         for layer in self._layers[:depth]:
-            update = layer(residual, update, caches, step)
+            update = layer(residual, update, Pass(step, caches))
         by_tile = self._final_norm(residual, update, step).split(counts)
         return [features.unflatten(0, grid) for features, grid in zip(by_tile, grids, strict=True)]
 

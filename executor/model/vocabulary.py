@@ -15,18 +15,21 @@ from lorakeet.executor.model.weights import Weights
 from lorakeet.kernels.interface import Slices
 from lorakeet.kernels.pool import Field
 from lorakeet.kernels.step import Span, adapter_runs, make_segments
+from lorakeet.models.modules import Module
 from lorakeet.models.sharding import Shard
 
 
 class Embedding:
-    def __init__(self, weights: Weights) -> None:
+    def __init__(self, weights: Weights, module: Module, scale: float) -> None:
         architecture = weights.architecture
         self._kernels = weights.kernels
         self._parallel = weights.parallel
         self._shard = weights.shard
-        self._scale = architecture.embedding_scale
-        self._entry = weights.directory_index(architecture.embedding)
-        self.table = weights.token_table(architecture.embedding)
+        self._scale = scale
+        if architecture.embedding_scale_is_rounded:
+            self._scale = float(torch.tensor(scale, dtype=self._kernels.dtype))
+        self._entry = weights.directory_index(module)
+        self.table = weights.token_table(module)
 
     def __call__(self, ids: Tensor, spans: Sequence[Span], adapters: AdapterPool) -> Tensor:
         if self._shard.size == 1:
@@ -40,7 +43,7 @@ class Embedding:
     def _look_up(self, ids: Tensor, spans: Sequence[Span], adapters: AdapterPool) -> Tensor:
         hidden = self._kernels.lookup(self.table, ids.clamp(max=self.table.outputs - 1))
         for slot, first, end in adapter_runs((span.slot, span.count) for span in spans):
-            if any(adapters[slot].embedding_entry):
+            if any(adapters[slot].embedding_entries[self._entry]):
                 tokens = slice(first, end)
                 hidden[tokens] = self._adapt(hidden[tokens].float(), ids[tokens], adapters, slot)
         if self._scale != 1:
@@ -49,7 +52,7 @@ class Embedding:
 
     def _adapt(self, hidden: Tensor, ids: Tensor, adapters: AdapterPool, slot: int) -> Tensor:
         adapter = adapters[slot]
-        entry = adapter.embedding_entry
+        entry = adapter.embedding_entries[self._entry]
         pool = adapters.pool
         base_tokens = self.table.outputs
         width = self.table.inputs

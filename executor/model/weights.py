@@ -13,7 +13,7 @@ from lorakeet.kernels.quantized import Quantized
 from lorakeet.loading.checkpoint import Checkpoint
 from lorakeet.models import parts
 from lorakeet.models.architecture import Architecture
-from lorakeet.models.modules import Module, Scope, Unit, members
+from lorakeet.models.modules import Kind, Module, Unit, members
 from lorakeet.models.sharding import Shard
 
 Matrix = Tensor | Quantized
@@ -64,19 +64,21 @@ class Weights:
         ]
 
     def token_table(self, module: Module) -> Weight:
-        """This rank's rows of the embedding or the head."""
-        ids = self.shard.token_ids(self.architecture.vocab_size)
-        matrix = self._matrix(module)[ids.start : ids.stop, :]
-        if isinstance(matrix, Quantized) and module is self.architecture.embedding and _is_shuffled(matrix):
+        """This rank's rows of an embedding or of the head."""
+        matrix = self._matrix(module)
+        ids = self.shard.token_ids(len(matrix))
+        matrix = matrix[ids.start : ids.stop, :]
+        if isinstance(matrix, Quantized) and module.kind is Kind.EMBEDDING and _is_shuffled(matrix):
             matrix = matrix.widen()  # Its rows are looked up, which needs their columns in order.
         return self.kernels.pack(matrix)
 
-    def norm(self, norm: parts.Norm, scope: Scope) -> Norm:
-        module = norm.module(scope)
-        weight = self.float_weight(module)
-        if isinstance(norm, parts.RMSNorm):
-            weight += norm.offset
-        return Norm(weight, self._float_bias(module), norm.eps, self.directory_index(module))
+    def norm(self, module: Module, eps: float) -> Norm:
+        weight = self.vector(module) + module.offset
+        return Norm(weight, self._float_bias(module), eps, self.directory_index(module))
+
+    def vector(self, module: Module) -> Tensor:
+        """This rank's share of a weight with one axis, as float32."""
+        return self.float_weight(module)[self.shard.cut(module).outputs].clone()
 
     def convolution(self, module: Module) -> Convolution:
         channels = self.shard.cut(module).outputs
@@ -86,10 +88,10 @@ class Weights:
             bias = bias[channels]
         return Convolution(weight, bias, self.directory_index(module))
 
-    def kv_scales(self, attention: parts.Attention, scope: Scope) -> Tensor | None:
+    def kv_scales(self, attention: parts.Attention, cache_name: str) -> Tensor | None:
         if not self.fp8_cache:
             return None
-        scales = self.checkpoint.kv_scales.read(attention, scope)
+        scales = self.checkpoint.kv_scales.read(cache_name, attention.heads.kv)
         return scales[:, self.shard.units_of(attention.heads.kv)].to(self.kernels.device).contiguous()
 
     def float_weight(self, module: Module) -> Tensor:

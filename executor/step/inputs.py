@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from lorakeet.executor.model.adapter_pool import AdapterPool
+from lorakeet.executor.model.layers.basics import Pass
 from lorakeet.executor.model.model import Model
 from lorakeet.executor.model.state import Caches
 from lorakeet.executor.step.features import Features
@@ -17,26 +18,42 @@ class Inputs:
 
     def __init__(self, model: Model, kernels: Kernels, rows: Rows, features: Features | None, max_tokens: int) -> None:
         self._model = model
+        self._kernels = kernels
         self._parallel = model.parallel
+        self._shard = model.parallel.shard
         self._rows = rows
         self._features = features
+        self._received_widths = model.side_inputs_from(self._shard.layers.start)
+        self._sent_names = list(model.side_inputs_from(self._shard.layers.stop))
+
         width = model.architecture.hidden_size
         self._residual = kernels.allocate((max_tokens, width), kernels.activation_dtype)
+        # The first stage keeps here the rows of the per-layer table, from which it makes the side inputs.
+        self._side = kernels.allocate((max_tokens, sum(self._received_widths.values())), kernels.activation_dtype)
         self._draft_inputs = self._residual.new_zeros(max_tokens, len(model.draft_layers), width)
 
     def fill(self, plan: Plan, step: Step, tokens: int, adapters: AdapterPool) -> None:
-        if self._parallel.shard.is_first:
+        if self._shard.is_first:
             self._embed(plan, step, tokens, adapters)
         else:
             self._receive(tokens)
 
     def forward(self, caches: Caches, step: Step) -> Tensor:
+        """Returns the head's input. An earlier stage returns its last update, and then the next stage's side inputs."""
         tokens = step.shape.tokens
-        return self._model.forward(self._residual[:tokens], caches, self._draft_inputs[:tokens], step)
+        current = Pass(step, caches, self._side_inputs(step))
+        output = self._model.forward(self._residual[:tokens], self._draft_inputs[:tokens], current)
+        if not self._sent_names:
+            return output
+        side_inputs = [current.side_inputs[name] for name in self._sent_names]
+        return self._kernels.join([output, *side_inputs], step.segments)
 
-    def pass_on(self, last_update: Tensor, tokens: int) -> None:
-        """Sends the next stage its inputs."""
-        self._parallel.send_to_next_stage(self._residual[:tokens] + last_update[:tokens])
+    def pass_on(self, output: Tensor, tokens: int) -> None:
+        """Sends the next stage its inputs, given what `forward` returned."""
+        last_update, side_inputs = output[:tokens].tensor_split([self._residual.shape[1]], dim=1)
+        self._parallel.send_to_next_stage(self._residual[:tokens] + last_update)
+        if self._sent_names:
+            self._parallel.send_to_next_stage(side_inputs)
         if self._model.draft_layers:
             self._parallel.send_to_next_stage(self._draft_inputs[:tokens])
 
@@ -44,8 +61,17 @@ class Inputs:
         """The states that a draft model reads, side by side."""
         return self._draft_inputs[:tokens].flatten(1)
 
+    def _side_inputs(self, step: Step) -> dict[str, Tensor]:
+        tokens = step.shape.tokens
+        if self._model.per_layer_inputs:
+            return self._model.per_layer_inputs(self._residual[:tokens], self._side[:tokens], step)
+        columns = self._side[:tokens].split(list(self._received_widths.values()), dim=1)
+        return dict(zip(self._received_widths, columns, strict=True))
+
     def _receive(self, tokens: int) -> None:
         self._parallel.receive_from_previous_stage(self._residual[:tokens])
+        if self._received_widths:
+            self._parallel.receive_from_previous_stage(self._side[:tokens])
         if self._model.draft_layers:
             self._parallel.receive_from_previous_stage(self._draft_inputs[:tokens])
 
@@ -53,6 +79,8 @@ class Inputs:
         assert self._model.embed
         ids = self._rows.tokens[step.rows[:tokens], step.positions[:tokens]]
         self._residual[:tokens] = self._model.embed(ids, plan.chunks, adapters)
+        if self._model.per_layer_inputs:
+            self._side[:tokens] = self._model.per_layer_inputs.embed(ids, plan.chunks, adapters)
         if plan.placements or self._rows.embeddings:
             self._replace_embeddings(plan)
 

@@ -1,5 +1,6 @@
 """Small seeded checkpoints and adapters, saved by transformers and PEFT, which are also the oracle."""
 
+import copy
 import json
 import shutil
 import warnings
@@ -32,19 +33,27 @@ def make_tokenizer():
     )
 
 
-def save_model(folder, family="Llama", **options):
-    """No size is a multiple of a vector, a panel or a line."""
+def save_model(folder, family="Llama", wrapper=None, **options):
+    """No size is a multiple of a vector, a panel or a line. `wrapper` has the options of a multimodal config."""
     sizes = {"hidden_size": 104, "intermediate_size": 136, "num_attention_heads": 4, "num_key_value_heads": 2}
     sizes |= {"head_dim": 24, "num_hidden_layers": 2, "vocab_size": VOCAB, "max_position_embeddings": CONTEXT}
     torch.manual_seed(0)
     config = getattr(transformers, f"{family}Config")
-    model = AutoModelForCausalLM.from_config(
-        config(**sizes | options, initializer_range=0.12, bos_token_id=1, eos_token_id=EOS)
-    )
+    options = copy.deepcopy(sizes | options) | {"initializer_range": 0.12, "bos_token_id": 1, "eos_token_id": EOS}
+    if wrapper is None:
+        model = AutoModelForCausalLM.from_config(config(**options))
+    else:
+        model = AutoModelForImageTextToText.from_config(config(text_config=options, **copy.deepcopy(wrapper)))
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.dim() == 1:  # Norms of ones and biases of zeros would hide faults.
                 parameter += 0.2 * torch.randn_like(parameter)
+        for name, buffer in model.named_buffers():
+            if name.endswith("layer_scalar"):
+                buffer.uniform_(0.5, 1.2)
+        for name, parameter in model.named_parameters():
+            if name.endswith("A_log"):  # As it is initialised, a state would be forgotten within a token or two.
+                parameter.uniform_(-5, 0)
     model.save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)
     return folder
@@ -56,7 +65,7 @@ def load_model(folder, added_tokens=0, dtype=torch.float32):
     if getattr(model.config, "attn_logit_softcapping", None):
         model.set_attn_implementation("eager")  # SDPA has no softcap.
     if added_tokens:
-        model.resize_token_embeddings(model.config.vocab_size + added_tokens, mean_resizing=False)
+        model.resize_token_embeddings(model.config.get_text_config().vocab_size + added_tokens, mean_resizing=False)
     return model
 
 

@@ -37,15 +37,15 @@ class Checkpoint:
 
     def stored(self, module: Module) -> Stored:
         """What is known of a module's weight without reading it."""
-        return self._index[f"{module.name}.weight"]
+        return self._index[module.weight_name]
 
     def matrix(self, module: Module) -> Tensor | Quantized:
         """A module's weight as it is stored."""
         with self._explained():
-            return self._index[f"{module.name}.weight"].read()
+            return self._index[module.weight_name].read()
 
     def weight(self, module: Module) -> Tensor:
-        return self.tensor(f"{module.name}.weight")
+        return self.tensor(module.weight_name)
 
     def bias(self, module: Module) -> Tensor:
         return self.tensor(f"{module.name}.bias")
@@ -58,8 +58,8 @@ class Checkpoint:
     def _tie_tables(self) -> None:
         if not self._architecture.tied:
             return
-        embedding = f"{self._architecture.embedding.name}.weight"
-        head = f"{self._architecture.head.name}.weight"
+        embedding = self._architecture.embedding.weight_name
+        head = self._architecture.head.weight_name
         table = self._index.get(embedding) or self._index.get(head)
         if table:
             self._index[embedding] = table
@@ -106,7 +106,7 @@ class Checkpoint:
 def tensor_shapes(modules: Iterable[Module]) -> dict[str, tuple[int, ...]]:
     shapes = {}
     for module in modules:
-        shapes[f"{module.name}.weight"] = module.weight_shape
+        shapes[module.weight_name] = module.weight_shape
         if module.has_bias:
             shapes[f"{module.name}.bias"] = (module.outputs,)
     return shapes

@@ -17,8 +17,17 @@ from lorakeet.models.options import Options
 
 # Fields that are read apart from the architecture, and fields that only matter to training or to other programs.
 STORAGE_FIELDS = {"model_type", "dtype", "torch_dtype", "quantization_config", "compression_config"}
-TRAINING_FIELDS = {"use_cache", "initializer_range", "pretraining_tp", "id2label", "label2id", "auto_map"}
-HARMLESS_ENDINGS = ("_token_id", "_dropout", "_version", "_name_or_path")
+TRAINING_FIELDS = {
+    "use_cache",
+    "cache_implementation",
+    "_sliding_window_pattern",
+    "initializer_range",
+    "pretraining_tp",
+    "id2label",
+    "label2id",
+    "auto_map",
+}
+HARMLESS_ENDINGS = ("_token_id", "_token_index", "_dropout", "_pdrop", "_version", "_name_or_path")
 
 
 class Outline(Options):
@@ -111,6 +120,7 @@ def _unread_options(config: Options) -> Iterator[str]:
     for name, value in (config.model_extra or {}).items():
         if value and name not in known and not name.endswith(HARMLESS_ENDINGS):
             yield name
+    yield from (name for name in config.unread_fields if getattr(config, name, None))
     for name, value in config:
         if isinstance(value, Options):
             yield from (f"{name}.{inner}" for inner in _unread_options(value))

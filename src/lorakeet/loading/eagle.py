@@ -17,7 +17,7 @@ from lorakeet.models.architecture import Architecture, by_name
 from lorakeet.models.draft import Draft
 from lorakeet.models.names import module_name
 from lorakeet.models.options import Options
-from lorakeet.models.parts import Attention, GatedMLP, Residual
+from lorakeet.models.parts import Attention, GatedMLP, Residual, RMSNorm
 
 LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
 SPECFORGE_LAYERS = 3  # how many of the target's layers its drafts read
@@ -89,10 +89,10 @@ def _describe(config: Config, decoder: Architecture, target: Architecture, tenso
     match decoder.layers:
         case [
             [
-                Residual(embedding_norm, Attention(q_norm=None, k_norm=None) as attention, post_norm=None),
-                Residual(mlp_norm, GatedMLP() as mlp, post_norm=None),
+                Residual(RMSNorm() as embedding_norm, Attention() as attention, post_norm=None, scale=1),
+                Residual(RMSNorm() as mlp_norm, GatedMLP() as mlp, post_norm=None, scale=1),
             ]
-        ]:
+        ] if attention.rope and not (attention.q_norm or attention.query_scale):
             has_embedding = f"{target.embedding.name}.weight" in tensors
             return Draft(
                 target=target,

@@ -21,6 +21,7 @@ WHOLE_MODEL = (
     "max_positions",
     "final_norm",
     "embedding_scale",
+    "per_layer_inputs",
     "logit_scale",
     "logit_softcap",
     "vision",
@@ -54,6 +55,7 @@ def _layer_facts(architecture: Architecture) -> dict[str, str]:
     by_layer: defaultdict[str, dict[int, str]] = defaultdict(dict)
     for index, layer in enumerate(architecture.layers):
         for residual in layer:
+            by_layer[f"{residual.branch.name}.residual_scale"][index] = repr(residual.scale)
             for part in filter(None, (residual.norm, residual.branch, residual.post_norm)):
                 for option in fields(part):
                     by_layer[f"{part.name}.{option.name}"][index] = repr(getattr(part, option.name))

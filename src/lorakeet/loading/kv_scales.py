@@ -32,10 +32,9 @@ class KVScales:
                     stored |= {f"{path}.{half}": scale for half in halves}
         return cls(stored)
 
-    def read(self, attention: Attention, scope: Scope) -> Tensor:
-        """[2, KV heads], for keys and values. A scale that the checkpoint lacks is 1."""
-        path = scope.inside(attention.name).path
-        scales = torch.ones(2, attention.heads.kv)
+    def read(self, path: str, kv_heads: int) -> Tensor:
+        """[2, KV heads], for the keys and values of the attention at `path`. A scale that it lacks is 1."""
+        scales = torch.ones(2, kv_heads)
         for row, half in zip(scales, "kv", strict=True):
             stored = self.stored.get(f"{path}.{half}")
             if stored is None:
@@ -51,9 +50,9 @@ class KVScales:
 def _spellings(attention: Attention, scope: Scope) -> Iterator[tuple[str, str]]:
     """Each name that quantizers give a scale, and whether it is for "k", "v" or both."""
     path = scope.inside(attention.name).path
-    _, keys, values = attention.qkv(scope).modules
-    for owner in (path, f"{path}.attn", keys.name, values.name):
+    _, keys, values = (f"{path}.{name}" for name in attention.qkv_names)
+    for owner in (path, f"{path}.attn", keys, values, f"{path}.{attention.fused_name}"):
         for halves in ("kv", "k", "v"):
             yield f"{owner}.{halves}_scale", halves
-    yield f"{keys.name}.output_scale", "k"
-    yield f"{values.name}.output_scale", "v"
+    yield f"{keys}.output_scale", "k"
+    yield f"{values}.output_scale", "v"

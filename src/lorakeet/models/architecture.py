@@ -7,7 +7,17 @@ from functools import cached_property
 from lorakeet.models.config import DecoderConfig
 from lorakeet.models.modules import Axis, Fused, Kind, Module, Scope, Section, Split, Unit, members
 from lorakeet.models.names import DECODER, EMBEDDING, HEAD, LAYERS
-from lorakeet.models.parts import Attention, Layer, Norm, ShortConv, Stack
+from lorakeet.models.parts import (
+    Attention,
+    Branch,
+    GatedDeltaNet,
+    Layer,
+    Norm,
+    PerLayerInputs,
+    QueryScale,
+    ShortConv,
+    Stack,
+)
 from lorakeet.models.rope import Rope
 from lorakeet.models.vision import Vision
 
@@ -21,9 +31,15 @@ class Architecture:
     _: KW_ONLY
     final_norm: Norm
     embedding_scale: float = 1
+    embedding_scale_is_rounded: bool = False  # to the weights' type
+    embedding_scales_itself: bool = False  # In training the scale was inside the module that an adapter wraps.
+    scales_given_embeddings: bool = False  # The scale also applies to a prompt that comes as embeddings.
+    per_layer_inputs: PerLayerInputs | None = None
     logit_scale: float = 1
     logit_softcap: float | None = None
     vision: Vision | None = None
+    unused_paths: Sequence[str] = ()  # of modules that a checkpoint or an adapter may have, and that text never runs
+    unserved_inputs: tuple[str, ...] = ()  # what the checkpoint could read besides text, such as "images"
 
     @property
     def vocab_size(self) -> int:
@@ -56,7 +72,11 @@ class Architecture:
     @cached_property
     def recurrent(self) -> bool:
         """Whether some layer carries a state from token to token, other than keys and values."""
-        return any(isinstance(residual.branch, ShortConv) for layer in self.layers for residual in layer)
+        return any(isinstance(branch, ShortConv | GatedDeltaNet) for branch in self.branches)
+
+    @cached_property
+    def branches(self) -> list[Branch]:
+        return [residual.branch for layer in self.layers for residual in layer]
 
     @cached_property
     def attentions(self) -> list[Attention]:
@@ -66,6 +86,12 @@ class Architecture:
     def ropes(self) -> list[Rope]:
         """The distinct RoPE tables that the layers use."""
         return list(dict.fromkeys(attention.rope for attention in self.attentions if attention.rope))
+
+    @cached_property
+    def position_tables(self) -> list[Rope | QueryScale]:
+        """All that the layers read by a token's position. A step has one table for each."""
+        scales = dict.fromkeys(attention.query_scale for attention in self.attentions if attention.query_scale)
+        return [*self.ropes, *scales]
 
     @cached_property
     def max_positions(self) -> int:
@@ -87,8 +113,14 @@ class Architecture:
 
     @cached_property
     def embedding(self) -> Module:
-        split = Split(Axis.INPUTS, (Section(self.vocab_size),), extensible=True)
-        return Module(EMBEDDING, Kind.EMBEDDING, inputs=self.vocab_size, outputs=self.hidden_size, split=split)
+        return token_embedding(EMBEDDING, self.vocab_size, rows=self.vocab_size, width=self.hidden_size)
+
+    @property
+    def embeddings(self) -> list[Module]:
+        """The tables in which a token is looked up."""
+        if self.per_layer_inputs is None:
+            return [self.embedding]
+        return [self.embedding, self.per_layer_inputs.embedding]
 
     @cached_property
     def head(self) -> Module:
@@ -96,12 +128,19 @@ class Architecture:
         return Module(HEAD, Kind.LINEAR, inputs=self.hidden_size, outputs=self.vocab_size, split=split)
 
     def is_token_table(self, module: Module) -> bool:
-        return module is self.embedding or module is self.head
+        return module is self.head or any(module is table for table in self.embeddings)
+
+    @property
+    def input_units(self) -> list[Unit]:
+        """What turns a token into the layers' inputs."""
+        if self.per_layer_inputs is None:
+            return [self.embedding]
+        return [self.embedding, *self.per_layer_inputs.units(self.scope)]
 
     @cached_property
     def units(self) -> list[Unit]:
         """Every module, alone or in its fused layer."""
-        units = [self.embedding, *self.stack.units(), self.final_norm.module(self.scope), self.head]
+        units = [*self.input_units, *self.stack.units(), self.final_norm.module(self.scope), self.head]
         if self.vision:
             units += self.vision.units()
         return units
@@ -135,12 +174,20 @@ class Architecture:
 
     @cached_property
     def _unused_prefixes(self) -> tuple[str, ...]:
-        paths = []
+        paths = list(self.unused_paths)
+        for attention, scope in self.stack.attentions():
+            paths += attention.unused_paths(scope)
         if not self.generates:
             paths.append(self.head.name)
         if self.vision:
             paths += [self.vision.tower_scope.inside(name).path for name in self.vision.unused_names]
         return tuple(f"{path}." for path in paths)
+
+
+def token_embedding(name: str, vocab_size: int, *, rows: int, width: int) -> Module:
+    """Each rank has a range of the vocabulary. The last also has any rows past it."""
+    split = Split(Axis.INPUTS, (Section(vocab_size),), extensible=True)
+    return Module(name, Kind.EMBEDDING, inputs=rows, outputs=width, split=split)
 
 
 def by_name(units: Iterable[Unit]) -> dict[str, Module]:

@@ -4,7 +4,7 @@ transformers' own classes are not used: they drop some options silently, and are
 """
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, model_validator
 
@@ -21,6 +21,7 @@ SLIDING_ATTENTION = "sliding_attention"
 # One size for every layer, or a list that repeats over the layers.
 Windows = NonNegativeInt | list[NonNegativeInt | None] | None
 
+ActivationName = Literal["silu", "swish", "gelu", "gelu_new", "gelu_pytorch_tanh"]
 ACTIVATIONS = {
     "silu": Activation.SILU,
     "swish": Activation.SILU,
@@ -105,16 +106,39 @@ class DecoderConfig(Options):
     def norm(self, name: str) -> RMSNorm:
         return RMSNorm(name, self.rms_norm_eps)
 
-    def rope(self, parameters: Mapping[str, Any] | None = None) -> Rope:
+    @property
+    def given_rope(self) -> dict[str, Any]:
+        """The RoPE parameters, under either name."""
+        return {**self.rope_parameters, **self.rope_scaling}
+
+    def rope(self, parameters: Mapping[str, Any] | None = None, head_dim: int | None = None) -> Rope:
         """A family with several tables passes each one's `parameters`."""
         if parameters is None:
-            parameters = {**self.rope_parameters, **self.rope_scaling}
+            parameters = self.given_rope
         given = {name: value for name, value in parameters.items() if value is not None}
         given.setdefault("rope_theta", self.rope_theta or self.default_rope_theta)
         given.setdefault("partial_rotary_factor", self.partial_rotary_factor)
         if self.original_max_position_embeddings:
             given["original_max_position_embeddings"] = self.original_max_position_embeddings
-        return read_rope(given, self.heads.dim, self.max_position_embeddings)
+        return read_rope(given, head_dim or self.heads.dim, self.max_position_embeddings)
+
+    def rope_parameters_of(self, layer_type: str) -> dict[str, Any]:
+        """For a family with a table for each type of layer. Parameters that name no type are the full layers'."""
+        by_type = {name: value for name, value in self.rope_parameters.items() if name in self.known_layer_types}
+        untyped = {name: value for name, value in self.rope_parameters.items() if name not in by_type}
+        if by_type and untyped:
+            raise ValueError(f"its rope_parameters are given by layer type, but also include {sorted(untyped)}")
+        parameters = by_type.get(layer_type) or {}
+        if not isinstance(parameters, Mapping):
+            raise ValueError(f"its rope_parameters for {layer_type} are not a JSON object")
+        if layer_type == FULL_ATTENTION:
+            return {**parameters, **untyped, **self.rope_scaling}
+        return dict(parameters)
+
+    def layer_type(self, index: int) -> str:
+        if self.layer_types:
+            return self.layer_types[index]
+        return SLIDING_ATTENTION if self.slides_by_default(index) else FULL_ATTENTION
 
     def window(self, index: int) -> int | None:
         """The sliding window of a layer, if it has one."""
@@ -141,17 +165,15 @@ class DecoderConfig(Options):
     @model_validator(mode="after")
     def _check_options(self) -> Self:
         for option, value in (self.model_extra or {}).items():
+            if option in self.unread_fields:
+                continue
             if option in NEUTRAL_OPTIONS and value != NEUTRAL_OPTIONS[option]:
                 raise ValueError(f"its config has {option}={value!r}, which is not supported")
         return self
 
     @model_validator(mode="after")
     def _check_heads(self) -> Self:
-        heads = self.heads
-        if heads.query % heads.kv:
-            raise ValueError(f"its {heads.query} heads cannot be shared among {heads.kv} KV heads")
-        if not 0 < heads.dim <= MAX_HEAD_DIM:
-            raise ValueError(f"its heads have {quoted(heads.dim)} values each, where 1 to {MAX_HEAD_DIM} are supported")
+        check_heads(self.heads)
         return self
 
     @model_validator(mode="after")
@@ -162,3 +184,10 @@ class DecoderConfig(Options):
         if self.layer_types and len(self.layer_types) != self.num_hidden_layers:
             raise ValueError(f"it has {len(self.layer_types)} layer_types for {self.num_hidden_layers} layers")
         return self
+
+
+def check_heads(heads: Heads) -> None:
+    if heads.query % heads.kv:
+        raise ValueError(f"its {heads.query} heads cannot be shared among {heads.kv} KV heads")
+    if not 0 < heads.dim <= MAX_HEAD_DIM:
+        raise ValueError(f"its heads have {quoted(heads.dim)} values each, where 1 to {MAX_HEAD_DIM} are supported")

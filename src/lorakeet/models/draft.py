@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from lorakeet.models.architecture import Architecture
-from lorakeet.models.modules import Fused, Kind, Module, Scope, Unit
+from lorakeet.models.modules import Kind, Module, Scope, Unit
 from lorakeet.models.parts import Attention, GatedMLP, Norm, RMSNorm
 
 
@@ -67,7 +67,7 @@ class Draft:
         return self._norm("hidden_norm").module(self.layer_scope)
 
     @property
-    def qkv(self) -> Fused:
+    def qkv(self) -> Unit:
         """It reads the token's embedding and the hidden state, side by side."""
         return self.attention.qkv(self.layer_scope.with_width(2 * self.hidden_size))
 

@@ -9,6 +9,7 @@ class Kind(Enum):
     EMBEDDING = auto()  # Its inputs are the rows of its table.
     NORM = auto()
     CONVOLUTION = auto()  # Its inputs are its width in tokens, and its outputs are its channels.
+    VECTOR = auto()  # a bare parameter, whose tensor has the module's own name
 
 
 class Axis(Enum):
@@ -35,6 +36,8 @@ class Split:
     axis: Axis
     sections: tuple[Section, ...]
     extensible: bool = False  # Adapters may add values past the end, which go to the last rank.
+    # The second half of each unit is a gate. A rank, even the only one, holds all its gates and then all the rest.
+    gates_first: bool = False
 
     @classmethod
     def outputs(cls, *sections: Section) -> "Split":
@@ -55,9 +58,15 @@ class Module:
     split: Split | None = None  # Without one, every rank has the whole module.
     # Set if the outputs are query or key heads, whose rows some formats store in another order.
     rotary_head_dim: int | None = None
+    # A name for each section of its split, under which an adapter may update those rows alone.
+    row_names: tuple[str, ...] = ()
+    adaptable: bool = True
+    offset: float = 0  # what a norm adds to its stored weight
 
     @property
     def weight_name(self) -> str:
+        if self.kind is Kind.VECTOR:
+            return self.name
         return f"{self.name}.weight"
 
     @property
@@ -67,7 +76,7 @@ class Module:
                 return self.outputs, self.inputs
             case Kind.EMBEDDING:
                 return self.inputs, self.outputs
-            case Kind.NORM:
+            case Kind.NORM | Kind.VECTOR:
                 return (self.outputs,)
             case Kind.CONVOLUTION:
                 return self.outputs, 1, self.inputs

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from types import NoneType
-from typing import Annotated, Any, Self, get_args
+from typing import Annotated, Any, ClassVar, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
@@ -16,6 +16,7 @@ MAX_SIZE = 1 << 40
 
 LayerCount = Annotated[int, Field(gt=0, le=MAX_LAYERS)]
 HeadCount = Annotated[int, Field(gt=0, le=MAX_HEADS)]
+HeadDim = Annotated[int, Field(gt=0, le=MAX_HEAD_DIM)]
 Size = Annotated[int, Field(gt=0, le=MAX_SIZE)]
 
 
@@ -24,6 +25,9 @@ class Options(BaseModel):
 
     # Only one family's validators are needed in a process, so each is built on first use.
     model_config = ConfigDict(frozen=True, extra="allow", defer_build=True, allow_inf_nan=False)
+
+    # Fields that mean something to other families, and that transformers does not read for this one.
+    unread_fields: ClassVar[frozenset[str]] = frozenset()
 
     @classmethod
     def read(cls, fields: Mapping[str, Any], subject: str = "config") -> Self:

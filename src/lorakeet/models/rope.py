@@ -19,6 +19,8 @@ class Rope:
     growth: float | None = None  # Past the threshold, theta grows with the length by this factor.
     divisors: tuple[float, ...]
     long_divisors: tuple[float, ...] | None = None  # Past the threshold, these replace `divisors`.
+    restarts: bool = False  # A sequence that grows past the threshold runs again from its start, as a long prompt.
+    still_pairs: int = 0  # how many of the last pairs do not turn at all
 
     @property
     def pairs(self) -> int:

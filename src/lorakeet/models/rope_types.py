@@ -25,6 +25,9 @@ class Parameters(Options):
     def scale(self, plain: Rope) -> Rope:
         raise NotImplementedError
 
+    def rotated_values(self, head_dim: int) -> int:
+        return int(head_dim * self.partial_rotary_factor)
+
     def stretch(self, plain: Rope) -> float:
         """How much longer the context is than in training, which is the factor of a type that states none."""
         return plain.max_positions / self.original_max_position_embeddings
@@ -44,6 +47,19 @@ class Linear(Parameters):
 
     def scale(self, plain: Rope) -> Rope:
         return replace(plain, divisors=(self.factor,) * plain.pairs)
+
+
+class Proportional(Parameters):
+    """Keeps the first of a whole head's frequencies and stops the others, where other types shorten the table."""
+
+    factor: PositiveFloat = 1
+
+    def rotated_values(self, head_dim: int) -> int:
+        return head_dim
+
+    def scale(self, plain: Rope) -> Rope:
+        turning_pairs = int(self.partial_rotary_factor * plain.dim // 2)
+        return replace(plain, divisors=(self.factor,) * plain.pairs, still_pairs=plain.pairs - turning_pairs)
 
 
 class Dynamic(Parameters):
@@ -136,6 +152,7 @@ class LongRope(Parameters):
 TYPES: dict[str, type[Parameters]] = {
     "default": Default,
     "linear": Linear,
+    "proportional": Proportional,
     "dynamic": Dynamic,
     "llama3": ByFrequency,
     "yarn": Yarn,
@@ -145,7 +162,7 @@ TYPES: dict[str, type[Parameters]] = {
 
 def read_rope(given: Mapping[str, Any], head_dim: int, max_positions: int) -> Rope:
     parameters = _read_parameters({"original_max_position_embeddings": max_positions, **given})
-    dim = int(head_dim * parameters.partial_rotary_factor)
+    dim = parameters.rotated_values(head_dim)
     if dim % 2 or not dim:
         raise ValueError(f"its head_dim and partial_rotary_factor would rotate {dim} of {head_dim} values")
     plain = Rope(dim=dim, theta=parameters.rope_theta, max_positions=max_positions, divisors=(1.0,) * (dim // 2))

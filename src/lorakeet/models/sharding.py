@@ -11,7 +11,8 @@ from torch import Tensor
 
 from lorakeet.common.errors import StartupError
 from lorakeet.models.architecture import Architecture, by_name
-from lorakeet.models.modules import Axis, Module, Section, Split, Unit
+from lorakeet.models.modules import Axis, Module, Scope, Section, Split, Unit
+from lorakeet.models.parts import Attention, GatedDeltaNet
 
 Indices = slice | Tensor
 ALL = slice(None)
@@ -22,6 +23,14 @@ class Cut(NamedTuple):
 
     outputs: Indices = ALL
     inputs: Indices = ALL
+
+
+class KVSharing(NamedTuple):
+    """Whose keys and values one attention reads, as its stage sees it."""
+
+    cache_name: str
+    stores: bool  # They are its own, or they come from an earlier stage and it is the first here to read them.
+    is_read_by_later_stages: bool
 
 
 @dataclass(frozen=True)
@@ -52,12 +61,30 @@ class Shard:
         architecture = self.architecture
         units: list[Unit] = []
         if self.is_first:
-            units += [architecture.embedding, *architecture.visual_modules.values()]
+            units += [*architecture.input_units, *architecture.visual_modules.values()]
         for index in self.layers:
             units += architecture.stack.units_of(index)
         if self.is_last:
             units += [architecture.final_norm.module(architecture.scope), architecture.head]
         return by_name(units)
+
+    def kv_sharing(self, attention: Attention, scope: Scope) -> KVSharing:
+        """Every stage keeps its own cache of the keys and values that it reads."""
+        name = self.architecture.stack.cache_name(attention, scope)
+        is_first_reader = self._kv_from_earlier_stages.get(name) == (attention, scope)
+        return KVSharing(
+            cache_name=name,
+            stores=attention.kv_source is None or is_first_reader,
+            is_read_by_later_stages=name in self._kv_for_later_stages,
+        )
+
+    @cached_property
+    def _kv_from_earlier_stages(self) -> dict[str, tuple[Attention, Scope]]:
+        return self.architecture.stack.borrowed_kv(self.layers.start)
+
+    @cached_property
+    def _kv_for_later_stages(self) -> dict[str, tuple[Attention, Scope]]:
+        return self.architecture.stack.borrowed_kv(self.layers.stop)
 
     def token_ids(self, vocab_size: int) -> range:
         """This rank's ids, in a vocabulary that may have added tokens."""
@@ -73,7 +100,11 @@ class Shard:
         return slice(share.start, max(share.stop, share.start + 1))
 
     def cut(self, module: Module) -> Cut:
-        if self.size == 1 or module.split is None:
+        if module.split is None:
+            return Cut()
+        if module.split.gates_first:
+            return Cut(outputs=self._gates_first(module.split))
+        if self.size == 1:
             return Cut()
         if module.split.axis is Axis.OUTPUTS:
             return Cut(outputs=self._indices(module.split))
@@ -102,6 +133,12 @@ class Shard:
             return slice(pieces[0].start, None)
         return pieces[0]
 
+    def _gates_first(self, split: Split) -> Tensor:
+        (section,) = split.sections
+        own_units = torch.arange(section.size).view(section.count, 2, -1)[self.units_of(section.count)]
+        gated, gates = own_units.unbind(1)
+        return torch.cat([gates, gated]).flatten()
+
     def _piece(self, section: Section, start: int) -> slice:
         units = self.units_of(section.count)
         return slice(start + units.start * section.width, start + units.stop * section.width)
@@ -117,7 +154,7 @@ def plan_shards(
 
 
 def _check_tensor_parallel(architecture: Architecture, ranks: int) -> None:
-    every_heads = [attention.heads for attention in architecture.attentions]
+    every_heads = [branch.heads for branch in architecture.branches if isinstance(branch, Attention | GatedDeltaNet)]
     for heads in every_heads:
         if heads.divide_among(ranks):
             continue

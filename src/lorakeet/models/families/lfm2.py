@@ -9,8 +9,7 @@ from lorakeet.models.config import ACTIVATIONS, FULL_ATTENTION, DecoderConfig
 from lorakeet.models.family import Family
 from lorakeet.models.options import MAX_SIZE, Size
 from lorakeet.models.parts import Attention, GatedMLP, Layer, Residual, RMSNorm, ShortConv
-
-MAX_CONV_WIDTH = 8
+from lorakeet.models.parts.recurrent import MAX_CONV_WIDTH
 
 
 class Config(DecoderConfig):

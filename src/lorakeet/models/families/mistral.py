@@ -1,17 +1,26 @@
 """Mistral and Ministral: Llama's layers, with a sliding window by default."""
 
+from dataclasses import replace
+
 from pydantic import NonNegativeInt
 
+from lorakeet.models.architecture import Architecture
 from lorakeet.models.config import Windows
 from lorakeet.models.families import llama
 from lorakeet.models.family import Family
 from lorakeet.models.options import Size
+
+TOWERS = ("model.vision_tower", "model.multi_modal_projector")  # of the checkpoints that wrap it
 
 
 class Config(llama.Config):
     num_key_value_heads: NonNegativeInt | None = 8
     max_position_embeddings: Size = 131_072
     sliding_window: Windows = 4096
+
+
+def describe(config: Config) -> Architecture:
+    return replace(llama.describe(config), unused_paths=TOWERS)
 
 
 CONSOLIDATED_NAMES = {
@@ -30,6 +39,6 @@ FAMILY = Family(
     model_types=("mistral", "ministral"),
     class_prefixes=("Mistral", "Ministral"),
     config=Config,
-    describe=llama.describe,
+    describe=describe,
     consolidated_names=CONSOLIDATED_NAMES,
 )
