@@ -297,6 +297,10 @@ class Capacity(google.protobuf.message.Message):
     RECURRENT_FIELD_NUMBER: builtins.int
     BIDIRECTIONAL_FIELD_NUMBER: builtins.int
     STAGES_FIELD_NUMBER: builtins.int
+    FULL_GROUPS_FIELD_NUMBER: builtins.int
+    WINDOW_GROUPS_FIELD_NUMBER: builtins.int
+    WINDOW_FIELD_NUMBER: builtins.int
+    STATES_FIELD_NUMBER: builtins.int
     device: builtins.str
     kernels: builtins.str
     rows: builtins.int
@@ -312,6 +316,10 @@ class Capacity(google.protobuf.message.Message):
     recurrent: builtins.bool
     bidirectional: builtins.bool
     stages: builtins.int
+    full_groups: builtins.int
+    window_groups: builtins.int
+    window: builtins.int
+    states: builtins.int
     def __init__(
         self,
         *,
@@ -330,8 +338,12 @@ class Capacity(google.protobuf.message.Message):
         recurrent: builtins.bool = ...,
         bidirectional: builtins.bool = ...,
         stages: builtins.int = ...,
+        full_groups: builtins.int = ...,
+        window_groups: builtins.int = ...,
+        window: builtins.int = ...,
+        states: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["adapter_page_bytes", b"adapter_page_bytes", "adapter_pages", b"adapter_pages", "adapter_slots", b"adapter_slots", "bidirectional", b"bidirectional", "device", b"device", "feature_pages", b"feature_pages", "image_tokens", b"image_tokens", "kernels", b"kernels", "kv_page_tokens", b"kv_page_tokens", "kv_pages", b"kv_pages", "max_batch_tokens", b"max_batch_tokens", "max_context", b"max_context", "recurrent", b"recurrent", "rows", b"rows", "stages", b"stages"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapter_page_bytes", b"adapter_page_bytes", "adapter_pages", b"adapter_pages", "adapter_slots", b"adapter_slots", "bidirectional", b"bidirectional", "device", b"device", "feature_pages", b"feature_pages", "full_groups", b"full_groups", "image_tokens", b"image_tokens", "kernels", b"kernels", "kv_page_tokens", b"kv_page_tokens", "kv_pages", b"kv_pages", "max_batch_tokens", b"max_batch_tokens", "max_context", b"max_context", "recurrent", b"recurrent", "rows", b"rows", "stages", b"stages", "states", b"states", "window", b"window", "window_groups", b"window_groups"]) -> None: ...
 
 global___Capacity = Capacity
 
@@ -384,6 +396,8 @@ class Plan(google.protobuf.message.Message):
     TOKEN_WRITES_FIELD_NUMBER: builtins.int
     MASKS_FIELD_NUMBER: builtins.int
     PROPOSALS_FIELD_NUMBER: builtins.int
+    RESTORES_FIELD_NUMBER: builtins.int
+    SNAPSHOTS_FIELD_NUMBER: builtins.int
     epoch: builtins.int
     step: builtins.int
     @property
@@ -392,7 +406,7 @@ class Plan(google.protobuf.message.Message):
     def admissions(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Admission]: ...
     @property
     def page_writes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """Packed (row, index, page)."""
+        """Packed (table row, index, page)."""
 
     @property
     def chunks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
@@ -410,6 +424,12 @@ class Plan(google.protobuf.message.Message):
     def masks(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.bytes]: ...
     @property
     def proposals(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.int]: ...
+    @property
+    def restores(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Both packed (source, target)."""
+
+    @property
+    def snapshots(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     def __init__(
         self,
         *,
@@ -424,8 +444,10 @@ class Plan(google.protobuf.message.Message):
         token_writes: collections.abc.Iterable[builtins.int] | None = ...,
         masks: collections.abc.Mapping[builtins.int, builtins.bytes] | None = ...,
         proposals: collections.abc.Mapping[builtins.int, builtins.int] | None = ...,
+        restores: collections.abc.Iterable[builtins.int] | None = ...,
+        snapshots: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["admissions", b"admissions", "chunks", b"chunks", "encodings", b"encodings", "epoch", b"epoch", "installs", b"installs", "masks", b"masks", "page_writes", b"page_writes", "placements", b"placements", "proposals", b"proposals", "step", b"step", "token_writes", b"token_writes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["admissions", b"admissions", "chunks", b"chunks", "encodings", b"encodings", "epoch", b"epoch", "installs", b"installs", "masks", b"masks", "page_writes", b"page_writes", "placements", b"placements", "proposals", b"proposals", "restores", b"restores", "snapshots", b"snapshots", "step", b"step", "token_writes", b"token_writes"]) -> None: ...
 
 global___Plan = Plan
 
@@ -555,9 +577,11 @@ class Admission(google.protobuf.message.Message):
     SAMPLING_FIELD_NUMBER: builtins.int
     EMBEDDINGS_FIELD_NUMBER: builtins.int
     POOLING_FIELD_NUMBER: builtins.int
+    STATE_FIELD_NUMBER: builtins.int
     row: builtins.int
     prompt_length: builtins.int
     pooling: builtins.int
+    state: builtins.int
     @property
     def tokens(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
@@ -573,9 +597,10 @@ class Admission(google.protobuf.message.Message):
         sampling: global___Sampling | None = ...,
         embeddings: global___Handle | None = ...,
         pooling: builtins.int = ...,
+        state: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["embeddings", b"embeddings", "sampling", b"sampling"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["embeddings", b"embeddings", "pooling", b"pooling", "prompt_length", b"prompt_length", "row", b"row", "sampling", b"sampling", "tokens", b"tokens"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["embeddings", b"embeddings", "pooling", b"pooling", "prompt_length", b"prompt_length", "row", b"row", "sampling", b"sampling", "state", b"state", "tokens", b"tokens"]) -> None: ...
 
 global___Admission = Admission
 

@@ -10,6 +10,7 @@ from lorakeet.common.errors import StartupError
 from lorakeet.common.sizes import available_host_memory, exact_size, format_size
 from lorakeet.executor.model.model import Model
 from lorakeet.executor.model.parallel import Parallel
+from lorakeet.executor.process import kv_cache
 from lorakeet.executor.process.options import RunnerOptions
 from lorakeet.executor.process.warm_up import WARM_RANK, run_largest_step
 from lorakeet.executor.step.runner import Runner
@@ -38,7 +39,7 @@ class Budget:
 
     device: str
     free: int
-    kv_page: int
+    kv: kv_cache.Sizes
     asked_for_kv: int  # or 0
     asked_for_adapters: int
     neighbours: int
@@ -52,12 +53,12 @@ class Budget:
 
 
 def fit_capacity(model: Model, kernels: Kernels, options: RunnerOptions) -> Capacity:
-    smallest = _smallest_capacity(model, kernels, options)
+    smallest = kv_cache.with_layer_kinds(_smallest_capacity(model, kernels, options), model)
     if kernels.device.type == "cuda":
         free = _free_gpu_memory(Runner(model, kernels, smallest))
     else:
         free = available_host_memory()
-    budget = _agree_on_budget(model, kernels, options, free)
+    budget = _agree_on_budget(model, kernels, options, smallest, free)
 
     capacity = smallest
     vision = model.architecture.vision
@@ -74,7 +75,7 @@ def fit_capacity(model: Model, kernels: Kernels, options: RunnerOptions) -> Capa
         )
     adapter_memory = budget.asked_for_adapters or _default_adapter_memory(budget)
     kv_memory = budget.asked_for_kv or _default_kv_memory(budget, capacity, adapter_memory)
-    capacity = _with_kv_cache(capacity, kv_memory, budget.kv_page, needed_tokens=options.max_context or 1)
+    capacity = kv_cache.with_memory(capacity, kv_memory, budget.kv, needed_tokens=options.max_context or 1)
     capacity = _with_adapter_pool(capacity, adapter_memory)
     _report(capacity, budget, full_context=smallest.max_context)
     return capacity
@@ -114,17 +115,13 @@ def _free_gpu_memory(runner: Runner) -> int:
     return max(0, free - activations - int(GPU_RESERVE * total))
 
 
-def _agree_on_budget(model: Model, kernels: Kernels, options: RunnerOptions, free: int) -> Budget:
+def _agree_on_budget(model: Model, kernels: Kernels, options: RunnerOptions, capacity: Capacity, free: int) -> Budget:
     """The scheduler hands out one set of pages for all ranks, so they all size their caches for the tightest."""
-    states = list(model.states.values())
-    if model.eagle:
-        states.append(model.eagle.state)
-    kv_page = sum(math.prod(state.shape) * state.dtype.itemsize for state in states)
     parallel = model.parallel
     return Budget(
         device=kernels.device.type,
         free=parallel.minimum(free),
-        kv_page=parallel.maximum(kv_page),
+        kv=kv_cache.agree_on_sizes(model, capacity),
         asked_for_kv=_least_asked(parallel, options.kv_memory),
         asked_for_adapters=_least_asked(parallel, options.adapter_memory),
         neighbours=parallel.maximum(options.neighbours),
@@ -156,20 +153,10 @@ def _default_adapter_memory(budget: Budget) -> int:
 
 
 def _default_kv_memory(budget: Budget, capacity: Capacity, adapter_memory: int) -> int:
-    all_rows_at_full_context = capacity.rows * math.ceil(capacity.max_context / PAGE_TOKENS) * budget.kv_page
     left_by_adapters = budget.free - adapter_memory
-    return int(min(KV_SHARE[budget.device] * budget.own_share, left_by_adapters, all_rows_at_full_context))
-
-
-def _with_kv_cache(capacity: Capacity, memory: int, page_bytes: int, needed_tokens: int) -> Capacity:
-    pages = memory // page_bytes
-    needed_pages = math.ceil(needed_tokens / PAGE_TOKENS)
-    if pages < needed_pages:
-        raise StartupError(
-            f"a KV cache of {exact_size(memory)} is too small: a context of {max(needed_tokens, PAGE_TOKENS)} tokens "
-            f"needs {exact_size(needed_pages * page_bytes)}; raise --kv-memory or lower --max-context"
-        )
-    return replace(capacity, kv_pages=pages, max_context=min(capacity.max_context, pages * PAGE_TOKENS))
+    return int(
+        min(KV_SHARE[budget.device] * budget.own_share, left_by_adapters, kv_cache.most_useful(capacity, budget.kv))
+    )
 
 
 def _with_adapter_pool(capacity: Capacity, memory: int) -> Capacity:
@@ -185,12 +172,13 @@ def _with_adapter_pool(capacity: Capacity, memory: int) -> Capacity:
 def _report(capacity: Capacity, budget: Budget, full_context: int) -> None:
     log.info(
         "KV cache: %s for %d tokens. Adapter pool: %s. Context: %d tokens. Step: %d tokens.",
-        format_size(capacity.kv_pages * budget.kv_page),
-        capacity.kv_pages * PAGE_TOKENS,
+        format_size(capacity.kv_pages * budget.kv.page),
+        capacity.kv_pages // capacity.groups * PAGE_TOKENS,
         format_size(capacity.adapter_pages * capacity.adapter_page_bytes),
         capacity.max_context,
         capacity.max_batch_tokens,
     )
+    kv_cache.report(capacity, budget.kv)
     if capacity.max_context < full_context:
         log.warning(
             "The KV cache limits the context to %d of the model's %d tokens.", capacity.max_context, full_context

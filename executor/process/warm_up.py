@@ -54,7 +54,7 @@ def _run_largest_image(runner: Runner, rank: int) -> None:
 
 
 def _run_dummy_step(runner: Runner, *, rows: int, tokens_each: int, rank: int) -> None:
-    """Every row's pages are page 0, which holds nothing yet."""
+    """Every row's pages are page 0 and its recurrent state is state 0, which hold nothing yet."""
     slot = _dummy_slot(runner, rank)
     if runner.model.architecture.generates:
         chunk = Chunk(slot=slot, row=0, start=0, count=tokens_each, scored=tokens_each - 1, samples=1)

@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from lorakeet.executor.model.eagle import Eagle
+from lorakeet.executor.model.state import Cache
 from lorakeet.executor.step.outputs import Outcome
 from lorakeet.executor.step.rows import Rows
 from lorakeet.kernels.interface import Kernels
@@ -28,12 +29,14 @@ class Proposal:
 
 
 class Proposer:
-    def __init__(self, eagle: Eagle, kernels: Kernels, capacity: Capacity, rows: Rows, pool: PagedPool) -> None:
+    def __init__(
+        self, eagle: Eagle, cache: Cache, kernels: Kernels, capacity: Capacity, rows: Rows, pool: PagedPool
+    ) -> None:
         self._eagle = eagle
         self._kernels = kernels
         self._rows = rows
-        self._cache = kernels.allocate((capacity.kv_pages, *eagle.state.shape), eagle.state.dtype)
-        self._buffers = StepBuffers(pool, rows.page_table, capacity.max_batch_tokens, eagle.rotary.widths)
+        self._cache = cache.pages
+        self._buffers = StepBuffers(pool, cache.page_table, capacity.max_batch_tokens, eagle.rotary.widths)
 
     def propose(self, outcome: Outcome, target_states: Tensor) -> None:
         """Adds the step's tokens to the draft's cache, and puts the guesses that the plan wants in `outcome`."""

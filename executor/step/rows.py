@@ -1,6 +1,5 @@
 """The running requests, one to a row. Their tokens stay on the device, where the sampler appends to them."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -17,15 +16,18 @@ class Rows:
     """What the executor keeps of each running request between steps. Every table and dict is indexed by row."""
 
     def __init__(self, kernels: Kernels, capacity: Capacity) -> None:
-        pages_per_row = math.ceil(capacity.max_context / capacity.kv_page_tokens)
+        pages_per_row = capacity.pages_for(capacity.max_context)
         self.tokens = kernels.allocate((capacity.rows, capacity.max_context), torch.int32)
-        self.page_table = kernels.allocate((capacity.rows, pages_per_row), torch.int32)
+        self._stacked_tables = kernels.allocate((capacity.groups * capacity.rows, pages_per_row), torch.int32)
+        self.page_tables = self._stacked_tables.split(capacity.rows)  # by group
+        self.state_table = kernels.allocate((capacity.rows, 1), torch.int32)
         self.prompt_lengths = kernels.allocate((capacity.rows,), torch.int32)
-        self.page_counts: dict[int, int] = {}
+        self.page_counts: dict[int, int] = {}  # in the first group, and so in every full one
         # Prompts that came as embeddings wait here, on the host, until their last chunk has run.
         self.embeddings: dict[int, Tensor] = {}
         # Mean pooling adds up the hidden states of a prompt's chunks here.
         self.hidden_sums: dict[int, Tensor] = {}
+        self._capacity = capacity
         self._admissions: dict[int, Admission] = {}
         self._settled: dict[int, int] = {}  # how many tokens the row's recurrent state has taken in for good
 
@@ -37,6 +39,8 @@ class Rows:
         row = admission.row
         self._admissions[row] = admission
         self.prompt_lengths[row].fill_(admission.prompt_length)
+        if self._capacity.states:
+            self.state_table[row].fill_(admission.state)
         self.page_counts[row] = 0
         self._settled.pop(row, None)
         self.hidden_sums.pop(row, None)
@@ -47,15 +51,17 @@ class Rows:
         self.tokens[row, : len(tokens)].copy_(tokens, non_blocking=True)
 
     def write(self, plan: Plan) -> None:
-        """Applies a plan's writes to the page table and the tokens."""
-        for row, index, _page in plan.page_writes:
-            self.page_counts[row] = index + 1
-        _write_cells(self.page_table, plan.page_writes)
+        """Applies a plan's writes to the page tables and the tokens."""
+        for table_row, index, _page in plan.page_writes:
+            if table_row < self._capacity.rows:
+                self.page_counts[table_row] = index + 1
+        _write_cells(self._stacked_tables, plan.page_writes)
         _write_cells(self.tokens, plan.token_writes)
 
     def settle(self, chunk: Chunk) -> Guesses:
         """Notes a row's next chunk, whose start shows how much of the row's last draft was right."""
-        accepted = chunk.start - self._settled.get(chunk.row, chunk.start)
+        settled = self._settled.get(chunk.row, chunk.start)
+        accepted = max(0, chunk.start - settled)  # A benchmark runs one chunk again and again.
         drafted = max(0, chunk.samples - 1)
         self._settled[chunk.row] = chunk.start + chunk.count - drafted
         return Guesses(accepted, drafted)

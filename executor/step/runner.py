@@ -8,12 +8,12 @@ from torch import Tensor
 
 from lorakeet.executor.model.adapter_pool import AdapterPool
 from lorakeet.executor.model.model import Model
-from lorakeet.executor.model.state import Cache
 from lorakeet.executor.step.features import Features
 from lorakeet.executor.step.inputs import Inputs
 from lorakeet.executor.step.outputs import Outcome, Outputs
 from lorakeet.executor.step.proposer import Proposer
 from lorakeet.executor.step.rows import Rows
+from lorakeet.executor.step.states import DRAFT_STATE, States
 from lorakeet.kernels.interface import Kernels
 from lorakeet.kernels.step import Step, StepBuffers, StepShape
 from lorakeet.link.plan import Capacity, Plan
@@ -31,22 +31,20 @@ class Runner:
         self._parallel = model.parallel
         self._rows = Rows(kernels, capacity)
         self._outputs = Outputs(model, kernels, self._rows, self.adapters)
-        self._caches = {
-            path: Cache(kernels.allocate((capacity.kv_pages, *state.shape), state.dtype), self._rows.page_table)
-            for path, state in model.states.items()
-        }
+        self._states = States(model, kernels, capacity, self._rows)
         self._features: Features | None = None
         if model.encoder:
             self._features = Features(model, kernels, capacity.feature_pages)
         self._proposer: Proposer | None = None
         if model.eagle:
-            self._proposer = Proposer(model.eagle, kernels, capacity, self._rows, self.adapters.pool)
+            cache = self._states.caches[DRAFT_STATE]
+            self._proposer = Proposer(model.eagle, cache, kernels, capacity, self._rows, self.adapters.pool)
 
         # A step reads only these fixed buffers, so that it can be replayed.
         max_tokens = capacity.max_batch_tokens
         if capacity.bidirectional:
             max_tokens = max(max_tokens, capacity.max_context)
-        self._buffers = StepBuffers(self.adapters.pool, self._rows.page_table, max_tokens, model.rotary.widths)
+        self._buffers = StepBuffers(self.adapters.pool, self._rows.page_tables[0], max_tokens, model.rotary.widths)
         self._inputs = Inputs(model, kernels, self._rows, self._features, max_tokens)
         self._max_tokens = max_tokens
         self._replays: dict[StepShape, Callable[[], Tensor]] = {}
@@ -62,6 +60,7 @@ class Runner:
             outcome = Outcome(Plan(plan.epoch, plan.step))  # The other ranks only say that they are done.
         if self.kernels.device.type == "cuda":
             outcome.done = torch.cuda.current_stream().record_event()
+        self._states.copy(plan.snapshots)
         if tokens and self._proposer:
             self._proposer.propose(outcome, self._inputs.for_draft(tokens))
         return outcome
@@ -76,6 +75,7 @@ class Runner:
         for admission in plan.admissions:
             self._rows.admit(admission, memory if self._parallel.shard.is_first else None)
         self._rows.write(plan)
+        self._states.copy(plan.restores)
         if plan.encodings and self._features:
             self._features.encode(plan.encodings, self.adapters, memory)
 
@@ -104,7 +104,7 @@ class Runner:
         if shape in self._replays:
             return self._replays[shape]()
 
-        forward = partial(self._inputs.forward, self._caches, step)
+        forward = partial(self._inputs.forward, self._states.caches, step)
         hidden = forward()
         if shape.replayable:
             self._replays[shape] = self.kernels.capture(forward)

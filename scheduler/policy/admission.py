@@ -1,13 +1,13 @@
 """Decides which waiting requests get a seat in one step."""
 
 from functools import partial
-from math import ceil
 from typing import NamedTuple
 
 from lorakeet.scheduler.policy import shares
 from lorakeet.scheduler.policy.lora_state import LoadStatus
 from lorakeet.scheduler.policy.memory import ReplicaMemory
 from lorakeet.scheduler.policy.pending_plan import PendingPlan
+from lorakeet.scheduler.policy.prefix_cache import Prefix
 from lorakeet.scheduler.policy.queue import RequestQueue
 from lorakeet.scheduler.policy.request import Request
 from lorakeet.scheduler.policy.shares import Preemption
@@ -16,15 +16,11 @@ MAX_BLOCKED = 8  # Once this many requests have found too few pages, a step trie
 
 
 class PageDemand(NamedTuple):
-    """The KV pages that a request needs for all of its tokens so far."""
+    """The KV pages that a request needs for its tokens so far, as far as a window reaches."""
 
-    cached: list[int]  # that the prefix cache has
-    new: int  # that must be allocated
+    prefix: Prefix  # what the prefix cache has
+    total: int  # cached and new, in all groups
     shortfall: int  # how many more must be free before it can be admitted
-
-    @property
-    def total(self) -> int:
-        return len(self.cached) + self.new
 
 
 class Admitter:
@@ -93,13 +89,14 @@ class Admitter:
 
     def _page_demand(self, request: Request) -> PageDemand:
         pages = self._memory.pages
-        cached_pages = self._memory.prefixes.find(request)
-        total_pages = ceil(len(request.progress.tokens) / self._capacity.kv_page_tokens)
-        new_pages = total_pages - len(cached_pages)
+        prefix = self._memory.prefixes.find(request)
+        cached_pages = [page for table in prefix.tables for page in table.pages]
+        new_pages = self._memory.tables.count_new(request, prefix)
         revived_pages = pages.count_unused(cached_pages)  # These count as available until they are shared.
-        headroom = len(self._running)  # Each running row may need one more page, and would preempt the newcomer.
+        # Each running row may need one more page in each group, and would preempt the newcomer.
+        headroom = len(self._running) * self._capacity.groups
         shortfall = new_pages + revived_pages + headroom - pages.available
-        return PageDemand(cached=cached_pages, new=new_pages, shortfall=shortfall)
+        return PageDemand(prefix, total=len(cached_pages) + new_pages, shortfall=shortfall)
 
     def _may_pass_blocked_requests(self, request: Request, demand: PageDemand) -> bool:
         """Only a tenant whose share stays no larger than theirs may pass requests that wait for pages."""
@@ -116,16 +113,9 @@ class Admitter:
         return self._memory.lora.load(request.adapter, drain_first)
 
     def _admit(self, request: Request, demand: PageDemand) -> None:
-        seat = self._memory.take_seat(request)
+        seat = self._memory.take_seat(request, demand.prefix, self._pending.plan)
         self._running.append(request)
         self._pending.add_admission(request, seat)
-
-        pages = self._memory.pages
-        pages.share(demand.cached)  # First, or the allocation could evict them.
-        new_pages = [pages.allocate() for _ in range(demand.new)]
-        self._pending.add_pages(seat, demand.cached + new_pages)
-        seat.published_pages = len(demand.cached)
-        seat.computed = len(demand.cached) * self._capacity.kv_page_tokens
         if request.progress.cached_tokens is None:
             request.progress.cached_tokens = seat.computed
 
@@ -134,7 +124,7 @@ class Admitter:
         if not self._capacity.bidirectional:
             count = min(count, self._pending.budget)
         if count:  # It has none if only its last token is uncached, and that awaits its mask.
-            self._pending.add_chunk(request, seat, count)
+            self._pending.add_prefill(request, seat, count)
 
     def _reject(self, request: Request) -> None:
         # A preemptor is offered twice: ahead of the queue, and in its place there.

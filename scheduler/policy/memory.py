@@ -1,14 +1,16 @@
-"""The scheduler's account of one replica's memory: rows, KV pages, the adapter pool and image features."""
+"""The scheduler's account of one replica's memory: rows, KV pages, recurrent states, adapters and image features."""
 
 from collections import Counter
 from collections.abc import Collection
 
-from lorakeet.link.plan import Capacity
+from lorakeet.link.plan import Capacity, Plan
 from lorakeet.scheduler.policy.features import FeatureCache
 from lorakeet.scheduler.policy.lora_state import LoraState
+from lorakeet.scheduler.policy.page_tables import PageTables
 from lorakeet.scheduler.policy.pages import Pages
-from lorakeet.scheduler.policy.prefix_cache import PrefixCache
+from lorakeet.scheduler.policy.prefix_cache import Prefix, PrefixCache
 from lorakeet.scheduler.policy.request import BASE_SLOT, Request, Seat
+from lorakeet.scheduler.policy.snapshots import Snapshots
 
 
 class ReplicaMemory:
@@ -16,16 +18,24 @@ class ReplicaMemory:
         self.capacity = capacity
         self.free_rows = list(reversed(range(capacity.rows)))  # a stack
         self.pages = Pages(capacity.kv_pages)
-        # In a bidirectional model, a page's contents also depend on the tokens after it.
-        self.prefixes = PrefixCache(self.pages, capacity.kv_page_tokens, enabled=not capacity.bidirectional)
+        self.states = Pages(capacity.states)
+        self.prefixes = PrefixCache(capacity, self.pages, self.states)
+        self.tables = PageTables(capacity, self.pages, self.prefixes)
+        self.snapshots = Snapshots(capacity, self.states, self.prefixes)
         self.lora = LoraState(capacity, events)
         self.features = FeatureCache(capacity, events)
 
-    def take_seat(self, request: Request) -> Seat:
-        """Gives a request a free row, with no pages yet. Its adapter must be resident."""
+    def take_seat(self, request: Request, prefix: Prefix, plan: Plan) -> Seat:
+        """Gives a request a free row that starts from `prefix`. Its adapter must be resident, and pages available."""
         seat = Seat(row=self.free_rows.pop(), slot=BASE_SLOT)
         if request.adapter:
             seat.slot = self.lora.bind(seat.row, request.adapter)
+        seat.computed = prefix.length * self.capacity.kv_page_tokens
+        seat.published_pages = prefix.length
+        seat.landmarks = self.prefixes.landmarks(request, prefix)
+        self.tables.start(request, seat, prefix)
+        if self.capacity.states:  # There are at least as many as rows.
+            self.snapshots.start(seat, prefix, plan)
         request.seat = seat
         return seat
 
@@ -33,7 +43,10 @@ class ReplicaMemory:
         """Takes back all that a request holds. No pending plan may include the request."""
         seat = request.seat
         assert seat is not None
-        self.pages.release(seat.pages)
+        self.tables.release(seat)
+        self.prefixes.renew(request, seat)
+        if self.capacity.states:
+            self.states.release([seat.state])
         self.lora.unbind(seat.row)
         self.free_rows.append(seat.row)
         request.seat = None
@@ -41,8 +54,12 @@ class ReplicaMemory:
     def check(self, seats: Collection[Seat]) -> None:
         """Asserts that everything is either free or held by one of `seats`."""
         self.pages.check()
+        self.states.check()
         self.lora.check()
         self.features.check()
         assert len(seats) + len(self.free_rows) == self.capacity.rows, "rows do not add up"
-        held_pages = {page for seat in seats for page in seat.pages}
+        held_pages = {page for seat in seats for table in seat.tables for page in table.pages}
         assert len(held_pages) == self.pages.in_use, "KV pages do not add up"
+        if self.capacity.states:
+            held_states = {seat.state for seat in seats}
+            assert len(held_states) == len(seats) == self.states.in_use, "recurrent states do not add up"

@@ -1,4 +1,4 @@
-"""A pool of pages with reference counts, for KV pages and for image features."""
+"""A pool of pages with reference counts, for KV pages, recurrent states and image features."""
 
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
@@ -13,6 +13,7 @@ class Pages:
         self._next_untouched = 0  # Pages from here on were never used.
         self._blank: list[int] = []  # unused and unpublished
         self._cached: OrderedDict[int, None] = OrderedDict()  # unused and published, oldest first
+        self._expendable: OrderedDict[int, None] = OrderedDict()  # likewise, but all evicted before those
         self._page_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
 
@@ -42,10 +43,14 @@ class Pages:
     def share(self, pages: Iterable[int]) -> None:
         """Adds a user to each of the pages that `find` returned."""
         for page in pages:
-            self._cached.pop(page, None)
-            self._users[page] = self._users.get(page, 0) + 1
+            users = self._users.get(page, 0)
+            if not users:
+                self._uncache(page)
+            self._users[page] = users + 1
 
-    def release(self, pages: Sequence[int]) -> None:
+    def release(self, pages: Sequence[int], expendable: bool = False) -> None:
+        """Takes a user from each page. Expendable ones are unlikely to be wanted again."""
+        cache = self._expendable if expendable else self._cached
         # Backwards, so that a prefix outlives the pages that are useless without it.
         for page in reversed(pages):
             self._users[page] -= 1
@@ -53,14 +58,27 @@ class Pages:
                 continue
             del self._users[page]
             if page in self._hash_of:
-                self._cached[page] = None
+                cache[page] = None
             else:
                 self._blank.append(page)
 
+    def renew(self, pages: Sequence[int], expendable: bool = False) -> None:
+        """Counts pages that `find` returned as just used."""
+        self.share(pages)
+        self.release(pages, expendable)
+
     def publish(self, page: int, page_hash: bytes) -> None:
-        """Lets `find` return a page, unless the page or the hash is already published."""
-        if page in self._hash_of or page_hash in self._page_of:
+        """Lets `find` return a page in use, unless it is already published or a twin of it is in use."""
+        if page in self._hash_of:
             return
+        twin = self._page_of.get(page_hash)
+        if twin is not None:
+            if twin in self._users:
+                return
+            # The twin is older, so the hash would be evicted with it while this page still had the contents.
+            self._uncache(twin)
+            del self._hash_of[twin]
+            self._blank.append(twin)
         self._page_of[page_hash] = page
         self._hash_of[page] = page_hash
 
@@ -76,11 +94,18 @@ class Pages:
 
     def check(self) -> None:
         untouched = self.total - self._next_untouched
-        unused = untouched + len(self._blank) + len(self._cached)
+        unused = untouched + len(self._blank) + len(self._cached) + len(self._expendable)
         assert unused == self.available, "KV pages do not add up"
 
+    def _uncache(self, page: int) -> None:
+        if page in self._cached:
+            del self._cached[page]
+        else:
+            del self._expendable[page]
+
     def _evict_oldest(self) -> int:
-        page, _ = self._cached.popitem(last=False)
+        cache = self._expendable or self._cached
+        page, _ = cache.popitem(last=False)
         page_hash = self._hash_of.pop(page)
         del self._page_of[page_hash]
         return page

@@ -50,15 +50,17 @@ class PendingPlan:
             sampling=request.sampling,
             embeddings=request.embeddings,
             pooling=request.pooling,
+            state=seat.state,
         )
         self.plan.admissions.append(admission)
         self.admitted.append(request)
 
-    def add_pages(self, seat: Seat, pages: list[int]) -> None:
-        """Appends pages to a row's page table."""
-        for page in pages:
-            self.plan.page_writes.append((seat.row, len(seat.pages), page))
-            seat.pages.append(page)
+    def add_prefill(self, request: Request, seat: Seat, count: int) -> None:
+        """Schedules up to `count` of a request's known tokens: those that have pages, and none past a due snapshot."""
+        count = min(count, seat.room - seat.computed)
+        if self._capacity.states:
+            count = self._memory.snapshots.cut(request, seat, count)
+        self.add_chunk(request, seat, count)
 
     def add_chunk(self, request: Request, seat: Seat, count: int) -> None:
         """Schedules a request's next `count` tokens, or fewer if the features of an image are not ready."""
@@ -81,6 +83,10 @@ class PendingPlan:
             if request.guidance.synchronous or self._capacity.stages > 1:
                 self._sample_synchronously(request, seat, samples)
 
+        # Writes go only with a chunk, so the plan is sure to be sent, and no other request gets the row in it.
+        if seat.page_writes:
+            self.plan.page_writes += seat.page_writes
+            seat.page_writes.clear()
         chunk = Chunk(slot, seat.row, start, count, scored, samples)
         self.scheduled.append(ScheduledChunk(chunk, request))
         self.budget -= count
@@ -98,11 +104,19 @@ class PendingPlan:
             for request in self.requests:
                 assert request.seat is not None
                 self._memory.prefixes.publish(request, request.seat)
+        if self._capacity.states:
+            self._take_snapshots()
         for load in self._memory.lora.take_loads():
             self.installed.append(load.adapter)
             self.plan.installs.append(load.install)
         self.scheduled.sort(key=attrgetter("chunk"))  # by slot, then by row
         self.plan.chunks = [scheduled.chunk for scheduled in self.scheduled]
+
+    def _take_snapshots(self) -> None:
+        for scheduled in self.scheduled:
+            request = scheduled.request
+            assert request.seat is not None
+            self._memory.snapshots.take(request, request.seat, scheduled.chunk, self.plan)
 
     def _sample_synchronously(self, request: Request, seat: Seat, samples: int) -> None:
         """Sends a row its last token and its guidance, and keeps the request out of later plans until the result."""

@@ -106,16 +106,18 @@ class Planner:
     def _schedule_decodes(self, pending: PendingPlan) -> AfterDecodes:
         """Gives each request that has caught up its next token, oldest request first."""
         prefilling: defaultdict[str, list[Request]] = defaultdict(list)
-        page_tokens = self.capacity.kv_page_tokens
+        has_windows = self.capacity.window_groups > 0
         # A pipeline spreads its rows over as many plans as it has stages, so that every stage has work.
         max_decodes = ceil(len(self.running) / self.capacity.stages)
 
         for request in self._running_for(pending):
             count = request.runnable_tokens()
+            if count == 0:
+                continue
+            if has_windows and not self._slide_window(request):
+                return AfterDecodes(prefilling, out_of_pages=True)
             if count > 1:
                 prefilling[request.tenant].append(request)
-                continue
-            if count == 0:
                 continue
             if pending.budget == 0 or len(pending.scheduled) >= max_decodes:
                 continue
@@ -126,14 +128,30 @@ class Planner:
             if request.guidance.draft:
                 spare_budget = max(0, pending.budget - len(self.running))
                 count += min(len(request.guidance.draft), spare_budget)
-            if seat.computed + count > len(seat.pages) * page_tokens:
-                self._preempt_for_a_page(request)
-                if not self.memory.pages.available or not self._is_running(request):
-                    return AfterDecodes(prefilling, out_of_pages=True)
-                pending.add_pages(seat, [self.memory.pages.allocate()])
+            end = seat.computed + count
+            if end > seat.room and not self._grow(request, seat, end):
+                return AfterDecodes(prefilling, out_of_pages=True)
             pending.add_chunk(request, seat, count)
 
         return AfterDecodes(prefilling, out_of_pages=False)
+
+    def _slide_window(self, request: Request) -> bool:
+        """Moves a request's window up to its next token. Returns False if there is no page for that token now."""
+        seat = request.seat
+        if seat is None or request in self._stopped:  # It was preempted earlier in this plan.
+            return True
+        self.memory.tables.slide(request, seat)
+        # Even a prompt can be short of pages, since those that it shares with others free nothing.
+        return seat.computed < seat.room or self._grow(request, seat, seat.computed + 1)
+
+    def _grow(self, request: Request, seat: Seat, tokens: int) -> bool:
+        """Gives a running request pages for a length of `tokens`. Returns False if it must wait, or was preempted."""
+        missing = self.memory.tables.count_missing(seat, tokens)
+        self._preempt_for_pages(request, missing)
+        if self.memory.pages.available < missing or not self._is_running(request):
+            return False
+        self.memory.tables.grow(seat, tokens)
+        return True
 
     def _charge_for_decodes(self, pending: PendingPlan, prefilling_tenants: Iterable[str]) -> None:
         """Counts the decoded tokens against their tenants, but only while tenants compete for the budget."""
@@ -167,7 +185,7 @@ class Planner:
             if not pending.may_include(request):
                 continue
             if request.seat:
-                pending.add_chunk(request, request.seat, min(request.runnable_tokens(), budget))
+                pending.add_prefill(request, request.seat, min(request.runnable_tokens(), budget))
             else:
                 admitter.offer(request)
             self.waiting.charge(request, budget - pending.budget)
@@ -263,9 +281,9 @@ class Planner:
 
     # Requests lose their seats.
 
-    def _preempt_for_a_page(self, request: Request) -> None:
-        """Preempts until a page is free for a running request. The request itself may be the last victim."""
-        while not self.memory.pages.available:
+    def _preempt_for_pages(self, request: Request, count: int) -> None:
+        """Preempts until `count` pages are free for a running request. The request itself may be the last victim."""
+        while self.memory.pages.available < count:
             if self._stopped:  # Pages that will soon be free are worth waiting for.
                 return
             if request.seat is None:

@@ -68,13 +68,30 @@ class Guidance:
 
 
 @dataclass(slots=True)
+class PageTable:
+    """The pages that a row holds in one group. Only a windowed group's start anywhere but at 0."""
+
+    start: int = 0  # the index in the row of the first page
+    pages: list[int] = field(default_factory=list)
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.pages)
+
+
+@dataclass(slots=True)
 class Seat:
     """What a running request holds in an executor, and how far the plans made so far will take it."""
 
     row: int
     slot: int  # of its adapter
-    pages: list[int] = field(default_factory=list)
-    published_pages: int = 0  # how many of them have been offered to the prefix cache
+    tables: list[PageTable] = field(default_factory=list)  # by group
+    room: int = 0  # the length up to which it has pages in every group
+    page_writes: list[tuple[int, int, int]] = field(default_factory=list)  # that go out with its next chunk
+    published_pages: int = 0  # the length, in pages, up to which it has offered them to the prefix cache
+    landmarks: Sequence[int] = ()  # the page boundaries from which later requests are likely to start, in order
+    state: int = 0  # its recurrent state, if the model has such
+    last_snapshot: int = 0  # the page boundary at which that was last copied or restored
     computed: int = 0  # positions whose keys and values exist, or will once the pending plans have run
     placeholders: int = 0  # the most tokens that the pending plans will sample
     awaits_result: bool = False  # The request joins no plan until those tokens have come back.

@@ -67,5 +67,5 @@ def _cache_cost(planner: Planner, request: Request, miss_cost: float) -> float:
         if adapter.digest in planner.waiting.wanted_adapters:  # It will be loaded anyway.
             return 0
         return miss_cost
-    cached_tokens = len(planner.memory.prefixes.find(request)) * planner.capacity.kv_page_tokens
+    cached_tokens = planner.memory.prefixes.find(request).length * planner.capacity.kv_page_tokens
     return -min(miss_cost, cached_tokens / CACHED_TOKENS_PER_REQUEST)

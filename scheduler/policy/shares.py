@@ -134,4 +134,4 @@ def adapters_of_heaviest_tenant(running: Sequence[Request]) -> set[str]:
 
 def _count_pages(request: Request) -> int:
     assert request.seat is not None
-    return len(request.seat.pages)
+    return sum(len(table.pages) for table in request.seat.tables)

@@ -1,6 +1,7 @@
 """The server's state at one moment, as GetServerInfo reports it."""
 
 from dataclasses import dataclass
+from math import ceil
 
 from lorakeet import __version__
 from lorakeet.protos import inference_pb2 as pb
@@ -40,11 +41,12 @@ class Overview:
 def _describe_replica(replica: Replica) -> pb.ReplicaInfo:
     planner = replica.planner
     memory = planner.memory
+    groups = planner.capacity.groups  # To users a page is that of every layer, so it counts one from each group.
     return pb.ReplicaInfo(
         running_requests=len(planner.running),
         waiting_requests=len(planner.waiting),
-        kv_pages=memory.pages.total,
-        kv_pages_in_use=memory.pages.in_use,
+        kv_pages=ceil(memory.pages.total / groups),
+        kv_pages_in_use=ceil(memory.pages.in_use / groups),
         resident_adapters=len(memory.lora.tier),
         adapters_in_use=len(memory.lora.in_use()),
         draining=replica.draining,

@@ -2,6 +2,7 @@
 
 import math
 import time
+from dataclasses import replace
 from pathlib import Path
 
 from lorakeet.executor.model.parallel import Parallel
@@ -45,17 +46,31 @@ class LocalExecutor:
         self._memory.free(region)
         return self._last_slot
 
+    def admit(self, admissions: list[Admission], row_tokens: int) -> None:
+        """Gives each row a state, and pages of its own in every group for `row_tokens` tokens."""
+        capacity = self.runner.capacity
+        row_pages = capacity.pages_for(row_tokens)
+        plan = Plan(0, 0)
+        for admission in admissions:
+            row = admission.row
+            end = (row + 1) * capacity.groups * row_pages
+            if row >= capacity.rows or end > capacity.kv_pages:
+                raise ValueError(f"the KV memory is too small for {row + 1} rows of {row_tokens} tokens")
+            plan.admissions.append(replace(admission, state=row))
+            for group in range(capacity.groups):
+                table_row = capacity.table_row(group, row)
+                first_page = (row * capacity.groups + group) * row_pages
+                plan.page_writes += [(table_row, index, first_page + index) for index in range(row_pages)]
+        self.runner.execute(plan)
+
     def step_plan(self, slots: list[int], start: int, count: int) -> Plan:
         """Admits a row for each slot, and returns a plan that runs `count` of its tokens from `start`."""
-        row_pages = math.ceil((start + count) / self.runner.capacity.kv_page_tokens)
-        setup = Plan(0, 0)
-        for row in range(len(slots)):
-            setup.admissions.append(
-                Admission(row, [row + at % 200 for at in range(start + count)], start + count, Sampling())
-            )
-            setup.page_writes += [(row, index, row * row_pages + index) for index in range(row_pages)]
-        self.runner.execute(setup)
-        self.admissions = setup.admissions
+        length = start + count
+        self.admissions = [
+            Admission(row, [row + at % 200 for at in range(length)], length, Sampling(), state=row)
+            for row in range(len(slots))
+        ]
+        self.admit(self.admissions, length)
         budget = self.runner.capacity.max_batch_tokens
         for row, slot in enumerate(slots):
             for at in range(0, start, budget):

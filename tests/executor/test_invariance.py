@@ -59,6 +59,7 @@ class Driver:
         spec = ModelSpec.from_pretrained(base)
         executor = LocalExecutor(spec, "native", "cpu", dtype, replace(OPTIONS, quantize=quantize))
         self.slots = [0, *map(executor.install, adapters)]
+        self.executor = executor
         self.runner = executor.runner
         self._sample = self.runner.kernels.sample
         self.runner.kernels.sample = self._keep_logits
@@ -69,8 +70,7 @@ class Driver:
 
     def admit(self, row, slot, tokens, prompt_length=None):
         admission = Admission(row, list(tokens), prompt_length or len(tokens), Sampling())
-        pages = [(row, index, row * ROW_PAGES + index) for index in range(ROW_PAGES)]
-        self.runner.execute(Plan(0, 0, admissions=[admission], page_writes=pages))
+        self.executor.admit([admission], OPTIONS.max_context)
         return Sequence(row, slot, list(tokens))
 
     def step(self, work):

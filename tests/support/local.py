@@ -20,8 +20,7 @@ def score(model, adapter=None, tokens=TOKENS, kernels="auto", load_format="auto"
     spec = ModelSpec.from_pretrained(model, load_format)
     executor = LocalExecutor(spec, kernels, DEVICE, "float32", replace(SMALL, **options))
     slot, scores = executor.install(adapter) if adapter else 0, []
-    admission = Admission(0, tokens, len(tokens), Sampling())
-    executor.runner.execute(Plan(0, 0, [], [admission], [(0, page, page) for page in range(4)]))
+    executor.admit([Admission(0, tokens, len(tokens), Sampling())], len(tokens))
     for start, count in ((0, 5), (5, 1), (6, len(tokens) - 7)):
         scores += (
             executor.runner.execute(Plan(0, 0, chunks=[Chunk(slot, 0, start, count, count, 0)])).result().scores[0]

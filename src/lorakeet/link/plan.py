@@ -4,10 +4,13 @@ An executor reports its `Capacity` once. From then on it gets a `Plan` for each 
 A row is a running request's place in the executor's tables. A slot is an adapter's place in the executor's pool.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple
+
+LEAST_CHUNK_PAGES = 4  # Beyond its window, any row has room for a chunk of this many pages.
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,37 @@ class Capacity:
     recurrent: bool = False  # If so, a page can be shared only from the plan after the one that fills it.
     bidirectional: bool = False  # If so, a prompt runs in one step, even past the budget, and shares no pages.
     stages: int = 1  # stages in the executor's pipeline
+    # A KV page serves one group of layers, and each group has a page table. The full groups are numbered first.
+    full_groups: int = 1  # whose tokens read all earlier ones
+    window_groups: int = 0  # whose tokens read at most `window` tokens, themselves included
+    window: int = 0
+    states: int = 0  # whole recurrent states, for rows and for snapshots. If there are any, each row needs one.
+
+    @property
+    def groups(self) -> int:
+        return self.full_groups + self.window_groups
+
+    def table_row(self, group: int, row: int) -> int:
+        """The groups' page tables lie one below another, as a single table."""
+        return group * self.rows + row
+
+    def pages_for(self, tokens: int) -> int:
+        """Counts the pages of one group that hold a row's first `tokens` tokens."""
+        return math.ceil(tokens / self.kv_page_tokens)
+
+    def window_start(self, index: int) -> int:
+        """Returns the index of the first page that the tokens of a row's page `index` read in a windowed group."""
+        return max(0, index - self.pages_for(self.window - 1))
+
+    def window_span(self, chunk_tokens: int) -> int:
+        """Counts the most pages that a row holds in a windowed group for a chunk, wherever in a page that starts."""
+        return self.pages_for(self.window - 1) + self.pages_for(chunk_tokens) + 1
+
+    def least_pages(self, tokens: int) -> int:
+        """Counts the pages, of all groups, in which a row can reach a length of `tokens`."""
+        pages = self.pages_for(tokens)
+        window_pages = min(pages, self.window_span(LEAST_CHUNK_PAGES * self.kv_page_tokens))
+        return self.full_groups * pages + self.window_groups * window_pages
 
 
 @dataclass(frozen=True)
@@ -94,6 +128,7 @@ class Admission:
     sampling: Sampling
     embeddings: Handle | None = None  # [prompt length, hidden], in place of the prompt's tokens
     pooling: int = Pooling.NONE  # With any other, the chunk that ends the prompt gives a vector.
+    state: int = 0  # the row's recurrent state, if the model has such
 
 
 @dataclass(frozen=True)
@@ -136,13 +171,16 @@ class Plan:
     step: int  # It counts the replica's plans.
     installs: list[Install] = field(default_factory=list)
     admissions: list[Admission] = field(default_factory=list)
-    page_writes: list[tuple[int, int, int]] = field(default_factory=list)  # row, index, page
+    page_writes: list[tuple[int, int, int]] = field(default_factory=list)  # table row, index, page
     chunks: list[Chunk] = field(default_factory=list)  # sorted by slot
     encodings: list[Encoding] = field(default_factory=list)
     placements: list[Placement] = field(default_factory=list)
     token_writes: list[tuple[int, int, int]] = field(default_factory=list)  # row, position, token
     masks: dict[int, bytes] = field(default_factory=dict)  # by row: a bit for each token that it may sample
     proposals: dict[int, int] = field(default_factory=dict)  # by row: the most guesses wanted of the draft model
+    # Copies of recurrent states, each from a source to a target. They are made in order.
+    restores: list[tuple[int, int]] = field(default_factory=list)  # before the chunks
+    snapshots: list[tuple[int, int]] = field(default_factory=list)  # after the chunks
 
 
 class Score(NamedTuple):

@@ -37,6 +37,7 @@ PROTOCOL_KEY = "lorakeet-protocol"
 SECRET_KEY = "lorakeet-secret"
 
 WRITE_WIDTH = 3  # A write to a table is a row, a column and a value.
+COPY_WIDTH = 2  # A copy of a state is a source and a target.
 
 
 def encode_plan(plan: Plan, rank: int) -> pb.Plan:
@@ -45,6 +46,9 @@ def encode_plan(plan: Plan, rank: int) -> pb.Plan:
     message.page_writes.extend(chain.from_iterable(plan.page_writes))
     message.token_writes.extend(chain.from_iterable(plan.token_writes))
     message.chunks.extend(chain.from_iterable(plan.chunks))
+    if plan.restores or plan.snapshots:
+        message.restores.extend(chain.from_iterable(plan.restores))
+        message.snapshots.extend(chain.from_iterable(plan.snapshots))
     for install in plan.installs:
         message.installs.append(_encode_install(install, rank))
     for admission in plan.admissions:
@@ -69,6 +73,8 @@ def decode_plan(message: pb.Plan) -> Plan:
         token_writes=list(_in_groups(message.token_writes, WRITE_WIDTH)),
         masks=dict(message.masks),
         proposals=dict(message.proposals),
+        restores=list(_in_groups(message.restores, COPY_WIDTH)),
+        snapshots=list(_in_groups(message.snapshots, COPY_WIDTH)),
     )
 
 
@@ -182,6 +188,7 @@ def _encode_admission(admission: Admission) -> pb.Admission:
         sampling=_encode_sampling(admission.sampling),
         embeddings=embeddings,
         pooling=admission.pooling,
+        state=admission.state,
     )
 
 
@@ -196,6 +203,7 @@ def _decode_admission(message: pb.Admission) -> Admission:
         sampling=_decode_sampling(message.sampling),
         embeddings=embeddings,
         pooling=message.pooling,
+        state=message.state,
     )
 
 

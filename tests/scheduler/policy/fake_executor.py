@@ -1,5 +1,7 @@
 """An executor without tensors that keeps real page contents, so that any misuse of memory changes a token."""
 
+from operator import attrgetter
+
 from lorakeet.link.plan import Result, Score
 from lorakeet.scheduler.policy.request import Adapter
 
@@ -50,8 +52,11 @@ class FakeExecutor:
     def __init__(self, capacity):
         self.capacity = capacity
         self.tokens = {}  # by row, then by position
-        self.page_table = {}  # by row and index
-        self.kv = {}  # by page and offset
+        self.page_tables = {}  # by table row, then by index
+        self.kv = {}  # by page and offset: the group, and the history up to that position
+        self.row_states = {}  # by row
+        self.states = {}  # by number: the history taken in for good, and the guesses after it
+        self.settled = {}  # by row: the length of that history, as the real executor tracks it
         self.features = {}  # by page and offset
         self.adapter_pages = {}  # by slot
         self.pool = {}  # by page: an adapter's number
@@ -62,8 +67,14 @@ class FakeExecutor:
         if self.capacity.recurrent:
             self._check_states_are_not_being_written(plan)
         self._encode_images(plan)
-        self._write_kv(plan)
-        return self._sample(plan)
+        self._copy_states(plan.restores)
+        histories = self._write_kv(plan)
+        for chunk in plan.chunks:
+            self._check_kv_reads(chunk, histories[chunk.row])
+            if self.capacity.states:
+                self._run_recurrence(chunk, histories[chunk.row])
+        self._copy_states(plan.snapshots)
+        return self._sample(plan, histories)
 
     def _check_limits(self, plan):
         for install in plan.installs:
@@ -71,8 +82,14 @@ class FakeExecutor:
             assert max(install.pages) < self.capacity.adapter_pages
         for admission in plan.admissions:
             assert admission.row < self.capacity.rows
-        for _, _, page in plan.page_writes:
+            assert admission.state < max(1, self.capacity.states)
+        for table_row, index, page in plan.page_writes:
+            assert table_row < self.capacity.groups * self.capacity.rows
+            assert index * PAGE < self.capacity.max_context
             assert page < self.capacity.kv_pages
+        cells = {(table_row, index) for table_row, index, _ in plan.page_writes}
+        assert len(cells) == len(plan.page_writes), "a device applies writes to one cell in any order"
+        assert len({chunk.row for chunk in plan.chunks}) == len(plan.chunks)
         for encoding in plan.encodings:
             assert max(encoding.pages) < self.capacity.feature_pages
         if len(plan.encodings) > 1:
@@ -89,10 +106,14 @@ class FakeExecutor:
                 self.pool[page] = install.handles
         for admission in plan.admissions:
             self.tokens[admission.row] = dict(enumerate(admission.tokens))
+            self.row_states[admission.row] = admission.state
+            self.settled.pop(admission.row, None)
+            for group in range(self.capacity.groups):
+                self.page_tables[self.capacity.table_row(group, admission.row)] = {}
         for row, position, token in plan.token_writes:
             self.tokens[row][position] = token
-        for row, index, page in plan.page_writes:
-            self.page_table[row, index] = page
+        for table_row, index, page in plan.page_writes:
+            self.page_tables[table_row][index] = page
 
     def _check_states_are_not_being_written(self, plan):
         """A chunk reads the recurrent state before it, which this very step must not be writing."""
@@ -108,24 +129,63 @@ class FakeExecutor:
             for index in range(encoding.count):
                 self.features[encoding.pages[index // PAGE], index % PAGE] = (encoding.pixels, index, is_adapted)
 
+    def _copy_states(self, copies):
+        for source, target in copies:
+            assert target < self.capacity.states
+            self.states[target] = self.states[source]
+
     def _write_kv(self, plan):
+        """Returns each row's history. As in a real model, what a position stores depends on all before it."""
         placed = {}  # features, by row and position
         for placement in plan.placements:
             for step in range(placement.count):
                 index = placement.offset + step
                 feature = self.features[placement.pages[index // PAGE], index % PAGE]
                 placed[placement.row, placement.position + step] = feature
-        for chunk in plan.chunks:
+        histories = {}
+        for chunk in sorted(plan.chunks, key=attrgetter("start")):  # A chunk may go on from another's new pages.
             number = self._adapter_in(chunk.slot)
+            history = ()
+            if chunk.start:
+                _, history = self.kv[self._kv_address(chunk.row, chunk.start - 1)]
             for position in positions_of(chunk):
                 value = placed.get((chunk.row, position), self.tokens[chunk.row][position])
-                self.kv[self._kv_address(chunk.row, position)] = (value, number)
+                history += ((value, number),)
+                for group in range(self.capacity.groups):
+                    self.kv[self._kv_address(chunk.row, position, group)] = (group, history)
+            histories[chunk.row] = history
+        return histories
 
-    def _sample(self, plan):
+    def _check_kv_reads(self, chunk, history):
+        """Comes after all of a step's writes, so a page that is given away too early shows."""
+        assert len(history) == chunk.start + chunk.count
+        for position, (value, _) in enumerate(history):
+            is_image_feature = isinstance(value, tuple)
+            assert is_image_feature or value == self.tokens[chunk.row].get(position, value)
+        for group in range(self.capacity.groups):
+            first = 0
+            if group >= self.capacity.full_groups:
+                first = max(0, chunk.start - self.capacity.window + 1)
+            for position in range(first, len(history)):
+                assert self.kv[self._kv_address(chunk.row, position, group)] == (group, history[: position + 1])
+
+    def _run_recurrence(self, chunk, history):
+        """A state cannot be wound back, and takes in guesses only when the next chunk shows that they were right."""
+        state = self.row_states[chunk.row]
+        if chunk.start:
+            taken_in, guesses = self.states[state]
+            accepted = chunk.start - self.settled.get(chunk.row, chunk.start)
+            assert accepted >= 0
+            assert taken_in + guesses[:accepted] == history[: chunk.start]
+        settled = len(history) - max(0, chunk.samples - 1)
+        self.settled[chunk.row] = settled
+        self.states[state] = (history[:settled], history[settled:])
+
+    def _sample(self, plan, histories):
         result = Result(plan.epoch, plan.step, tokens=[], scores={})
         for index, chunk in enumerate(plan.chunks):
             end = chunk.start + chunk.count
-            history = [self.kv[self._kv_address(chunk.row, position)] for position in range(end)]
+            history = histories[chunk.row]
             new_positions = range(end - chunk.samples + 1, end + 1)
             sampled = [next_token(history[:position]) for position in new_positions]
             result.tokens.append(sampled)
@@ -142,5 +202,6 @@ class FakeExecutor:
         assert len(numbers) == 1, "a part of the adapter was overwritten"
         return numbers.pop()
 
-    def _kv_address(self, row, position):
-        return self.page_table[row, position // PAGE], position % PAGE
+    def _kv_address(self, row, position, group=0):
+        table = self.page_tables[self.capacity.table_row(group, row)]
+        return table[position // PAGE], position % PAGE

@@ -1,11 +1,14 @@
 """The planner against a fake executor, in which any misuse of memory changes a token."""
 
 import random
+from dataclasses import replace
+from unittest.mock import patch
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lorakeet.link.plan import Sampling
+from lorakeet.scheduler.policy import prefix_cache, snapshots
 from lorakeet.scheduler.policy.request import End, ImageTile, Request
 from tests.scheduler.policy.fake_executor import PAGE, adapter, output_alone
 from tests.scheduler.policy.simulation import Simulation, capacity
@@ -30,6 +33,24 @@ def capacities(draw):
         recurrent=draw(st.booleans()),
         stages=draw(st.integers(1, 2)),
     )
+
+
+@st.composite
+def capacities_by_layer_kind(draw):
+    """Any mix of full, windowed and recurrent layers, in little more memory than the context needs."""
+    sizes = draw(capacities())
+    full_groups, window_groups = draw(st.sampled_from([(1, 0), (0, 1), (1, 1), (1, 3), (2, 2)]))
+    sizes = replace(
+        sizes,
+        max_context=draw(st.sampled_from([9, 40, 70, 100])),
+        full_groups=full_groups,
+        window_groups=window_groups,
+        window=draw(st.integers(2, 14)) if window_groups else 0,
+    )
+    if not window_groups or draw(st.booleans()):
+        sizes = replace(sizes, states=sizes.rows + draw(st.integers(0, 5)))
+    spare_pages = draw(st.sampled_from([0, 1, 5, 20, 60]))
+    return replace(sizes, kv_pages=sizes.least_pages(sizes.max_context) + spare_pages)
 
 
 def random_request(rng, context, adapters):
@@ -81,6 +102,17 @@ def do_something_random(rng, world, adapters):
 @settings(max_examples=400)
 @given(seed=st.integers(0, 2**32), sizes=capacities(), depth=st.integers(1, 2))
 def test_memory_adds_up_and_every_request_ends_once(seed, sizes, depth):
+    check_a_random_run(seed, sizes, depth)
+
+
+@settings(max_examples=150)
+@given(seed=st.integers(0, 2**32), sizes=capacities_by_layer_kind(), depth=st.integers(1, 2))
+def test_that_holds_for_windows_and_recurrent_states_too(seed, sizes, depth):
+    with patch.object(snapshots, "SPACING", 3), patch.object(prefix_cache, "LANDMARK_MARGIN", 1):
+        check_a_random_run(seed, sizes, depth)
+
+
+def check_a_random_run(seed, sizes, depth):
     rng = random.Random(seed)
     world = Simulation(sizes, depth, rng)
     adapters = [adapter(number, pages=rng.randint(1, sizes.adapter_pages)) for number in range(1, 6)]
@@ -92,6 +124,7 @@ def test_memory_adds_up_and_every_request_ends_once(seed, sizes, depth):
     world.planner.plan()  # It releases the image features of requests that ended since the last plan.
     memory = world.planner.memory
     assert memory.pages.available == sizes.kv_pages
+    assert memory.states.available == sizes.states
     assert memory.features.pages.available == sizes.feature_pages
     assert not memory.lora.in_use()
     for request, output in world.output.items():
