@@ -16,7 +16,7 @@ from tests.support.local import SMALL
 ROW_PAGES = 6
 PROMPT = tiny.prompt(45)
 OUTPUT_TOKENS = 8
-OPTIONS = replace(SMALL, max_context=ROW_PAGES * PAGE_TOKENS, max_batch_tokens=160, kv_memory=2 << 20)
+OPTIONS = replace(SMALL, max_context=ROW_PAGES * PAGE_TOKENS, max_batch_tokens=160, kv_memory=32 << 20)
 TABLES = ["embed_tokens", "lm_head"]
 ADAPTERS = {
     "low_rank": {"r": 3, "target_modules": "all-linear"},
@@ -26,9 +26,11 @@ ADAPTERS = {
     "added": {"target_modules": ["q_proj", *TABLES], "added_tokens": 3},
 }
 DYNAMIC_ROPE = {"rope_type": "dynamic", "factor": 3.0}
+TWO_OF_THREE_SLIDE = {"num_hidden_layers": 3, "use_sliding_window": True, "sliding_window": 19, "max_window_layers": 1}
 BASES = {
     "llama": lambda folder: tiny.save_model(folder, attention_bias=True),
     "window": lambda folder: tiny.save_model(folder, "Mistral", sliding_window=19),
+    "page_groups": lambda folder: tiny.save_model(folder, "Qwen2", **TWO_OF_THREE_SLIDE),
     "qwen3": lambda folder: tiny.save_model(folder, "Qwen3"),
     "dynamic_rope": lambda folder: tiny.save_model(folder, rope_parameters=DYNAMIC_ROPE, max_position_embeddings=32),
     "lfm2": vision.save_lfm2,
@@ -38,6 +40,7 @@ CASES = [
     ("llama", "bfloat16", False),
     ("llama", "bfloat16", True),
     ("window", "float16", False),
+    ("page_groups", "bfloat16", False),
     ("qwen3", "bfloat16", False),
     ("dynamic_rope", "float32", False),
     ("lfm2", "float32", False),
