@@ -206,6 +206,7 @@ class Kernels(ABC):
         fills it.
         """
 
+    @abstractmethod
     def causal_conv(self, x: Tensor, state: Tensor, convolution: Convolution, step: Step) -> Tensor:
         """Returns silu(conv(x)), for a convolution without a bias. Tokens before position 0 count as zeros.
 
@@ -213,8 +214,8 @@ class Kernels(ABC):
         keeps the row's latest inputs, each at its position modulo `kept`. So that a wrong guess overwrites nothing that
         is needed, `kept` is at least the convolution's width - 1, plus the most guesses in a span.
         """
-        raise NotImplementedError
 
+    @abstractmethod
     def delta_rule(self, qkv: Tensor, gates: Tensor, state: Tensor, rule: DeltaRule, step: Step) -> Tensor:
         """Returns [tokens, value heads * value_dim]: what each token's query reads from its row's matrices.
 
@@ -230,7 +231,6 @@ class Kernels(ABC):
         `state` is [states, *delta_state_shape], and a row's is the first in its page table. A span at position 0 starts
         from zeros. A span's guesses leave S as it is, and are kept beside it for the row's next span to take in.
         """
-        raise NotImplementedError
 
     @abstractmethod
     def attention(self, qkv: Tensor, cache: Tensor, heads: Heads, step: Step) -> Tensor:

@@ -226,7 +226,7 @@ def _recur(queries: Tensor, inputs: Tensor, state: Tensor, rule: DeltaRule, span
 
 def _take_in(matrices: Tensor, inputs: Tensor, rule: DeltaRule) -> Tensor:
     """Returns the matrices [value heads, key_dim, value_dim] after one more token."""
-    k, v, g, beta = inputs.split([rule.key_dim, rule.value_dim, 1, 1], dim=1)
+    k, v, g, beta = torch.split(inputs, [rule.key_dim, rule.value_dim, 1, 1], dim=1)
     decayed = matrices * g.exp()[..., None]
     correction = beta * (v - torch.einsum("hk,hkv->hv", k, decayed))
     return decayed + k[:, :, None] * correction[:, None, :]

@@ -10,7 +10,7 @@ from lorakeet.kernels.cpu import calls, panels
 from lorakeet.kernels.cpu.arguments import Struct, struct_taken_by
 from lorakeet.kernels.cpu.memory import Slabs, Workspace
 from lorakeet.kernels.cpu.recording import Recording
-from lorakeet.kernels.interface import Activation, Convolution, Draws, Heads, Kernels, Norm, Slices, Weight
+from lorakeet.kernels.interface import Activation, Convolution, DeltaRule, Draws, Heads, Kernels, Norm, Slices, Weight
 from lorakeet.kernels.pool import PagedPool
 from lorakeet.kernels.quantized import Quantized
 from lorakeet.kernels.sizes import round_up
@@ -60,6 +60,11 @@ class NativeKernels(Kernels):
     def kv_page_shape(self, kv_heads: int, head_dim: int) -> tuple[int, ...]:
         # See native/kv_cache.h.
         return kv_heads, 2, PAGE_TOKENS * round_up(head_dim, panels.PANEL)
+
+    def delta_state_shape(self, rule: DeltaRule) -> tuple[int, ...]:
+        # See native/delta_rule.cpp. Each head starts on a cache line.
+        matrix_size = rule.key_dim * round_up(rule.value_dim, calls.constants.STRIP)
+        return rule.value_heads, matrix_size + round_up(rule.draft_tokens * rule.guess_size, panels.PANEL)
 
     def step_shape(self, tokens: int, spans: int, rank: int, group: int, max_tokens: int) -> StepShape:
         # These kernels read counts and ranks from memory, so one recording, at the largest size, serves every step.
@@ -148,6 +153,43 @@ class NativeKernels(Kernels):
         )
         return y
 
+    def causal_conv(self, x: Tensor, state: Tensor, convolution: Convolution, step: Step) -> Tensor:
+        y = self._output_for(x, x.shape[1])
+        self._call(
+            "causal_conv",
+            x=x,
+            y=y,
+            **_state_fields(state, step),
+            kept=state.shape[1],
+            weight=convolution.weight,
+            conv_width=convolution.weight.shape[0],
+            module=convolution.module,
+            segments=step.segments,
+        )
+        return y
+
+    def delta_rule(self, qkv: Tensor, gates: Tensor, state: Tensor, rule: DeltaRule, step: Step) -> Tensor:
+        y = self._output_for(qkv, rule.value_heads * rule.value_dim)
+        self._call(
+            "delta_rule",
+            qkv=qkv,
+            gates=gates,
+            y=y,
+            **_state_fields(state, step),
+            head_stride=state.shape[2],
+            guess_size=rule.guess_size,
+            key_heads=rule.key_heads,
+            value_heads=rule.value_heads,
+            key_dim=rule.key_dim,
+            value_dim=rule.value_dim,
+            decay_log=rule.decay_log,
+            decay_module=rule.decay_module,
+            step_bias=rule.step_bias,
+            step_bias_module=rule.step_bias_module,
+            segments=step.segments,
+        )
+        return y
+
     def attention(self, qkv: Tensor, cache: Tensor, heads: Heads, step: Step) -> Tensor:
         y = self._output_for(qkv, heads.count * heads.dim)
         self._call(
@@ -209,6 +251,18 @@ class NativeKernels(Kernels):
             kernel(call)
         else:
             self._recording.add(kernel, call)
+
+
+def _state_fields(state: Tensor, step: Step) -> dict[str, Any]:
+    """Returns the fields of a recurrent layer's call that native/spans.h reads."""
+    return {
+        "state": state,
+        "state_stride": state.stride(0),
+        "spans": step.spans,
+        "max_spans": step.spans.shape[0],
+        "page_table": step.page_table,
+        "row_pages": step.page_table.shape[1],
+    }
 
 
 def _temporary_zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

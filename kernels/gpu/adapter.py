@@ -44,3 +44,16 @@ def load_vector(
     present = vector_zero + address > 0  # The sum has the shape [1], which load_vectors needs.
     values = load_vectors(storage, pages, address, vector_zero, present, first_line, vector_lines, LINES, PAGE_SHIFT)
     return values.to(tl.float32)
+
+
+@triton.jit
+def load_value(
+    storage: tl.tensor, pages: tl.tensor, address: tl.tensor, index: tl.tensor, PAGE_SHIFT: tl.constexpr
+) -> tl.tensor:
+    """Returns one value of the vector at `address` as float32, or zero if the address is 0."""
+    present = address > 0
+    line = address + index // LINE
+    page = tl.load(pages + (line >> PAGE_SHIFT), present, other=0).to(tl.int64)
+    line_in_page = line & ((1 << PAGE_SHIFT) - 1)
+    start = ((page << PAGE_SHIFT) + line_in_page) * LINE
+    return tl.load(storage + start + index % LINE, present, other=0.0).to(tl.float32)

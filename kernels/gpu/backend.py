@@ -7,9 +7,20 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from lorakeet.kernels.gpu import activations, attention, kv_cache, lora, norms, quantized, sampling, short_conv
+from lorakeet.kernels.gpu import (
+    activations,
+    attention,
+    causal_conv,
+    kv_cache,
+    lora,
+    norms,
+    quantized,
+    sampling,
+    short_conv,
+)
+from lorakeet.kernels.gpu.delta import rule as delta_rule
 from lorakeet.kernels.gpu.launching import TERM_BLOCK_BYTES, dot_size, optional
-from lorakeet.kernels.interface import Activation, Convolution, Draws, Heads, Norm, Slices, Weight
+from lorakeet.kernels.interface import Activation, Convolution, DeltaRule, Draws, Heads, Norm, Slices, Weight
 from lorakeet.kernels.quantized import Scaling
 from lorakeet.kernels.row_major import RowMajorKernels
 from lorakeet.kernels.sizes import ceil_div, next_power_of_two, round_up
@@ -35,6 +46,9 @@ class TritonKernels(RowMajorKernels):
         self._term_block = TERM_BLOCK_BYTES // dtype.itemsize
         self._graph_memory = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
         self._graphs: list[torch.cuda.CUDAGraph] = []  # Their shared memory pool ends with the last of them.
+
+    def delta_state_shape(self, rule: DeltaRule) -> tuple[int, ...]:
+        return delta_rule.state_shape(rule)
 
     def step_shape(self, tokens: int, spans: int, rank: int, group: int, max_tokens: int) -> StepShape:
         rank = lora.padded_rank(rank)
@@ -88,6 +102,12 @@ class TritonKernels(RowMajorKernels):
 
     def short_conv(self, bcx: Tensor, state: Tensor, convolution: Convolution, step: Step) -> Tensor:
         return short_conv.run(self.launch, bcx, state, convolution, step)
+
+    def causal_conv(self, x: Tensor, state: Tensor, convolution: Convolution, step: Step) -> Tensor:
+        return causal_conv.run(self.launch, x, state, convolution, step)
+
+    def delta_rule(self, qkv: Tensor, gates: Tensor, state: Tensor, rule: DeltaRule, step: Step) -> Tensor:
+        return delta_rule.run(self.launch, qkv, gates, state, rule, step)
 
     def attention(self, qkv: Tensor, cache: Tensor, heads: Heads, step: Step) -> Tensor:
         kv_cache.run(self.launch, qkv, cache, heads, step)

@@ -4,7 +4,7 @@ import triton.language as tl
 
 from lorakeet.kernels import interface, pool, step
 from lorakeet.kernels.pool import Field
-from lorakeet.kernels.step import QueryBlock, TokenTile
+from lorakeet.kernels.step import QueryBlock, RowSpan, TokenTile
 
 LINE = tl.constexpr(pool.LINE)
 PAGE_TOKENS = tl.constexpr(step.PAGE_TOKENS)
@@ -34,3 +34,12 @@ BLOCK_COUNT = tl.constexpr(QueryBlock._fields.index("tokens"))
 BLOCK_ROW = tl.constexpr(QueryBlock._fields.index("row"))
 BLOCK_POSITION = tl.constexpr(QueryBlock._fields.index("position"))
 BLOCK_LENGTH = tl.constexpr(QueryBlock._fields.index("length"))
+
+# The columns of Step.spans.
+SPAN_FIELDS = tl.constexpr(step.SPAN_FIELDS)
+SPAN_FIRST = tl.constexpr(RowSpan._fields.index("first"))
+SPAN_COUNT = tl.constexpr(RowSpan._fields.index("tokens"))
+SPAN_ROW = tl.constexpr(RowSpan._fields.index("row"))
+SPAN_POSITION = tl.constexpr(RowSpan._fields.index("position"))
+SPAN_ACCEPTED = tl.constexpr(RowSpan._fields.index("accepted"))
+SPAN_DRAFTED = tl.constexpr(RowSpan._fields.index("drafted"))

@@ -12,7 +12,7 @@ from lorakeet.kernels.cpu.backend import NativeKernels
 from lorakeet.kernels.cpu.memory import Workspace
 from lorakeet.kernels.interface import MAX_SLICES, NO_TOKEN, Draws, Slices
 from lorakeet.kernels.pool import LINE, Field, PagedPool
-from lorakeet.kernels.step import PAGE_TOKENS, TILE_TOKENS, QueryBlock, TokenTile, make_segments
+from lorakeet.kernels.step import PAGE_TOKENS, TILE_TOKENS, QueryBlock, RowSpan, TokenTile, make_segments
 from tests.kernels.test_parity import draw
 
 
@@ -66,6 +66,7 @@ def test_the_header_agrees_with_what_all_back_ends_share():
     assert field_names("Entry") == tuple(field.name.lower() for field in Field)
     assert field_names("TokenTile") == TokenTile._fields
     assert field_names("QueryBlock") == QueryBlock._fields
+    assert field_names("RowSpan") == RowSpan._fields
 
 
 def test_a_tensor_of_the_wrong_type_never_reaches_a_kernel():

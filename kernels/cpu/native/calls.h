@@ -6,7 +6,10 @@
 // The columns of a packed matrix that lie side by side in memory.
 #define PANEL 16
 
-// These, and the three structs below, are the same for every back end: see pool.py, step.py and interface.py.
+// The columns of a delta rule's matrix that lie side by side in memory.
+#define STRIP 32
+
+// These, and the four structs below, are the same for every back end: see pool.py, step.py and interface.py.
 #define LINE 64
 #define PAGE_TOKENS 16
 #define TILE_TOKENS 16
@@ -43,6 +46,16 @@ typedef struct {
   int32_t position;  // of the first token
   int32_t length;    // of the row
 } QueryBlock;
+
+// All of one row's tokens in a step.
+typedef struct {
+  int32_t first;
+  int32_t tokens;
+  int32_t row;
+  int32_t position;  // of the first token
+  int32_t accepted;  // of the guesses that the row's last span ended with
+  int32_t drafted;   // how many of the last tokens are guesses
+} RowSpan;
 
 // Python finds the members of an enum by their names.
 typedef enum { FLOAT32, FLOAT16, BFLOAT16, FP8, INT8, INT4, TABLE4 } Dtype;
@@ -148,6 +161,45 @@ typedef struct {
 } ConvolutionCall;
 
 typedef struct {
+  Matrix x;
+  Matrix y;
+  float* state;  // [states, kept, channels]
+  int64_t state_stride;
+  const RowSpan* spans;  // They end at the first that has no tokens.
+  int64_t max_spans;
+  const int32_t* page_table;  // [rows, row_pages]
+  int64_t row_pages;
+  int64_t kept;
+  const float* weight;  // [conv_width, channels]
+  int64_t conv_width;
+  int64_t module;
+  Segments segments;
+} CausalConvCall;
+
+typedef struct {
+  Matrix qkv;
+  Matrix gates;
+  Matrix y;
+  float* state;  // [states, value_heads, head_stride], in delta_rule.cpp's layout
+  int64_t state_stride;
+  const RowSpan* spans;  // They end at the first that has no tokens.
+  int64_t max_spans;
+  const int32_t* page_table;  // [rows, row_pages]
+  int64_t row_pages;
+  int64_t head_stride;
+  int64_t guess_size;
+  int64_t key_heads;
+  int64_t value_heads;
+  int64_t key_dim;
+  int64_t value_dim;
+  const float* decay_log;
+  int64_t decay_module;
+  const float* step_bias;
+  int64_t step_bias_module;
+  Segments segments;
+} DeltaRuleCall;
+
+typedef struct {
   Matrix qkv;
   Matrix y;
   void* cache;  // in kv_cache.h's layout
@@ -196,6 +248,8 @@ void scale(const ScaleCall* call);
 void add(const TransferCall* call);
 void copy(const TransferCall* call);
 void short_conv(const ConvolutionCall* call);
+void causal_conv(const CausalConvCall* call);
+void delta_rule(const DeltaRuleCall* call);
 void attention(const AttentionCall* call);
 void sample(const SampleCall* call);
 
