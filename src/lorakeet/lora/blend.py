@@ -10,6 +10,7 @@ from lorakeet.common.errors import AdapterError
 from lorakeet.loading.checkpoint import Checkpoint
 from lorakeet.lora.model import LoRAModel
 from lorakeet.lora.overrides import Overrides
+from lorakeet.lora.pieces import have_equal_values
 from lorakeet.lora.weights import LoRALayerWeights
 
 
@@ -30,7 +31,7 @@ def check_blendable(model: LoRAModel, base: Checkpoint) -> None:
         original = base.tensor(str(parameter))[: len(tensor)]  # A token table may have been cut.
         if tensor.shape != original.shape:
             raise _refusal("added tokens")
-        if not tensor.float().equal(original.float()):
+        if not have_equal_values(tensor, original):
             option = "bias" if parameter.name == "bias" else "modules_to_save"
             raise _refusal(f"a replaced {parameter} ({option})")
 
@@ -40,11 +41,11 @@ def blend(models: Sequence[LoRAModel], weights: Sequence[float]) -> LoRAModel:
     for model, weight in zip(models, weights, strict=True):
         for name, lora in model.loras.items():
             terms[name].append(Term(lora, weight * lora.scaling))
-    loras = {name: _sum(name, module_terms) for name, module_terms in terms.items()}
+    loras = {name: sum_updates(name, module_terms) for name, module_terms in terms.items()}
     return LoRAModel(loras=loras, overrides=Overrides(min(model.overrides.vocab_size for model in models)))
 
 
-def _sum(module_name: str, terms: Sequence[Term]) -> LoRALayerWeights:
+def sum_updates(module_name: str, terms: Sequence[Term]) -> LoRALayerWeights:
     if len({(lora.input_dim, lora.output_dim) for lora, _ in terms}) > 1:
         raise AdapterError(
             f"the adapters cannot be blended: their updates of {module_name} have different vocabularies"

@@ -9,11 +9,13 @@ from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from lorakeet.common.errors import AdapterError
 from lorakeet.lora.model import LoRAModel
 from lorakeet.lora.overrides import Parameters, Rows
+from lorakeet.lora.pieces import pieces
 from lorakeet.lora.weights import LoRALayerWeights
 from lorakeet.models.architecture import Architecture
 
@@ -26,7 +28,13 @@ class Hashed(NamedTuple):
 
 def content_digest(model: LoRAModel, texts: Mapping[str, str]) -> str:
     """It reads every value, so this is also where NaN and infinity are refused."""
-    tensors = chain(_of_loras(model.loras), _of_parameters(model.overrides.parameters), _of_rows(model.overrides.rows))
+    overrides = model.overrides
+    tensors = chain(
+        _of_loras(model.loras),
+        _of_parameters(overrides.parameters),
+        _of_rows(overrides.rows),
+        _of_table_factors(overrides.table_factors),
+    )
     return _digest(tensors, model.invocation_tokens, texts)
 
 
@@ -50,20 +58,23 @@ def text_digest(texts: Mapping[str, str]) -> str:
 def _digest(tensors: Iterable[Hashed], invocation_tokens: tuple[int, ...], texts: Mapping[str, str]) -> str:
     digest = hashlib.sha256(f"{invocation_tokens} {text_digest(texts)}".encode())
     for name, tensor, scaling in tensors:
-        values = np.ascontiguousarray(tensor.float().numpy())
-        if not np.isfinite(values).all():
-            raise AdapterError(f"{name} holds NaN or infinity; did its training diverge?")
-        digest.update(f"{name} {values.shape} {float(scaling)!r}".encode())
-        digest.update(values.data)
+        digest.update(f"{name} {tuple(tensor.shape)} {float(scaling)!r}".encode())
+        for piece in pieces(tensor):
+            values = np.ascontiguousarray(piece.float().numpy())
+            if not np.isfinite(values).all():
+                raise AdapterError(f"{name} holds NaN or infinity; did its training diverge?")
+            digest.update(values.data)
     return digest.hexdigest()
 
 
 def _of_loras(loras: Mapping[str, LoRALayerWeights]) -> Iterator[Hashed]:
     for name, lora in sorted(loras.items()):
-        roles = {"lora_A": lora.lora_a, "lora_B": lora.lora_b, "lora_B.bias": lora.bias, "magnitude": lora.magnitude}
+        roles = {"lora_A": lora.lora_a, "lora_B": lora.lora_b, "lora_B.bias": lora.bias}
         for role, tensor in roles.items():
             if tensor is not None:
                 yield Hashed(f"{name}.{role}", tensor, lora.scaling)
+        if lora.magnitude is not None:
+            yield Hashed(f"{name}.magnitude", lora.magnitude, lora.scaling * lora.norm_factor)
 
 
 def _of_parameters(parameters: Parameters) -> Iterator[Hashed]:
@@ -75,3 +86,8 @@ def _of_rows(rows: Rows) -> Iterator[Hashed]:
     for table in sorted(rows):
         for token in sorted(rows[table]):
             yield Hashed(f"row {token} of {table}", rows[table][token])
+
+
+def _of_table_factors(factors: Mapping[str, float]) -> Iterator[Hashed]:
+    for table in sorted(factors):
+        yield Hashed(f"factor of {table}", torch.tensor([factors[table]]))

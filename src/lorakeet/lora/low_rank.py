@@ -79,7 +79,7 @@ def _check_roles(factors: Factors, config: AdapterConfig, architecture: Architec
     module = members(factors.unit)[0]
     if module.kind is Kind.NORM:
         raise AdapterError(f"{path} is a norm, and cannot have a low-rank update")
-    if module.kind is not Kind.LINEAR and module is not architecture.embedding:
+    if module.kind is not Kind.LINEAR and module not in architecture.embeddings:
         raise UnsupportedAdapterError(f"{path} is not a linear layer, so it can be saved whole but not adapted by LoRA")
 
     for needed in (Role.A, Role.B):
@@ -99,10 +99,12 @@ def _check_shapes(factors: Factors, architecture: Architecture, vocab_size: int)
     inputs = members(factors.unit)[0].inputs
     outputs = output_size(factors.unit)
     # With added tokens, a factor over the vocabulary may cover them or not.
-    kept_tokens = min(architecture.vocab_size, vocab_size)
-    if factors.unit is architecture.embedding:
-        inputs = kept_tokens if factors.tensors[Role.A].shape[1:] == (kept_tokens,) else vocab_size
+    if factors.unit in architecture.embeddings:
+        covers_the_base_table = factors.tensors[Role.A].shape[1:] == (inputs,) and vocab_size >= architecture.vocab_size
+        if not covers_the_base_table:
+            inputs = vocab_size
     if factors.unit is architecture.head:
+        kept_tokens = min(architecture.vocab_size, vocab_size)
         outputs = kept_tokens if row_count(factors.tensors[Role.B]) == kept_tokens else vocab_size
 
     shapes = {Role.A: (rank, inputs), Role.B: (outputs, rank), Role.LORA_BIAS: (outputs,), Role.MAGNITUDE: (outputs,)}

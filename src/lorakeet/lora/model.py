@@ -9,15 +9,16 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from lorakeet.common.errors import AdapterError
+from lorakeet.common.errors import AdapterError, quoted
 from lorakeet.loading.spec import ModelSpec
 from lorakeet.lora import checks
 from lorakeet.lora.config import parse_config
+from lorakeet.lora.early_peft import undo_embedding_scale
 from lorakeet.lora.files import find_files
 from lorakeet.lora.formats import SavedAdapter, read_saved
 from lorakeet.lora.low_rank import read_loras
-from lorakeet.lora.overrides import Overrides, read_overrides
-from lorakeet.lora.tensors import match_tensors
+from lorakeet.lora.overrides import Overrides, read_overrides, warn_of_zero_rows
+from lorakeet.lora.tensors import idle_tensors, match_tensors
 from lorakeet.lora.weights import LoRALayerWeights
 from lorakeet.models.names import module_name
 
@@ -75,20 +76,21 @@ class LoRAModel:
         """Internal. The tensors stay as they were saved, since the server casts them as it packs."""
         config = saved.config
         architecture = spec.architecture
-        idle = {name for name in saved.tensors if architecture.never_runs(module_name(name))}
+        idle = idle_tensors(saved.tensors, architecture)
         matched = match_tensors({name: tensor for name, tensor in saved.tensors.items() if name not in idle}, spec)
         overrides = read_overrides(matched, saved.new_embeddings, config, architecture)
         loras = read_loras(matched, config, architecture, overrides.vocab_size)
         if not loras and overrides.is_empty:
-            raise AdapterError(
-                "it holds no tensors, so it would serve the base model; was it saved from a wrapped model?"
-            )
+            raise _changes_nothing(idle)
         checks.check_invocation(config, loras.keys(), overrides, architecture)
 
         embedding_lora = loras.get(architecture.embedding.name)
         if embedding_lora and overrides.vocab_size > architecture.vocab_size:
             embedding_lora.embeddings_tensor = overrides.added_rows(architecture.embedding, architecture.vocab_size)
         warnings = [*config.warnings, *checks.warnings(config, loras, idle, overrides, spec)]
+        warnings += warn_of_zero_rows(overrides, architecture)
+        if config.is_early_peft:
+            warnings += undo_embedding_scale(loras, overrides, matched, architecture)
         return cls(loras=loras, warnings=warnings, overrides=overrides, invocation_tokens=config.invocation_tokens)
 
     @property
@@ -126,9 +128,18 @@ class LoRAModel:
                 if isinstance(value, Tensor):
                     setattr(loras[name], attribute, change(f"{name}.{attribute}", value))
 
-        overrides = Overrides(self.overrides.vocab_size)
+        overrides = Overrides(self.overrides.vocab_size, table_factors=dict(self.overrides.table_factors))
         for parameter, tensor in self.overrides.parameters.items():
             overrides.parameters[parameter] = change(str(parameter), tensor)
         for table, rows in self.overrides.rows.items():
             overrides.rows[table] = {token: change(table, row) for token, row in rows.items()}
         return replace(self, id=lora_model_id, loras=loras, overrides=overrides)
+
+
+def _changes_nothing(idle: set[str]) -> AdapterError:
+    if idle:
+        return AdapterError(
+            f"all of its tensors belong to modules that never run here, such as {quoted(min(idle))}, "
+            "so it would serve the base model"
+        )
+    return AdapterError("it holds no tensors, so it would serve the base model; was it saved from a wrapped model?")

@@ -2,28 +2,34 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from lorakeet.common.errors import AdapterError, quoted
 from lorakeet.lora.config import AdapterConfig
-from lorakeet.lora.keys import Role
+from lorakeet.lora.keys import WHOLE_ROLES, Role, decoder_path, path_under
+from lorakeet.lora.pieces import have_equal_values
 from lorakeet.lora.tensors import Matched, check_shape, check_storage, output_rows, output_size, row_count
 from lorakeet.lora.vocabulary import kept_base_tokens
 from lorakeet.models.architecture import Architecture
-from lorakeet.models.modules import Fused, Module, members
+from lorakeet.models.modules import Fused, Kind, Module, members
+from lorakeet.models.names import module_name
 
 MAX_ADDED_TOKENS = 1 << 17
 
 
 class Parameter(NamedTuple):
     module: str
-    name: str  # "weight" or "bias"
+    name: str  # "weight" or "bias". It is empty for a bare vector, whose tensor has the module's own name.
+
+    @classmethod
+    def of(cls, module: Module, name: str = "weight") -> Self:
+        return cls(module.name, "" if module.kind is Kind.VECTOR else name)
 
     def __str__(self) -> str:
-        return f"{self.module}.{self.name}"
+        return f"{self.module}.{self.name}" if self.name else self.module
 
 
 Parameters = dict[Parameter, Tensor]
@@ -37,13 +43,14 @@ class Overrides:
     vocab_size: int  # with the tokens that the adapter adds, and without any that it drops
     parameters: Parameters = field(default_factory=dict)
     rows: Rows = field(default_factory=dict)
+    table_factors: dict[str, float] = field(default_factory=dict)  # what multiplies every row of an embedding
 
     @property
     def is_empty(self) -> bool:
         return not self.parameters and not self.rows
 
     def weight(self, module: Module) -> Tensor | None:
-        return self.parameters.get(Parameter(module.name, "weight"))
+        return self.parameters.get(Parameter.of(module))
 
     def bias(self, module: Module) -> Tensor | None:
         return self.parameters.get(Parameter(module.name, "bias"))
@@ -100,6 +107,17 @@ def read_overrides(
     return overrides
 
 
+def warn_of_zero_rows(overrides: Overrides, architecture: Architecture) -> Iterator[str]:
+    """Resizing a model grows all of its embeddings, but PEFT saves only the first unless it is asked for the other."""
+    for table in architecture.embeddings:
+        missing = overrides.missing_rows(table, table.inputs)
+        if missing:
+            yield (
+                f"added ids {quoted(missing)} have no row in {table.name}, so they get zeros there; "
+                "to keep those rows, name that table in trainable_token_indices or modules_to_save"
+            )
+
+
 def _read_parameters(
     matched: Sequence[Matched], config: AdapterConfig, architecture: Architecture, kept_tokens: int
 ) -> Parameters:
@@ -108,7 +126,7 @@ def _read_parameters(
     saved: Parameters = {}
     for item in matched:
         role = item.key.role
-        if role not in (Role.SAVED, Role.BASE, Role.BARE):
+        if role not in WHOLE_ROLES:
             continue
         _check_parameter(item, architecture, kept_tokens)
         is_saved_copy = role is Role.SAVED or (role is Role.BARE and config.saves(item.key.path))
@@ -119,15 +137,15 @@ def _read_parameters(
     if architecture.tied and config.ensure_weight_tying:  # Otherwise a saved table is a copy of its own.
         _tie_tables(saved, architecture)
     parameters = changed | saved
-    _check_saved_modules(parameters, config, architecture)
+    _check_saved_modules(parameters, decoder_path(item.key for item in matched), config, architecture)
     return parameters
 
 
 def _add_parameter(parameters: Parameters, item: Matched) -> None:
     for module, tensor in _by_module(item):
-        parameter = Parameter(module.name, item.key.parameter)
+        parameter = Parameter.of(module, item.key.parameter)
         earlier = parameters.setdefault(parameter, tensor)
-        if earlier is not tensor and not earlier.float().equal(tensor.float()):
+        if earlier is not tensor and not have_equal_values(earlier, tensor):
             raise AdapterError(f"two different tensors stand for {parameter}")
 
 
@@ -151,7 +169,7 @@ def _check_parameter(item: Matched, architecture: Architecture, kept_tokens: int
     elif isinstance(item.unit, Fused):
         shape = (output_size(item.unit), module.inputs)
     elif architecture.is_token_table(module):  # It may have rows for added tokens.
-        shape = (max(kept_tokens, row_count(item.tensor)), architecture.hidden_size)
+        shape = (max(kept_tokens, row_count(item.tensor)), _row_width(module))
     else:
         shape = module.weight_shape
     check_shape(f"{key.path}.{key.parameter}", item.tensor, shape)
@@ -166,12 +184,20 @@ def _tie_tables(parameters: Parameters, architecture: Architecture) -> None:
         parameters[embedding] = parameters[head]
 
 
-def _check_saved_modules(parameters: Parameters, config: AdapterConfig, architecture: Architecture) -> None:
+def _check_saved_modules(
+    parameters: Parameters, decoder: str, config: AdapterConfig, architecture: Architecture
+) -> None:
+    """`decoder` is the decoder's path in the model that was trained, where PEFT looked the names up."""
     if not config.modules_to_save:
         return
-    for name in architecture.modules:
-        weight = Parameter(name, "weight")
-        if config.saves(name) and weight not in parameters and not architecture.never_runs(str(weight)):
+    for name, module in architecture.modules.items():
+        weight = Parameter.of(module)
+        if weight in parameters or not module.adaptable or architecture.never_runs(str(weight)):
+            continue
+        path = name if name in architecture.visual_modules else path_under(decoder, name)
+        if module.kind is Kind.VECTOR:  # PEFT saves one only with the block that holds it.
+            path = path.rpartition(".")[0]
+        if config.saves(path):
             raise AdapterError(f"modules_to_save names {name}, but the weights file lacks {weight}")
 
 
@@ -197,7 +223,10 @@ def _read_new_embeddings(tensors: Mapping[str, Tensor], architecture: Architectu
 
 def _read_trained_rows(matched: Sequence[Matched], config: AdapterConfig, architecture: Architecture) -> Rows:
     """PEFT's trainable tokens. The config has their ids, and the weights file has their rows."""
-    ids = {_table_named(name, architecture): tokens for name, tokens in config.trainable_tokens.items()}
+    ids = {}
+    for name, tokens in config.trainable_tokens.items():
+        if not architecture.never_runs(f"{module_name(name)}.weight"):
+            ids[_table_named(name, architecture)] = tokens
     values = {item.unit.name: item.tensor for item in matched if item.key.role is Role.TOKEN_ROWS}
 
     embedding = architecture.embedding.name
@@ -211,22 +240,28 @@ def _read_trained_rows(matched: Sequence[Matched], config: AdapterConfig, archit
     for table in sorted(ids.keys() | values.keys()):
         if table not in ids or table not in values:
             raise AdapterError(f"{table} needs both trainable_token_indices and trainable_tokens_delta, and has one")
-        check_shape(f"{table}.trainable_tokens_delta", values[table], (len(ids[table]), architecture.hidden_size))
+        shape = (len(ids[table]), _row_width(architecture.modules[table]))
+        check_shape(f"{table}.trainable_tokens_delta", values[table], shape)
         rows[table] = dict(zip(ids[table], values[table], strict=True))
     return rows
 
 
 def _table_named(name_ending: str, architecture: Architecture) -> str:
-    for table in (architecture.embedding, architecture.head):
-        if table.name.endswith(name_ending):
+    for table in (*architecture.embeddings, architecture.head):
+        if table.name.endswith(name_ending) or table.name == module_name(name_ending):
             return table.name
     raise AdapterError(f"trainable_token_indices names {quoted(name_ending)}, which is not the embedding or the head")
 
 
+def _row_width(table: Module) -> int:
+    return table.weight_shape[1]
+
+
 def _vocab_size(overrides: Overrides, architecture: Architecture) -> int:
     sizes = [overrides.vocab_size]
-    for table in (architecture.embedding, architecture.head):
-        sizes.append(overrides.saved_rows(table))
+    for table in (*architecture.embeddings, architecture.head):
+        if overrides.saved_rows(table) != table.weight_shape[0]:  # The model's own table may have spare rows.
+            sizes.append(overrides.saved_rows(table))
         sizes.append(max(overrides.rows_of(table), default=0) + 1)
     return max(sizes)
 

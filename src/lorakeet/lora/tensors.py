@@ -1,6 +1,6 @@
 """Matches each of an adapter's tensors to the module of the model that it changes."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -8,8 +8,11 @@ from torch import Tensor
 
 from lorakeet.common.errors import AdapterError, UnsupportedAdapterError, quoted
 from lorakeet.loading.spec import ModelSpec
-from lorakeet.lora.keys import Key, Role, parse_key
+from lorakeet.lora.keys import WHOLE_ROLES, Key, Role, parse_key, regular_key
+from lorakeet.lora.row_ranges import row_ranges
+from lorakeet.models.architecture import Architecture
 from lorakeet.models.modules import Module, Unit, members
+from lorakeet.models.names import module_name
 
 # These only explain why a module is missing.
 CLASSIFIER_NAMES = {"score", "classifier", "qa_outputs", "v_head"}
@@ -23,18 +26,29 @@ class Matched:
     tensor: Tensor  # in PEFT's orientation
 
 
+def idle_tensors(names: Iterable[str], architecture: Architecture) -> set[str]:
+    """Those of modules that never run, such as the towers of a model whose text half is served."""
+    return {name for name in names if architecture.never_runs(module_name(regular_key(name, architecture)))}
+
+
 def match_tensors(tensors: Mapping[str, Tensor], spec: ModelSpec) -> list[Matched]:
+    architecture = spec.architecture
+    parts = {part.name: part for module in architecture.modules.values() for part, _ in row_ranges(module)}
     matched = []
     spellings: dict[tuple[str, Role, str], str] = {}
     for name, tensor in tensors.items():
-        key = parse_key(name)
+        key = parse_key(regular_key(name, architecture))
         if key.role is Role.TRAINING:
             continue
-        unit = spec.architecture.find(key.module)
+        unit = architecture.find(key.module) or parts.get(key.module)
         if unit is None:
             raise _missing_module(name, key, spec)
+        if key.module in parts and key.role in WHOLE_ROLES:
+            raise UnsupportedAdapterError(
+                f"it saves {key.path} whole, which in {spec.name} is only some rows of a module; those take only LoRA"
+            )
         check_storage(name, tensor)
-        for module in members(unit):
+        for module in _smallest_parts(unit):
             first_spelling = spellings.setdefault((module.name, key.role, key.parameter), name)
             if first_spelling != name:
                 raise AdapterError(
@@ -78,6 +92,14 @@ def check_shape(name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
 def row_count(tensor: Tensor) -> int:
     """Its length, also if it is a scalar, whose shape is then refused."""
     return len(tensor) if tensor.dim() else 0
+
+
+def _smallest_parts(unit: Unit) -> Iterator[Module]:
+    for module in members(unit):
+        if module.row_names:
+            yield from (part for part, _ in row_ranges(module))
+        else:
+            yield module
 
 
 def _missing_module(name: str, key: Key, spec: ModelSpec) -> AdapterError:

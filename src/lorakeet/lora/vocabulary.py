@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from lorakeet.lora.keys import Role
+from lorakeet.lora.keys import WHOLE_ROLES, Role
 from lorakeet.lora.tensors import Matched
 from lorakeet.models.architecture import Architecture
 
@@ -21,12 +21,12 @@ def kept_base_tokens(matched: Sequence[Matched], architecture: Architecture) -> 
 
 def _lengths_over_vocabulary(matched: Sequence[Matched], architecture: Architecture) -> Iterator[int]:
     for item in matched:
-        is_embedding = item.unit is architecture.embedding
+        is_embedding = item.unit in architecture.embeddings
         is_head = item.unit is architecture.head
         if item.tensor.dim() != 2 or not (is_embedding or is_head):
             continue
         rows, columns = item.tensor.shape
-        if item.key.role in (Role.BASE, Role.SAVED, Role.BARE):
+        if item.key.role in WHOLE_ROLES:
             yield rows
         if is_embedding and item.key.role is Role.A:
             yield columns

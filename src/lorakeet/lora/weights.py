@@ -23,6 +23,7 @@ class LoRALayerWeights:
     bias: Tensor | None = None  # [out]
     embeddings_tensor: Tensor | None = None  # [added tokens, hidden]
     magnitude: Tensor | None = None  # [out], for DoRA
+    norm_factor: float = 1  # Internal. DoRA's norm takes the update times this.
 
     @classmethod
     def from_config(

@@ -57,7 +57,6 @@ class PeftConfig(TrainerConfig):
         "megatron_core",
         "merge_weights",
         "monteclora_config",
-        "peft_version",
         "qalora_group_size",
         "revision",
         "runtime_config",
@@ -77,6 +76,7 @@ class PeftConfig(TrainerConfig):
     alora_invocation_tokens: TokenIds = Field([], description="a list of token ids")
     base_model_name_or_path: Text = ""
     init_lora_weights: Any = True
+    peft_version: Any = None
 
     @classmethod
     def refuse_unsupported(cls, fields: Mapping[str, Any]) -> None:
@@ -110,6 +110,7 @@ class PeftConfig(TrainerConfig):
             use_dora=self.use_dora,
             lora_bias=self.lora_bias,
             ensure_weight_tying=self.ensure_weight_tying,
+            is_early_peft=self.peft_version is None,
             modules_to_save=[str(name) for name in self.modules_to_save],
             trainable_tokens=self.trainable_token_indices,
             invocation_tokens=tuple(self.alora_invocation_tokens),

@@ -11,12 +11,13 @@ from lorakeet.kernels.pool import Field
 from lorakeet.link.plan import AdapterHandles, Handle
 from lorakeet.loading.checkpoint import Checkpoint
 from lorakeet.lora.model import LoRAModel
+from lorakeet.lora.packing.joining import whole_update
 from lorakeet.lora.packing.layout import PackedShard, lay_out
 from lorakeet.lora.packing.terms import Terms, difference, layer_terms
-from lorakeet.lora.packing.token_tables import embedding_terms, head_terms
+from lorakeet.lora.packing.token_tables import token_table_terms
 from lorakeet.lora.weights import LoRALayerWeights, PackedLoRALayerWeights
 from lorakeet.models.architecture import Architecture
-from lorakeet.models.modules import Fused, Module
+from lorakeet.models.modules import Fused, Unit, members
 from lorakeet.models.sharding import Shard
 
 
@@ -50,7 +51,7 @@ class PackedAdapter:
 
 def pack(model: LoRAModel, shards: Sequence[Shard], base: Checkpoint, dtype: torch.dtype) -> PackedAdapter:
     architecture = shards[0].architecture
-    changes = [terms for terms in _terms_by_module(model, architecture, base) if terms.vectors]
+    changes = [terms for terms in _terms_by_module(model, architecture, base, dtype) if terms.vectors]
     if model.invocation_tokens:
         _check_inactive_before_invocation(model, changes, base)
     vocab_size = max(architecture.vocab_size, model.overrides.vocab_size)
@@ -58,30 +59,24 @@ def pack(model: LoRAModel, shards: Sequence[Shard], base: Checkpoint, dtype: tor
     return PackedAdapter(packed_shards, added_tokens=vocab_size - architecture.vocab_size)
 
 
-def _terms_by_module(model: LoRAModel, architecture: Architecture, base: Checkpoint) -> Iterator[Terms]:
+def _terms_by_module(
+    model: LoRAModel, architecture: Architecture, base: Checkpoint, dtype: torch.dtype
+) -> Iterator[Terms]:
     """They come in the directory's order, so what one product reads lies together in the pool."""
+    tables = token_table_terms(model, architecture, base, dtype)
     for unit in architecture.units:
-        if isinstance(unit, Fused):
-            for module, lora in zip(unit.modules, _fused_parts(model, unit), strict=True):
-                yield layer_terms(module, lora, model.overrides, base)
-        else:
-            yield _module_terms(unit, model, architecture, base)
+        if unit.name in tables:
+            yield tables[unit.name]
+            continue
+        for module, lora in zip(members(unit), _updates(unit, model, base), strict=True):
+            yield layer_terms(module, lora, model.overrides, base)
 
 
-def _fused_parts(model: LoRAModel, layer: Fused) -> Sequence[LoRALayerWeights | None]:
-    loras = [model.loras.get(module.name) for module in layer.modules]
-    if not any(loras):
-        return loras
-    return PackedLoRALayerWeights.pack(loras).parts
-
-
-def _module_terms(module: Module, model: LoRAModel, architecture: Architecture, base: Checkpoint) -> Terms:
-    lora = model.loras.get(module.name)
-    if module is architecture.embedding:
-        return embedding_terms(module, lora, model.overrides, base)
-    if module is architecture.head:
-        return head_terms(module, lora, model.overrides, base)
-    return layer_terms(module, lora, model.overrides, base)
+def _updates(unit: Unit, model: LoRAModel, base: Checkpoint) -> Sequence[LoRALayerWeights | None]:
+    loras = [whole_update(module, model, base) for module in members(unit)]
+    if isinstance(unit, Fused) and any(loras):
+        return PackedLoRALayerWeights.pack(loras).parts
+    return loras
 
 
 def _check_inactive_before_invocation(model: LoRAModel, changes: Sequence[Terms], base: Checkpoint) -> None:

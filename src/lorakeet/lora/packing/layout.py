@@ -12,7 +12,7 @@ from lorakeet.common.errors import AdapterError
 from lorakeet.kernels.pool import LINE, Field, lines
 from lorakeet.lora.packing.terms import Terms
 from lorakeet.models.modules import Kind, Module
-from lorakeet.models.sharding import Shard
+from lorakeet.models.sharding import ALL, Cut, Shard
 
 FIRST_ADDRESS = 1  # Address 0 means that a term is absent.
 
@@ -20,7 +20,7 @@ FIRST_ADDRESS = 1  # Address 0 means that a term is absent.
 class PackedShard(NamedTuple):
     weights: Tensor  # [lines, LINE]
     directory: Tensor  # [modules, len(Field)] int32
-    embedding_rows: Tensor  # the id of each vector at the embedding's Field.ROWS, ascending, from the rank's first id
+    embedding_rows: Tensor  # the id of each vector at an embedding's Field.ROWS, ascending, from the rank's first id
     head_rows: Tensor
 
 
@@ -44,8 +44,7 @@ def lay_out(changes: Sequence[Terms], shard: Shard, vocab_size: int, dtype: torc
         if terms.lora:
             entry[Field.RANK] = terms.lora.rank
             entry.view(np.float32)[Field.SCALE] = terms.lora.scaling
-        for field in terms.vectors:
-            vectors = _own_vectors(terms, field, shard, token_ids)
+        for field, vectors in _own_terms(terms, shard, token_ids).items():
             count, width = vectors.shape
             if count:
                 entry[field] = end
@@ -55,25 +54,30 @@ def lay_out(changes: Sequence[Terms], shard: Shard, vocab_size: int, dtype: torc
     return PackedShard(
         weights=_write(placed, end, dtype),
         directory=torch.from_numpy(directory),
-        embedding_rows=_own_row_ids(changes, architecture.embedding, token_ids),
-        head_rows=_own_row_ids(changes, architecture.head, token_ids),
+        embedding_rows=_own_row_ids(changes, architecture.embeddings, token_ids),
+        head_rows=_own_row_ids(changes, [architecture.head], token_ids),
     )
 
 
-def _own_vectors(terms: Terms, field: Field, shard: Shard, token_ids: range) -> Tensor:
+def _own_terms(terms: Terms, shard: Shard, token_ids: range) -> dict[Field, Tensor]:
+    cut = shard.cut(terms.module)
+    if shard.size == 1 and cut.outputs is ALL:  # Even a lone rank may hold a module's outputs in another order.
+        return terms.vectors
+    return {field: _own_vectors(terms, field, cut, shard, token_ids) for field in terms.vectors}
+
+
+def _own_vectors(terms: Terms, field: Field, cut: Cut, shard: Shard, token_ids: range) -> Tensor:
     """A gain is linear, so where the ranks' outputs are summed, each applies it to its own partial sum."""
     module = terms.module
     vectors = terms.vectors[field]
-    if shard.size == 1:
-        return vectors
-    outputs, inputs = shard.cut(module)
+    outputs, inputs = cut
     if field is Field.ROWS:
         assert terms.row_ids is not None
         return vectors[_is_within(terms.row_ids, token_ids)]
     if field is Field.A:
         return vectors[:, inputs]
     if field is Field.DENSE and module.kind is Kind.EMBEDDING:
-        return vectors[inputs]
+        return vectors[inputs][:, outputs]
     if field is Field.DENSE and module.kind is Kind.LINEAR:
         return vectors[outputs][:, inputs]
     if field is Field.SHIFT and not shard.adds_bias(module):
@@ -81,9 +85,10 @@ def _own_vectors(terms: Terms, field: Field, shard: Shard, token_ids: range) -> 
     return vectors[:, outputs]
 
 
-def _own_row_ids(changes: Sequence[Terms], table: Module, token_ids: range) -> Tensor:
+def _own_row_ids(changes: Sequence[Terms], tables: Sequence[Module], token_ids: range) -> Tensor:
+    """Those of `tables` that list rows all list the same ids."""
     for terms in changes:
-        if terms.module is table and terms.row_ids is not None:
+        if terms.row_ids is not None and terms.module in tables:
             return terms.row_ids[_is_within(terms.row_ids, token_ids)] - token_ids.start
     return torch.empty(0, dtype=torch.int64)
 

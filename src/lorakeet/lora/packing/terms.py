@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from lorakeet.common.errors import UnsupportedAdapterError
 from lorakeet.kernels.pool import Field
 from lorakeet.loading.checkpoint import Checkpoint
 from lorakeet.lora.overrides import Overrides
@@ -30,7 +31,9 @@ def layer_terms(module: Module, lora: LoRALayerWeights | None, overrides: Overri
         terms.vectors[Field.B] = lora.lora_b.T
 
     weight = overrides.weight(module)
-    if weight is not None:
+    if weight is not None and not module.adaptable:
+        _check_is_copy(module, weight, base.weight(module))
+    elif weight is not None:
         dense = difference(weight, base.weight(module))
         if dense.any():
             terms.vectors[Field.DENSE] = _as_vectors(dense, module)
@@ -57,17 +60,26 @@ def dora_gain(lora: LoRALayerWeights, weight: Tensor) -> Tensor:
     """DoRA's factor for each output, minus 1, which keeps its precision in 16 bits."""
     assert lora.magnitude is not None
     merged = torch.addmm(weight.float(), lora.lora_b.float(), lora.lora_a.float(), alpha=lora.scaling)
-    norms = merged.square().sum(1).sqrt()
-    return lora.magnitude.float() / norms - 1
+    return lora.magnitude.float() / row_norms(merged) - 1
+
+
+def row_norms(matrix: Tensor) -> Tensor:
+    return matrix.square().sum(1).sqrt()
 
 
 def difference(new: Tensor, old: Tensor) -> Tensor:
     return new.float() - old.float()
 
 
+def _check_is_copy(module: Module, saved: Tensor, original: Tensor) -> None:
+    """A trainer may have held the model in a narrower type than the checkpoint's."""
+    if difference(saved, original.to(saved.dtype)).any():
+        raise UnsupportedAdapterError(f"it changes {module.weight_name}, of which only the base model's is served")
+
+
 def _as_vectors(weight: Tensor, module: Module) -> Tensor:
     if module.kind is Kind.CONVOLUTION:
         return weight[:, 0].T  # One vector of channels for each token of its width.
-    if module.kind is Kind.NORM:
+    if module.kind in (Kind.NORM, Kind.VECTOR):
         return weight[None]
     return weight

@@ -1,6 +1,8 @@
-"""The terms of the embedding and the head, where an adapter can also change single rows, or add some."""
+"""The terms of the embeddings and the head, where an adapter can also change single rows, or add some."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -8,101 +10,128 @@ from torch.nn import functional
 
 from lorakeet.kernels.pool import Field
 from lorakeet.loading.checkpoint import Checkpoint
-from lorakeet.lora.overrides import Overrides
-from lorakeet.lora.packing.terms import Terms, difference, dora_gain
+from lorakeet.lora.model import LoRAModel
+from lorakeet.lora.packing.table_view import TableView
+from lorakeet.lora.packing.terms import Terms, dora_gain
 from lorakeet.lora.weights import LoRALayerWeights
-from lorakeet.models.modules import Module
+from lorakeet.models.architecture import Architecture
 
 MAX_LISTED_SHARE = 0.25  # If more of the base's rows than this have changed, a dense term holds them all.
 
 
-def embedding_terms(module: Module, lora: LoRALayerWeights | None, overrides: Overrides, base: Checkpoint) -> Terms:
-    terms = Terms(module, lora)
-    if lora is None and not _has_own_rows(module, overrides):
-        return terms
-    table = _add_changed_rows(terms, overrides, base)
-    if lora is None:
-        return terms
+def token_table_terms(
+    model: LoRAModel, architecture: Architecture, base: Checkpoint, dtype: torch.dtype
+) -> dict[str, Terms]:
+    """By module. A dense term is made in the pool's `dtype`, since it is as large as its table."""
+    overrides = model.overrides
+    added_tokens = max(0, overrides.vocab_size - architecture.vocab_size)
+    embeddings = []
+    for module in architecture.embeddings:
+        table = TableView(module, overrides, base, added_tokens)
+        embeddings.append(_embedding_terms(table, model, dtype))
+    _list_the_same_ids(embeddings, has_added_tokens=added_tokens > 0)
 
-    terms.vectors[Field.A] = _padded(lora.lora_a.float(), len(table))
-    terms.vectors[Field.B] = lora.lora_b.T
-    if lora.magnitude is not None:
-        terms.vectors[Field.GAIN] = dora_gain(lora, table[: lora.input_dim].T)[None]
+    head = _head_terms(TableView(architecture.head, overrides, base, added_tokens), model, dtype)
+    _forbid_dropped_ids(head, overrides.vocab_size)
+    return {terms.module.name: terms for terms in (*embeddings, head)}
+
+
+def _embedding_terms(table: TableView, model: LoRAModel, dtype: torch.dtype) -> Terms:
+    lora = model.loras.get(table.module.name)
+    terms = Terms(table.module, lora)
+    _add_changed_rows(terms, table, dtype)
+    if lora:
+        terms.vectors[Field.A] = _padded(lora.lora_a.float(), table.vocab_size)
+        terms.vectors[Field.B] = lora.lora_b.T
+
+    factors = torch.full((1, table.width), model.overrides.table_factors.get(table.module.name, 1.0))
+    if lora and lora.magnitude is not None:
+        factors *= lora.magnitude.float() / _column_norms(table, lora)
+    if (factors != 1).any():
+        terms.vectors[Field.GAIN] = factors - 1
     return terms
 
 
-def head_terms(module: Module, lora: LoRALayerWeights | None, overrides: Overrides, base: Checkpoint) -> Terms:
-    terms = _adapted_head(module, lora, overrides, base)
-    if overrides.vocab_size < module.outputs:  # The ids that the adapter dropped must have no probability.
-        shift = terms.vectors.setdefault(Field.SHIFT, torch.zeros(1, module.outputs))
-        shift[:, overrides.vocab_size :] = -math.inf
-    return terms
+def _column_norms(table: TableView, lora: LoRALayerWeights) -> Tensor:
+    """DoRA takes an embedding's norms over its tokens."""
+    a = lora.lora_a.float()
+    b = lora.lora_b.float()
+    squares = torch.zeros(table.width)
+    for ids in table.split(torch.arange(lora.input_dim)):
+        merged = torch.addmm(table.rows(ids), a[:, ids].T, b.T, alpha=lora.scaling * lora.norm_factor)
+        squares += merged.square().sum(0)
+    return squares.sqrt()
 
 
-def _adapted_head(module: Module, lora: LoRALayerWeights | None, overrides: Overrides, base: Checkpoint) -> Terms:
+def _list_the_same_ids(embeddings: Sequence[Terms], has_added_tokens: bool) -> None:
+    """The executor keeps one list of ids for all the embeddings, and an added token needs a row in each."""
+    own_ids = [terms.row_ids for terms in embeddings if terms.row_ids is not None]
+    if not own_ids:
+        return
+    all_ids = torch.cat(own_ids).unique()
+    for terms in embeddings:
+        if terms.row_ids is None and not has_added_tokens:
+            continue
+        rows = torch.zeros(len(all_ids), terms.module.outputs)
+        if terms.row_ids is not None:
+            rows[torch.searchsorted(all_ids, terms.row_ids)] = terms.vectors[Field.ROWS]
+        terms.vectors[Field.ROWS] = rows
+        terms.row_ids = all_ids
+
+
+def _head_terms(table: TableView, model: LoRAModel, dtype: torch.dtype) -> Terms:
     """The head's kernel covers the base vocabulary. What it leaves out is folded into the listed rows."""
-    terms = Terms(module, lora)
-    if lora is None and not _has_own_rows(module, overrides):
-        return terms
-    table = _add_changed_rows(terms, overrides, base)
+    lora = model.loras.get(table.module.name)
+    terms = Terms(table.module, lora)
+    _add_changed_rows(terms, table, dtype)
     if lora is None:
         return terms
 
-    base_tokens = module.outputs
+    base_tokens = table.base_tokens
     ids = terms.row_ids
     terms.vectors[Field.A] = lora.lora_a
-    terms.vectors[Field.B] = _padded(lora.lora_b.T, len(table))[:, :base_tokens]
+    terms.vectors[Field.B] = _padded(lora.lora_b.T, table.vocab_size)[:, :base_tokens]
     if ids is not None:
         is_added = ids >= base_tokens
-        b_of_added = _padded(lora.lora_b.float().T, len(table)).T[ids] * is_added[:, None]
+        b_of_added = _padded(lora.lora_b.float().T, table.vocab_size).T[ids] * is_added[:, None]
         terms.vectors[Field.ROWS] += lora.scaling * b_of_added @ lora.lora_a.float()
     if lora.magnitude is not None:
-        gain = _padded(dora_gain(lora, table[: lora.output_dim]), len(table))
+        gain = _padded(_head_gain(table, lora), table.vocab_size)
         terms.vectors[Field.GAIN] = gain[None, :base_tokens]
         if ids is not None:
             terms.vectors[Field.ROWS] *= 1 + gain[ids, None]
     if lora.bias is not None:
-        terms.vectors[Field.SHIFT] = _padded(lora.bias.float() * lora.scaling, len(table))[None]
+        terms.vectors[Field.SHIFT] = _padded(lora.bias.float() * lora.scaling, table.vocab_size)[None]
     return terms
 
 
-def _has_own_rows(module: Module, overrides: Overrides) -> bool:
-    return overrides.weight(module) is not None or module.name in overrides.rows
+def _head_gain(table: TableView, lora: LoRALayerWeights) -> Tensor:
+    assert lora.magnitude is not None
+    gains = []
+    for ids in table.split(torch.arange(lora.output_dim)):
+        piece = replace(lora, lora_b=lora.lora_b[ids], magnitude=lora.magnitude[ids])
+        gains.append(dora_gain(piece, table.rows(ids)))
+    return torch.cat(gains)
 
 
-def _add_changed_rows(terms: Terms, overrides: Overrides, base: Checkpoint) -> Tensor:
-    """Lists the changed rows as differences, and the added ones whole. Returns the table as the adapter sees it."""
-    original = base.weight(terms.module)
-    base_tokens = len(original)
-    if not _has_own_rows(terms.module, overrides) and overrides.vocab_size <= base_tokens:
-        return original
-
-    table, is_own = _overridden_table(original, terms.module, overrides)
-    changes = torch.cat([difference(table[:base_tokens], original), table[base_tokens:]])
-    is_listed = torch.cat([changes[:base_tokens].any(1), is_own[base_tokens:]])
-    if is_listed[:base_tokens].sum() > MAX_LISTED_SHARE * base_tokens:
-        terms.vectors[Field.DENSE] = changes[:base_tokens]
-        is_listed[:base_tokens] = False
-    if is_listed.any():
-        terms.row_ids = is_listed.nonzero()[:, 0]
-        terms.vectors[Field.ROWS] = changes[terms.row_ids]
-    return table
+def _forbid_dropped_ids(head: Terms, vocab_size: int) -> None:
+    base_tokens = head.module.outputs
+    if vocab_size < base_tokens:
+        shift = head.vectors.setdefault(Field.SHIFT, torch.zeros(1, base_tokens))
+        shift[:, vocab_size:] = -math.inf
 
 
-def _overridden_table(original: Tensor, module: Module, overrides: Overrides) -> tuple[Tensor, Tensor]:
-    """The float32 table with the adapter's added tokens, and for each row whether the adapter gave it."""
-    added_tokens = max(0, overrides.vocab_size - len(original))
-    table = functional.pad(original.float(), (0, 0, 0, added_tokens))
-    is_own = torch.zeros(len(table), dtype=torch.bool)
-    saved = overrides.weight(module)
-    if saved is not None:
-        table[: len(saved)] = saved.float()
-        is_own[: len(saved)] = True
-    rows = overrides.rows_of(module)
-    if rows:
-        table[list(rows)] = torch.stack([row.float() for row in rows.values()])
-        is_own[list(rows)] = True
-    return table, is_own
+def _add_changed_rows(terms: Terms, table: TableView, dtype: torch.dtype) -> None:
+    """Lists the changed rows as differences, and the added ones whole."""
+    changed_ids = table.changed_ids()
+    if len(changed_ids) > MAX_LISTED_SHARE * table.base_tokens:
+        terms.vectors[Field.DENSE] = table.differences(torch.arange(table.base_tokens), dtype)
+        listed_ids = table.added_ids
+    else:
+        listed_ids = torch.cat([changed_ids, table.added_ids])
+    if len(listed_ids):
+        terms.row_ids = listed_ids
+        terms.vectors[Field.ROWS] = table.differences(listed_ids, torch.float32)
 
 
 def _padded(by_token: Tensor, vocab_size: int) -> Tensor:

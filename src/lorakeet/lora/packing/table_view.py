@@ -1,0 +1,80 @@
+"""A token table as one adapter sees it. It is too large to widen whole, so it is read by token id."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from lorakeet.kernels.quantized import Quantized
+from lorakeet.loading.checkpoint import Checkpoint
+from lorakeet.lora.overrides import Overrides
+from lorakeet.lora.pieces import rows_at_once
+from lorakeet.models.modules import Module
+
+
+class TableView:
+    def __init__(self, module: Module, overrides: Overrides, base: Checkpoint, added_tokens: int) -> None:
+        self.module = module
+        self.base_tokens, self.width = module.weight_shape
+        self.vocab_size = self.base_tokens + added_tokens
+        self._base = base
+        self._saved = overrides.weight(module)
+
+        single_rows = overrides.rows_of(module)
+        single_ids = sorted(single_rows)
+        self._single_ids = torch.tensor(single_ids, dtype=torch.int64)
+        self._single_rows = [single_rows[token] for token in single_ids]
+        self._given_ids: Tensor = torch.cat([torch.arange(overrides.saved_rows(module)), self._single_ids]).unique()
+
+    @property
+    def added_ids(self) -> Tensor:
+        """The added tokens that have a row here, ascending."""
+        return self._given_ids[self._given_ids >= self.base_tokens]
+
+    def changed_ids(self) -> Tensor:
+        """The base's tokens whose rows differ from the base's, ascending."""
+        given = self._given_ids[self._given_ids < self.base_tokens]
+        return torch.cat([ids[self._differences(ids).any(1)] for ids in self.split(given)])
+
+    def differences(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
+        """From the base's rows. An added token's is its whole row."""
+        differences = torch.empty(len(ids), self.width, dtype=dtype)
+        for piece, target in zip(self.split(ids), self.split(differences), strict=True):
+            target.copy_(self._differences(piece))
+        return differences
+
+    def rows(self, ids: Tensor) -> Tensor:
+        """In float32, for one piece of ids."""
+        return self._overridden(self._base_rows(ids), ids)
+
+    def split(self, by_token: Tensor) -> Sequence[Tensor]:
+        """Pieces whose rows are few enough to widen."""
+        return list(by_token.split(rows_at_once(self.width)))
+
+    @cached_property
+    def _base_table(self) -> Tensor | Quantized:
+        return self._base.matrix(self.module)
+
+    def _differences(self, ids: Tensor) -> Tensor:
+        original = self._base_rows(ids)
+        return self._overridden(original.clone(), ids) - original
+
+    def _base_rows(self, ids: Tensor) -> Tensor:
+        rows = torch.zeros(len(ids), self.width)
+        is_in_base = ids < self.base_tokens
+        if is_in_base.any():
+            stored = self._base_table[ids[is_in_base], :]
+            rows[is_in_base] = stored.float() if isinstance(stored, Tensor) else stored.widen()
+        return rows
+
+    def _overridden(self, rows: Tensor, ids: Tensor) -> Tensor:
+        """Writes the adapter's rows over the base's, in place."""
+        if self._saved is not None:
+            is_saved = ids < len(self._saved)
+            rows[is_saved] = self._saved[ids[is_saved]].float()
+        is_single = torch.isin(ids, self._single_ids)
+        if is_single.any():
+            places = torch.searchsorted(self._single_ids, ids[is_single])
+            rows[is_single] = torch.stack([self._single_rows[place].float() for place in places.tolist()])
+        return rows
