@@ -107,6 +107,7 @@ GEMMA4_TOWER = TOWER | {"num_key_value_heads": 2, "head_dim": 8, "position_embed
 AUDIO_TOWER = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "output_proj_dims": 16}
 
 FAMILIES = {
+    "qwen3": Seeded("Qwen3", {"attention_bias": True, "num_key_value_heads": 1}),
     "qwen3_5_text": Seeded("Qwen3_5Text", QWEN3_5, [*tiny.PROJECTIONS, *DELTA_PROJECTIONS]),
     "gemma2": Seeded("Gemma2", GEMMA2),
     "gemma3_text": Seeded("Gemma3Text", GEMMA3),

@@ -62,20 +62,37 @@ class Form:
     prompt: list[int] = field(default_factory=lambda: [*tiny.prompt(9), 41, *INVOCATION, 5, 299, *INVOCATION, 6, 11])
 
 
-def save_forms(base, root):
+def save_forms(base, root, projections=tiny.PROJECTIONS):
+    """`projections` are the linear modules of the base's layers."""
     forms = {}
     for seed, (name, options) in enumerate(OPTIONS.items()):
+        options = _with_projections(options, projections)
         added = options.get("added_tokens", 0)
         forms[name] = Form(tiny.load_peft(base, tiny.save_adapter(base, root / name, seed, **options), added))
         forms[name].prompt[2:2] = range(tiny.VOCAB, tiny.VOCAB + added)
-    forms["new_embeddings"] = _new_embeddings(base, root / "new_embeddings")
+    forms["new_embeddings"] = _new_embeddings(base, root / "new_embeddings", projections)
     forms["changed_base_table"] = _changed_base_table(base, root / "changed_base_table")
-    forms["fused"] = _fused(base, root / "fused")
+    if projections == tiny.PROJECTIONS:
+        forms["fused"] = _fused(base, root / "fused")
     return forms
 
 
-def _new_embeddings(base, folder):
-    tiny.save_adapter(base, folder)
+def _with_projections(options, projections):
+    """Puts a family's own modules in place of Llama's."""
+    targets = options.get("target_modules", tiny.PROJECTIONS)
+    if isinstance(targets, str):
+        return options
+    if set(tiny.PROJECTIONS) <= set(targets):
+        targets = [*projections, *(name for name in targets if name not in tiny.PROJECTIONS)]
+    elif "qkv_proj" in projections:
+        targets = ["qkv_proj" if name in ("q_proj", "k_proj", "v_proj") else name for name in targets]
+    if "qkv_proj" in projections and "v_proj" in options.get("modules_to_save", ()):
+        options = options | {"modules_to_save": ["o_proj", "mlp"]}  # "v_proj" would match the target too.
+    return options | {"target_modules": targets}
+
+
+def _new_embeddings(base, folder, projections):
+    tiny.save_adapter(base, folder, target_modules=projections)
     inputs, outputs = 0.2 * torch.randn(2, ADDED, 104)
     save_file(
         {"input_embeddings": inputs.clone(), "output_embeddings": outputs.clone()},
@@ -103,7 +120,7 @@ def _fused(base, folder):
     """PEFT loads the same adapter in its split spelling, with A repeated."""
     file = tiny.save_adapter(base, folder) / "adapter_model.safetensors"
     split, fused = load_file(file), {}
-    for layer in range(2):
+    for layer in range(tiny.load_model(base).config.num_hidden_layers):
         for block, name, parts in (("self_attn", "qkv", "qkv"), ("mlp", "gate_up", ("gate", "up"))):
             key = f"base_model.model.model.layers.{layer}.{block}.{{}}_proj.lora_{{}}.weight".format
             split |= {key(part, "A"): split[key(parts[0], "A")].clone() for part in parts}

@@ -66,6 +66,9 @@ def load_model(folder, added_tokens=0, dtype=torch.float32):
         model.set_attn_implementation("eager")  # SDPA has no softcap.
     if added_tokens:
         model.resize_token_embeddings(model.config.get_text_config().vocab_size + added_tokens, mean_resizing=False)
+        for name, parameter in model.named_parameters():
+            if name.endswith("embed_tokens_per_layer.weight"):  # PEFT does not save these rows, which are random.
+                parameter.detach()[-added_tokens:] = 0
     return model
 
 
