@@ -1,9 +1,14 @@
 """Each family with every awkward option on, against transformers. tests/server/test_families.py serves them."""
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
-from tests.support import families
-from tests.support.local import assert_serves
+from lorakeet.common.errors import StartupError
+from lorakeet.loading.spec import ModelSpec
+from scripts.bench.steps import LocalExecutor
+from tests.support import exports, families, tiny
+from tests.support.local import SMALL, assert_serves, score
 
 
 @pytest.mark.parametrize("kernels", ["native", "reference", "triton"])
@@ -17,3 +22,101 @@ def test_each_back_end(tmp_path, name, kernels):
 def test_the_text_half_of_a_multimodal_checkpoint(tmp_path, name):
     base = families.save(name, tmp_path / "base")
     assert_serves(base, base, tmp_path, families.targets(name))
+
+
+# Seeded checkpoints that take the other side of an option.
+VARIANTS = {
+    "gemma4 with no sharing": ("gemma4_text", {"num_kv_shared_layers": 0, "hidden_size_per_layer_input": 0}),
+    "gemma4 with its own values": ("gemma4_text", {"attention_k_eq_v": False, "tie_word_embeddings": False}),
+    "gemma4 with a longer table": ("gemma4_text", {"vocab_size_per_layer_input": 333}),
+    "qwen3_5 tied": ("qwen3_5_text", {"tie_word_embeddings": True, "linear_conv_kernel_dim": 2}),
+    "phi3 past its first context": ("phi3", {"original_max_position_embeddings": 32, "sliding_window": None}),
+    "mistral3 around mistral": ("mistral3", {"model_type": "mistral", "rope_parameters": families.LOCAL_ROPE}),
+}
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_the_other_side_of_an_option(tmp_path, variant):
+    name, changes = VARIANTS[variant]
+    base = families.save(name, tmp_path / "base", **changes)
+    assert_serves(base, base, tmp_path, families.targets(name))
+
+
+LINEAR_ROPE = {"rope_type": "linear", "factor": 3.0}
+PHI3_FACTORS = {name: families.PHI3["rope_parameters"][name] for name in ("short_factor", "long_factor")}
+# The fields that a config of an older transformers lacks, and those that it has in their place.
+OLDER_SPELLINGS = {
+    "gemma2": (["rope_parameters", "layer_types"], {"rope_theta": 300.0}),
+    "gemma3_text": (
+        ["rope_parameters", "layer_types"],
+        {"rope_theta": 700.0, "rope_local_base_freq": 50.0, "rope_scaling": LINEAR_ROPE, "sliding_window_pattern": 3},
+    ),
+    "gemma4_text": (["per_layer_config"], {"global_head_dim": 40, "num_global_key_value_heads": 1}),
+    "olmo3": (["rope_parameters"], {"rope_theta": 700.0, "rope_scaling": LINEAR_ROPE}),
+    "smollm3": (["no_rope_layers", "layer_types"], {"no_rope_layer_interval": 2}),
+    "phi3": (
+        ["rope_parameters"],
+        {"rope_theta": 700.0, "partial_rotary_factor": 0.7, "rope_scaling": {"type": "su", **PHI3_FACTORS}},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", OLDER_SPELLINGS)
+def test_an_older_spelling(tmp_path, name):
+    removed, fields = OLDER_SPELLINGS[name]
+    older = tiny.rewritten(families.save(name, tmp_path / "base"), tmp_path / "older", removed, **fields)
+    assert_serves(older, older, tmp_path, families.targets(name))
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"model_type": "gemma3n"}, "'gemma3n'.*supported: .*gemma3_text.*olmo3"),
+        ({"model_type": "qwen3_5_moe"}, "'qwen3_5_moe'.*supported: .*qwen3_5"),
+        ({"model_type": "gemma4", "text_config": {"enable_moe_block": True}}, "text_config.enable_moe_block=True"),
+        ({"model_type": "gemma4_text", "use_bidirectional_attention": "all"}, "use_bidirectional_attention='all'"),
+        ({"model_type": "gemma4_text", "num_kv_shared_layers": 27}, "leaves no full_attention layer"),
+        ({"model_type": "gemma4_text", "num_kv_shared_layers": 99}, "leaves no sliding_attention layer"),
+        (
+            {"model_type": "gemma4_text", "per_layer_config": {"5": {"hidden_size": 8}}},
+            "per_layer_config.5.hidden_size",
+        ),
+        ({"model_type": "gemma4_text", "per_layer_config": {"30": {"head_dim": 8}}}, "names the layer 30"),
+        ({"model_type": "gemma3_text", "rope_parameters": {"full_attention": {}, "factor": 2}}, "also include.*factor"),
+        ({"model_type": "gemma2", "hidden_activation": "relu"}, "hidden_activation='relu'.*gelu_pytorch_tanh"),
+        ({"model_type": "mistral3", "text_config": {"model_type": "mistral4"}}, "'mistral4'; supported: mistral"),
+        ({"model_type": "qwen3_5_text", "linear_num_value_heads": 24}, "not a multiple"),
+        ({"model_type": "qwen3_5_text", "attn_output_gate": False}, "attn_output_gate=False"),
+        ({"model_type": "phi3", "lm_head_bias": True}, "lm_head_bias=True"),
+        ({"model_type": "olmo2", "clip_qkv": 8}, "clip_qkv=8"),
+        ({"model_type": "smollm3", "no_rope_layers": [1, 0]}, "2 no_rope_layers for 36 layers"),
+    ],
+)
+def test_what_is_not_served_is_named(tmp_path, fields, cause):
+    tiny.edit_json(tmp_path / "config.json", **fields)
+    with pytest.raises(StartupError, match=cause):
+        ModelSpec.from_pretrained(tmp_path)
+
+
+def test_a_field_that_transformers_leaves_unread_is_listed(tmp_path):
+    assert ModelSpec.from_pretrained(families.save("gemma3", tmp_path)).unread_options == [
+        "mm_tokens_per_image",
+        "text_config.attn_logit_softcapping",
+        "text_config.final_logit_softcapping",
+    ]
+
+
+def test_tensors_that_never_run_may_be_stored(tmp_path):
+    base = families.save("gemma4_text", tmp_path / "base")
+    shared_layer = "model.layers.5.self_attn"
+    extra = {f"{shared_layer}.k_proj.weight": torch.ones(40, 104), f"{shared_layer}.k_norm.weight": torch.ones(40)}
+    with_extra = exports.with_tensors(base, tmp_path / "extra", load_file(base / "model.safetensors") | extra)
+    assert score(with_extra).equal(score(base))
+
+
+def test_the_embedding_scale_is_rounded_as_in_training(tmp_path):
+    base = families.save("gemma3_text", tmp_path)
+    executor = LocalExecutor(ModelSpec.from_pretrained(base), "native", "cpu", "bfloat16", SMALL)
+    ids = torch.arange(tiny.VOCAB)
+    ours = executor.runner.model.embed(ids, [], executor.runner.adapters)
+    assert ours.bfloat16().equal(tiny.load_model(base, dtype=torch.bfloat16).get_input_embeddings()(ids))

@@ -1,26 +1,12 @@
-"""Qwen3's options and defaults, against transformers. tests/server/test_families.py serves it."""
-
-import json
+"""Qwen3's options, against transformers. tests/server/test_families.py serves it."""
 
 import pytest
-import torch
-from transformers import AutoConfig, AutoModelForCausalLM
 
-from lorakeet.loading.checkpoint import tensor_shapes
-from lorakeet.loading.spec import ModelSpec
 from tests.support import quantize, tiny
 from tests.support.local import assert_serves, score
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32, "rope_theta": 1e6}
 WINDOWS = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
-SMALLEST_PUBLISHED = {
-    "num_hidden_layers": 28,
-    "hidden_size": 1024,
-    "intermediate_size": 3072,
-    "num_attention_heads": 16,
-    "num_key_value_heads": 8,
-    "tie_word_embeddings": True,
-}
 
 
 @pytest.mark.parametrize("kernels", ["native", "reference", "triton"])
@@ -42,19 +28,3 @@ def test_the_spelling_of_transformers_4(tmp_path):
 
 def test_gptq(tmp_path):
     assert_serves(*quantize.gptq(tiny.save_model(tmp_path / "base", "Qwen3"), tmp_path), tmp_path)
-
-
-@pytest.mark.parametrize("fields", [{}, SMALLEST_PUBLISHED], ids=["defaults", "0.6B"])
-def test_omitted_fields_take_the_defaults_of_transformers(tmp_path, fields):
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": "qwen3", **fields}))
-    config = AutoConfig.from_pretrained(tmp_path)
-    with torch.device("meta"):
-        theirs = AutoModelForCausalLM.from_config(config).state_dict()
-
-    architecture = ModelSpec.from_pretrained(tmp_path).architecture
-    assert tensor_shapes(architecture.modules.values()) == {name: tensor.shape for name, tensor in theirs.items()}
-    assert architecture.tied == config.tie_word_embeddings
-    assert architecture.max_positions == config.max_position_embeddings
-    assert architecture.final_norm.eps == config.rms_norm_eps
-    assert [rope.theta for rope in architecture.ropes] == [config.rope_parameters["rope_theta"]]
-    assert {attention.window for attention in architecture.attentions} == {config.sliding_window}

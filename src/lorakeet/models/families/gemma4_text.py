@@ -52,7 +52,7 @@ class Config(gemma2.GemmaConfig):
     num_kv_shared_layers: NonNegativeInt = 0
     use_double_wide_mlp: bool = False
     hidden_size_per_layer_input: int = Field(256, ge=0, le=MAX_SIZE)
-    vocab_size_per_layer_input: Size = 262_144
+    vocab_size_per_layer_input: int = Field(262_144, ge=0, le=MAX_SIZE)
 
     def norm(self, name: str) -> RMSNorm:
         return RMSNorm(name, self.rms_norm_eps)

@@ -33,6 +33,7 @@ class Config(DecoderConfig):
     hidden_act: Literal["silu", "swish"] = "silu"
     attention_bias: bool = False
     attn_output_gate: Literal[True] = True
+    output_gate_type: Literal["silu", "swish"] = "silu"  # of the DeltaNet
     full_attention_interval: LayerCount = 4
     linear_conv_kernel_dim: int = Field(4, ge=1, le=MAX_CONV_WIDTH)
     linear_key_head_dim: HeadDim = 128
