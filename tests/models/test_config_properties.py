@@ -16,15 +16,18 @@ from lorakeet.loading.checkpoint import Checkpoint
 from lorakeet.loading.spec import ModelSpec
 from lorakeet.models import rope_types
 from lorakeet.models.families import FAMILIES, lfm2_vl
+from lorakeet.models.multimodal import WrapperConfig
 from lorakeet.models.sharding import plan_shards
 from lorakeet.models.tiling import Tiling
 
 DECODER = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "head_dim": 4}
 DECODER |= {"num_attention_heads": 8, "num_key_value_heads": 8}
+WIDER_HEADS = {"head_dim": 8}  # Qwen3.5 rotates only a quarter of each.
 PARAMS = {"vocab_size": 64, "dim": 32, "hidden_dim": 48, "n_layers": 2, "n_heads": 8, "yarn": {"factor": 2}}
 ROPES = [
     {"rope_type": "default"},
     {"rope_type": "linear", "factor": 2},
+    {"rope_type": "proportional", "partial_rotary_factor": 0.5},
     {"rope_type": "dynamic", "factor": 2},
     {"rope_type": "yarn", "factor": 2},
     {"rope_type": "llama3", "factor": 2, "low_freq_factor": 1, "high_freq_factor": 4},
@@ -62,9 +65,17 @@ def names_of(options):
 def sound_configs():
     """Yields a file's name, contents that are sound, and the paths of fields to change in it."""
     for family in FAMILIES:
-        if not family.reads_images:
-            paths = [(name,) for name in (*names_of(family.config), *SHARED_FIELDS, "interleaved_sliding_window")]
-            yield "config.json", DECODER | {"model_type": family.model_types[0]}, paths
+        model_type = family.model_types[0]
+        paths = [(name,) for name in (*names_of(family.config), *SHARED_FIELDS, "interleaved_sliding_window")]
+        if issubclass(family.config, WrapperConfig):
+            paths += [("text_config", name) for name in (*DECODER, *SHARED_FIELDS)]
+            yield "config.json", {"model_type": model_type, "text_config": DECODER | WIDER_HEADS}, paths
+        elif not family.reads_images:
+            yield "config.json", DECODER | WIDER_HEADS | {"model_type": model_type}, paths
+    by_layer_type = {"sliding_attention": {}, "full_attention": {}}
+    for model_type in ("gemma3_text", "gemma4_text", "olmo3"):
+        paths = [("rope_parameters", name) for name in (*by_layer_type, "factor")]
+        yield "config.json", DECODER | {"model_type": model_type, "rope_parameters": by_layer_type}, paths
     llama = DECODER | {"model_type": "llama"}
     for rope in ROPES:
         paths = [("rope_parameters", name) for name in (*names_of(rope_types.TYPES[rope["rope_type"]]), "rope_type")]
@@ -118,7 +129,7 @@ def assert_is_clear(error):
     assert type(error.__cause__) is ValueError  # Any other was not raised on purpose, and names no field.
 
 
-@settings(max_examples=600)
+@settings(max_examples=900)
 @given(damaged_configs())
 @example(("config.json", "[]"))
 @example(("config.json", "null"))

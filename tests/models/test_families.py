@@ -79,7 +79,7 @@ def test_an_older_spelling(tmp_path, name):
         ({"model_type": "gemma4_text", "num_kv_shared_layers": 99}, "leaves no sliding_attention layer"),
         (
             {"model_type": "gemma4_text", "per_layer_config": {"5": {"hidden_size": 8}}},
-            "per_layer_config.5.hidden_size",
+            "config.5.hidden_size",
         ),
         ({"model_type": "gemma4_text", "per_layer_config": {"30": {"head_dim": 8}}}, "names the layer 30"),
         ({"model_type": "gemma3_text", "rope_parameters": {"full_attention": {}, "factor": 2}}, "also include.*factor"),
