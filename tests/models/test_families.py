@@ -120,3 +120,22 @@ def test_the_embedding_scale_is_rounded_as_in_training(tmp_path):
     ids = torch.arange(tiny.VOCAB)
     ours = executor.runner.model.embed(ids, [], executor.runner.adapters)
     assert ours.bfloat16().equal(tiny.load_model(base, dtype=torch.bfloat16).get_input_embeddings()(ids))
+
+
+def test_ministral3_with_a_tower_in_mistrals_own_format(tmp_path):
+    base = families.save("ministral3", tmp_path / "base")
+    tower = (
+        "vision_encoder.ln_pre",
+        "vision_language_adapter.w_in",
+        "pre_mm_projector_norm",
+    )
+    tensors = load_file(base / "model.safetensors") | {f"{name}.weight": torch.ones(4) for name in tower}
+    params = {
+        "yarn": {"factor": 256, "original_max_position_embeddings": 8, "beta": 32, "alpha": 1, "apply_scale": False},
+        "llama_4_scaling": {"original_max_position_embeddings": 8, "beta": 0.4},
+        "sliding_window": families.WINDOW,
+        "vision_encoder": {"hidden_size": 4},
+    }
+    exported = exports.to_mistral(base, tmp_path / "exported", tensors, **params)
+    assert ModelSpec.from_pretrained(exported).architecture.unserved_inputs == ("images",)
+    assert_serves(exported, base, tmp_path)

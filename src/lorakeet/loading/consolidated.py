@@ -10,14 +10,16 @@ from lorakeet.loading.source import Source, weight_files
 from lorakeet.loading.tensors import index_files
 from lorakeet.models.families import FAMILIES
 
-# A params.json names no model type.
-FAMILY = next(family for family in FAMILIES if family.consolidated_names)
+# A params.json names no model type, so its fields choose among these families, which all name their tensors alike.
+CANDIDATES = [family for family in FAMILIES if family.consolidated_names]
+QUERY_SCALING = "llama_4_scaling"
 
 DEFAULTS = {
     "rms_norm_eps": 1e-5,
     "max_position_embeddings": 32_768,
     "num_key_value_heads": None,
     "sliding_window": None,
+    "rope_scaling": {"rope_type": "default"},
 }
 RENAMED_FIELDS = {
     "dim": "hidden_size",
@@ -43,8 +45,9 @@ SAME_FIELDS = {
     "dtype",
     "torch_dtype",
     "eos_token_id",
+    QUERY_SCALING,
 }
-TRANSLATED_FIELDS = {"yarn", "quantization"}
+TRANSLATED_FIELDS = {"yarn", "quantization", "vision_encoder"}
 HARMLESS_FIELDS = {"model_type", "max_batch_size", "model_parallel", "_sliding_window", "bos_token_id"}
 YARN_FIELDS = {"beta": "beta_fast", "alpha": "beta_slow"}
 SCALE_NAMES = {r"\.qscale_weight$": ".weight_scale", r"\.qscale_act$": ".input_scale"}
@@ -57,21 +60,29 @@ def as_config(params: Mapping[str, Any], source: Source) -> dict[str, Any]:
         raise ValueError(f"its params.json has {unknown}, which are not supported")
 
     given = {name: value for name, value in params.items() if value is not None}
-    config: dict[str, Any] = {"model_type": FAMILY.model_types[0], "dtype": _stored_dtype(source), **DEFAULTS}
+    model_type = _model_type_with({QUERY_SCALING} & given.keys())
+    config: dict[str, Any] = {"model_type": model_type, "dtype": _stored_dtype(source), **DEFAULTS}
     config |= {RENAMED_FIELDS[name]: value for name, value in given.items() if name in RENAMED_FIELDS}
     config |= {name: value for name, value in given.items() if name in SAME_FIELDS}
     if given.get("yarn"):
         config["rope_scaling"] = _yarn(_object(given, "yarn"))
     if given.get("quantization"):
         config["quantization_config"] = _quantization(_object(given, "quantization"))
+    if given.get("vision_encoder"):
+        tied = config.get("tie_word_embeddings", False)
+        return {"model_type": _model_type_with({"text_config"}), "text_config": config, "tie_word_embeddings": tied}
     return config
 
 
 def tensor_name(name: str) -> str:
     """The name that a tensor of this format has in transformers."""
-    for pattern, replacement in {**(FAMILY.consolidated_names or {}), **SCALE_NAMES}.items():
+    for pattern, replacement in {**(CANDIDATES[0].consolidated_names or {}), **SCALE_NAMES}.items():
         name = re.sub(pattern, replacement, name)
     return name
+
+
+def _model_type_with(fields: set[str]) -> str:
+    return next(family.model_types[0] for family in CANDIDATES if fields <= family.config.model_fields.keys())
 
 
 def _stored_dtype(source: Source) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from pydantic import NonNegativeFloat, NonNegativeInt
+from pydantic import AliasChoices, Field, NonNegativeFloat, NonNegativeInt
 
 from lorakeet.models.architecture import Architecture
 from lorakeet.models.config import ACTIVATIONS, ActivationName, DecoderConfig
@@ -23,6 +23,11 @@ DEFAULT_ROPE = {
 }
 
 
+class QueryScaling(Options):
+    beta: float = Field(0, validation_alias=AliasChoices("beta", "llama_4_scaling_beta"))
+    original_max_position_embeddings: Size
+
+
 class Config(DecoderConfig):
     model_type: Literal["ministral3"] = "ministral3"
     vocab_size: Size = 131_072
@@ -35,21 +40,17 @@ class Config(DecoderConfig):
     rms_norm_eps: NonNegativeFloat = 1e-5
     max_position_embeddings: Size = 262_144
     hidden_act: ActivationName = "silu"
-
-
-class QueryScaling(Options):
-    """Its fields stand among the RoPE parameters."""
-
-    llama_4_scaling_beta: float = 0
-    original_max_position_embeddings: Size
+    llama_4_scaling: QueryScaling | None = None
 
 
 def query_scale(config: Config, rope: Mapping[str, Any]) -> QueryScale | None:
-    fields = {"original_max_position_embeddings": config.max_position_embeddings, **rope}
-    scaling = QueryScaling.read(fields, subject="RoPE")
-    if not scaling.llama_4_scaling_beta:
+    """transformers keeps it among the RoPE parameters, and Mistral's own format apart from them."""
+    scaling = config.llama_4_scaling or QueryScaling.read(
+        {"original_max_position_embeddings": config.max_position_embeddings, **rope}, subject="RoPE"
+    )
+    if not scaling.beta:
         return None
-    return QueryScale(scaling.llama_4_scaling_beta, period=scaling.original_max_position_embeddings)
+    return QueryScale(scaling.beta, period=scaling.original_max_position_embeddings)
 
 
 def layer(config: Config, index: int) -> Layer:
@@ -80,4 +81,5 @@ FAMILY = Family(
     config=Config,
     describe=describe,
     gguf=Gguf("mistral3", interleaved=True),
+    consolidated_names=mistral.CONSOLIDATED_NAMES,
 )

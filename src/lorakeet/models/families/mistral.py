@@ -33,6 +33,8 @@ CONSOLIDATED_NAMES = {
     r"\.feed_forward\.w3\.": ".mlp.up_proj.",
     r"\.attention_norm\.": ".input_layernorm.",
     r"\.ffn_norm\.": ".post_attention_layernorm.",
+    r"^vision_encoder\.": "vision_tower.",
+    r"^(vision_language_adapter|patch_merger|pre_mm_projector_norm)\.": r"multi_modal_projector.\1.",
 }
 
 FAMILY = Family(

@@ -36,4 +36,10 @@ def describe(config: Config) -> Architecture:
     return config.text_half(mistral.describe(config.applied_to(text)))
 
 
-FAMILY = Family(model_types=("mistral3",), class_prefixes=("Mistral3",), config=Config, describe=describe)
+FAMILY = Family(
+    model_types=("mistral3",),
+    class_prefixes=("Mistral3",),
+    config=Config,
+    describe=describe,
+    consolidated_names=mistral.CONSOLIDATED_NAMES,
+)
