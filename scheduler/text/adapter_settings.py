@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from lorakeet.common.adapter_files import PROCESSOR_TEMPLATE
 from lorakeet.common.errors import quoted
 from lorakeet.lora.files import parse_json
 from lorakeet.scheduler.text.added_tokens import AddedTokens
@@ -50,13 +51,8 @@ class AdapterSettings:
         template_file = self._texts.get("chat_template.jinja")
         if template_file:
             return template_file
-        template = self._config.get("chat_template")
-        if isinstance(template, list):
-            templates_by_name = {entry["name"]: entry["template"] for entry in template}
-            template = templates_by_name["default"]
-        if not isinstance(template, str | None):
-            raise TypeError("chat_template is not text")
-        return template
+        of_processor = self._parse(PROCESSOR_TEMPLATE).get("chat_template")
+        return default_template(of_processor or self._config.get("chat_template"))
 
     def _parse(self, name: str) -> dict[str, Any]:
         return parse_json(name, self._texts.get(name, "{}"))
@@ -65,9 +61,21 @@ class AdapterSettings:
         texts = set(self.special_tokens().values())
         # Versions of transformers have two names for the special tokens without a role.
         others = self._token_fields.get("additional_special_tokens") or self._token_fields.get("extra_special_tokens")
+        if isinstance(others, dict):  # Multimodal tokenizers give them names, such as image_token.
+            others = others.values()
         for token in others or ():
             texts.add(_token_text(token))
         return texts
+
+
+def default_template(saved: Any) -> str | None:
+    """A `chat_template` field holds one template, or several with names."""
+    if isinstance(saved, list):
+        saved = {entry["name"]: entry["template"] for entry in saved}
+    template = saved["default"] if isinstance(saved, dict) else saved
+    if not isinstance(template, str | None):
+        raise TypeError("chat_template is not text")
+    return template
 
 
 def _token_text(token: Any) -> str:

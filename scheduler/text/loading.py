@@ -2,8 +2,10 @@
 
 from pathlib import Path
 
+from lorakeet.common.adapter_files import PROCESSOR_TEMPLATE
 from lorakeet.loading.config import read_json
 from lorakeet.loading.spec import ModelSpec
+from lorakeet.scheduler.text.adapter_settings import default_template
 from lorakeet.scheduler.text.formats import sentencepiece_file, tekken_file, transformers_files
 from lorakeet.scheduler.text.formats.building import LoadedTokenizer
 from lorakeet.scheduler.text.formats.settings import TEMPLATE_FILE
@@ -28,13 +30,20 @@ def load_tokenizer(spec: ModelSpec) -> LoadedTokenizer:
 
 
 def load_chat_template(tokenizer: LoadedTokenizer, spec: ModelSpec) -> str | None:
-    if spec.architecture.vision and not _has(spec.folder, TEMPLATE_FILE):
-        # Older processors keep their template apart from the tokenizer's.
-        for name in ("chat_template.json", "processor_config.json"):
-            template = read_json(spec.folder / name).get("chat_template")
-            if template:
-                return str(template)
-    return tokenizer.chat_template or None
+    """Older processors keep their template apart from the tokenizer's, and a multimodal model's is the one in use."""
+    has_processor = spec.architecture.vision or spec.architecture.unserved_inputs
+    if has_processor and not _has(spec.folder, TEMPLATE_FILE):
+        return _processor_template(spec.folder) or tokenizer.chat_template or None
+    # A text half that was saved on its own may have kept the processor's files.
+    return tokenizer.chat_template or _processor_template(spec.folder)
+
+
+def _processor_template(folder: Path) -> str | None:
+    for name in (PROCESSOR_TEMPLATE, "processor_config.json"):
+        template = default_template(read_json(folder / name).get("chat_template"))
+        if template:
+            return template
+    return None
 
 
 def _has(folder: Path, name: str) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from lorakeet.common.errors import AdapterError, StartupError, first_line
+from lorakeet.common.errors import AdapterError, StartupError, first_line, quoted
 from lorakeet.loading.spec import ModelSpec, token_ids
 from lorakeet.scheduler.chat.format import ChatFormat
 from lorakeet.scheduler.text.adapter_settings import AdapterSettings
@@ -58,6 +58,7 @@ class Tokenizers:
             warnings.append(
                 "its added ids decode to nothing, because no tokenizer.json or added_tokens.json names them"
             )
+        warnings += self._warn_of_tokens_without_rows(tokenizer.vocabulary, vocab_size)
         return AdapterTokenizer(tokenizer, warnings)
 
     def _apply_files(self, texts: Mapping[str, str]) -> AdapterTokenizer:
@@ -72,6 +73,17 @@ class Tokenizers:
             raise AdapterError(f"its tokenizer files are malformed: {first_line(error)}") from error
         warnings = self._warn_of_sampling(settings.generation_config)
         return AdapterTokenizer(Tokenizer(vocabulary, eos_ids, chat_format), warnings)
+
+    def _warn_of_tokens_without_rows(self, vocabulary: Vocabulary, vocab_size: int) -> list[str]:
+        """PEFT does not notice that a multimodal model was resized, and so leaves its new rows unsaved."""
+        own_ids = vocabulary.added_ids - self.base.vocabulary.added_ids
+        without_rows = sorted(id_ for id_ in own_ids if id_ >= vocab_size)
+        if not without_rows:
+            return []
+        return [
+            f"its tokenizer adds the ids {quoted(without_rows)}, which have no embedding, so a prompt with one is "
+            "refused; save it with save_embedding_layers=True"
+        ]
 
     def _warn_of_sampling(self, generation_config: Mapping[str, Any]) -> list[str]:
         """An adapter's sampling settings are not applied, which matters where they differ from the model's."""

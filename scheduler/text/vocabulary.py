@@ -8,7 +8,7 @@ from typing import Any
 
 import tokenizers
 
-from lorakeet.common.errors import InvalidArgumentError, first_line
+from lorakeet.common.errors import InvalidArgumentError, first_line, quoted
 
 # SentencePiece's byte fallback spells a byte as a token such as <0x0A>.
 BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -53,6 +53,7 @@ class Vocabulary:
         self._model_ids = model_ids or {}
 
         added_tokens = {self._model_id(id_): token for id_, token in backend.get_added_tokens_decoder().items()}
+        self.added_ids = frozenset(added_tokens)
         self.special_ids = frozenset(id_ for id_, token in added_tokens.items() if token.special)
         self._is_byte_level = _has_step(backend.decoder, "ByteLevel")
         self._has_byte_fallback = _has_step(backend.decoder, "ByteFallback")
@@ -156,13 +157,17 @@ class Vocabulary:
         return word_and_token[len(word) :].encode()
 
 
-def check_ids(where: str, ids: Sequence[int], vocab_size: int) -> None:
-    """Refuses ids outside the vocabulary. `where` names their field, for the message."""
+def check_ids(where: str, ids: Sequence[int], vocab_size: int, vocabulary: Vocabulary | None = None) -> None:
+    """Refuses ids outside the vocabulary. `where` names their field, and `vocabulary` spells them, for the message."""
     if not ids:
         return
     largest = max(ids)
-    if largest >= vocab_size:
-        raise InvalidArgumentError(f"{where} has the token id {largest}, outside the vocabulary of {vocab_size} tokens")
+    if largest < vocab_size:
+        return
+    message = f"{where} has the token id {largest}, outside the vocabulary of {vocab_size} tokens"
+    if vocabulary and largest in vocabulary.added_ids:
+        message += f": the tokenizer has {quoted(vocabulary.decode([largest]))}, but the model has no row for it"
+    raise InvalidArgumentError(message)
 
 
 def _has_step(stage: Any, step_type: str, **options: str) -> bool:

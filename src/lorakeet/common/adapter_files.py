@@ -24,12 +24,14 @@ CONSOLIDATED_CONFIG = "params.json"
 # llama.cpp's format is one file of any name, which is stored under this one.
 GGUF = "adapter.gguf"
 
+PROCESSOR_TEMPLATE = "chat_template.json"  # where older multimodal processors keep theirs
 TEXT_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
+    PROCESSOR_TEMPLATE,
     "generation_config.json",
 )
 

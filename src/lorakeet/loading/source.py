@@ -56,7 +56,10 @@ def locate(model: str, load_format: str, needs_tokenizer: bool = True, revision:
     if revision:
         raise ValueError("--revision is only for a Hugging Face id, and this is a local path")
     if path.is_dir():
-        return _source_in(path.resolve(), formats)
+        # A repository may have two formats, and a download of one often takes the other's small index along.
+        downloaded = [name for name in formats if not _has_only_an_index(path, name)]
+        has_other_weights = any(_has_weights(path, name) for name in downloaded)
+        return _source_in(path.resolve(), downloaded if has_other_weights else formats)
     return _source_at(path, formats)
 
 
@@ -134,6 +137,15 @@ def _fetch_weights(snapshot: hub.Snapshot, names: FileNames) -> bool:
 def _has_weights(folder: Path, load_format: str) -> bool:
     names = FORMATS[load_format]
     return any(folder.glob(names.weights_pattern)) or (folder / names.shard_index).exists()
+
+
+def _has_only_an_index(folder: Path, load_format: str) -> bool:
+    if not (folder / FORMATS[load_format].shard_index).exists():
+        return False
+    try:
+        return not any(file.exists() for file in weight_files(Source(load_format, folder)))
+    except ValueError:  # Opening the checkpoint says what is wrong with the index.
+        return False
 
 
 def _can_start(source: Source, needs_tokenizer: bool) -> bool:
