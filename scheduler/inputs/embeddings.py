@@ -33,9 +33,10 @@ def count_embeddings(message: pb.Tensor, width: int) -> int:
     return tokens
 
 
-def read_embeddings(data: bytes, width: int) -> Embeddings:
-    """Checks the values, and hashes them. It blocks."""
+def read_embeddings(data: bytes, width: int, scale: float) -> Embeddings:
+    """Checks the values, hashes them, and multiplies them by `scale`. It blocks."""
     values = np.frombuffer(data, WIRE_DTYPE).astype(np.float32)
     if not (np.abs(values) < MAX_MAGNITUDE).all():
         raise InvalidArgumentError("the prompt's embeddings must be finite and within 1e15: they hold NaN or infinity")
+    values *= scale
     return Embeddings(torch.from_numpy(values).view(-1, width), hashlib.sha256(data).digest())

@@ -77,6 +77,7 @@ class Inputs:
         self.prompts = prompts
         self._architecture = architecture
         self._vision = architecture.vision
+        self._model_name = config.model
         self._chats = chats
         self._attachments = attachments
         self._max_images = config.max_images
@@ -150,9 +151,15 @@ class Inputs:
 
     def _check_image_count(self, count: int) -> None:
         if count and not self._vision:
-            raise InvalidArgumentError("the prompt has an image, but this model reads only text")
+            raise InvalidArgumentError(f"the prompt has an image, but {self._why_only_text()}")
         if count > self._max_images:
             raise InvalidArgumentError(f"the prompt has {count} images, past the limit of {self._max_images}")
+
+    def _why_only_text(self) -> str:
+        unserved = self._architecture.unserved_inputs
+        if unserved:
+            return f"only the text half of {self._model_name} is served, so it reads no {' or '.join(unserved)}"
+        return "this model reads only text"
 
     async def _given_ids(
         self, tokens: pb.TokenIds, vocabulary: Vocabulary, vocab_size: int, max_context: float
@@ -201,7 +208,7 @@ class Inputs:
 
     def _checked(self, ids: list[int], vocabulary: Vocabulary, vocab_size: int) -> list[int]:
         """Checks the ids of a prompt that has no images, and returns them."""
-        check_ids("the prompt", ids, vocab_size)
+        check_ids("the prompt", ids, vocab_size, vocabulary)
         if self._vision:
             self._placeholder.check_absent(ids, vocabulary)
         return ids
@@ -217,7 +224,7 @@ class Inputs:
 
         def encode() -> ImagePrompt:
             ids = expanded.encode(vocabulary)
-            check_ids("the prompt", ids, vocab_size)
+            check_ids("the prompt", ids, vocab_size, vocabulary)
             return ImagePrompt(ids, self._placeholder.place_tiles(ids, images, vocabulary))
 
         return await self.prompts.off_loop(len(expanded.text), encode)
@@ -230,10 +237,17 @@ class Inputs:
         return Input(encoded.ids, tiles=tiles, attachment=attachment)
 
     async def _attach_embeddings(self, message: pb.Tensor, max_context: int) -> Input:
-        width = self._architecture.hidden_size
+        architecture = self._architecture
+        if architecture.per_layer_inputs:
+            raise InvalidArgumentError(
+                f"{self._model_name} takes no prompt as embeddings, because each of its layers also looks up "
+                "the token's id; send text or tokens"
+            )
+        width = architecture.hidden_size
+        scale = architecture.embedding_scale if architecture.scales_given_embeddings else 1
         tokens = count_embeddings(message, width)
         check_length(tokens, max_context)
         async with self._attachments.turn():
-            embeddings = await self._attachments.workers.run(partial(read_embeddings, message.data, width))
+            embeddings = await self._attachments.workers.run(partial(read_embeddings, message.data, width, scale))
             attachment = await self._attachments.write([embeddings.values])
         return Input([0] * tokens, embeddings=attachment.handles[0], salt=embeddings.digest, attachment=attachment)
