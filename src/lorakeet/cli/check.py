@@ -42,7 +42,7 @@ def check_adapter(source: str, model: str, dtype: str, against_peft: bool) -> It
 def _describe(model: LoRAModel, architecture: Architecture) -> Iterator[str]:
     yield "modules:"
     # Modules that differ only in their layer share a line.
-    counts = Counter((re.sub(r"\d+", "*", name), change) for name, change in _changes(model))
+    counts = Counter((re.sub(r"\b\d+\b", "*", name), change) for name, change in _changes(model))
     for (name, change), count in sorted(counts.items()):
         if "*" in name:
             yield f"  {name}: {change} ({count} of {len(architecture.layers)} layers)"
@@ -62,7 +62,7 @@ def _changes(model: LoRAModel) -> Iterator[tuple[str, str]]:
     for name, lora in model.loras.items():
         yield name, _describe_lora(lora)
     for parameter in model.overrides.parameters:
-        yield parameter.module, f"saved {parameter.name}"
+        yield parameter.module, f"saved {parameter.name or 'vector'}"
     for table, rows in model.overrides.rows.items():
         yield table, f"{len(rows)} token rows"
 

@@ -1,5 +1,6 @@
 """`lorakeet adapters check --against-peft`: scores one probe text with a real server and with PEFT."""
 
+import importlib.util
 import logging
 from pathlib import Path
 from typing import Any
@@ -7,12 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lorakeet.cli import launch
+from lorakeet.cli import launch, peft_oracle
 from lorakeet.clients import AsyncClient
-from lorakeet.common.adapter_files import FULLY_TRAINED, NEW_EMBEDDINGS
 from lorakeet.common.errors import LorakeetError, first_line
 from lorakeet.loading.spec import ModelSpec
-from lorakeet.lora.files import find_files, read_tensors
+from lorakeet.lora.files import find_files
 from lorakeet.scheduler.adapters.reader import Parsed
 
 PROBE = "A lighthouse keeper counted 314 ships last winter, and wrote each name in a small green book."
@@ -21,16 +21,19 @@ PROBED_ROWS = 4  # of each table whose rows the adapter changes
 
 
 def compare_with_peft(spec: ModelSpec, folder: Path, parsed: Parsed, dtype: str) -> str:
-    try:
-        from peft import PeftModel
-    except ImportError as error:
-        raise LorakeetError("--against-peft needs the extra lorakeet[peft]") from error
+    if importlib.util.find_spec("peft") is None:
+        raise LorakeetError("--against-peft needs the extra lorakeet[peft]")
 
     tokens = _probe_tokens(parsed)[: spec.architecture.max_positions]
-    base_model = _load_base(spec, folder, parsed.model.overrides.vocab_size)
+    files = find_files(folder)
+    try:
+        base_model = peft_oracle.load_base(spec, files, parsed.model.overrides.vocab_size)
+    except Exception as error:  # transformers raises many kinds.
+        message = f"transformers cannot load {spec.name}, so nothing was compared: {first_line(error)}"
+        raise LorakeetError(message) from error
     without_adapter = _logprobs(base_model, tokens)
     try:
-        expected = _logprobs(PeftModel.from_pretrained(base_model, str(folder)), tokens)
+        expected = _logprobs(peft_oracle.load_adapter(base_model, files, spec.architecture), tokens)
     except Exception as error:  # PEFT raises many kinds.
         raise LorakeetError(f"PEFT cannot load this adapter, so nothing was compared: {first_line(error)}") from error
     del base_model  # The server needs the memory.
@@ -52,33 +55,6 @@ def _probe_tokens(parsed: Parsed) -> list[int]:
     for rows in model.overrides.rows.values():
         changed.update(list(rows)[:PROBED_ROWS])
     return [*text[:PLAIN_TOKENS_FIRST], *model.invocation_tokens, *sorted(changed), *text[PLAIN_TOKENS_FIRST:]]
-
-
-@torch.no_grad()
-def _load_base(spec: ModelSpec, folder: Path, vocab_size: int) -> Any:
-    """transformers' model, resized to the adapter's vocabulary, with the adapter's files that PEFT does not read."""
-    from transformers import AutoModelForCausalLM
-    from transformers.utils.logging import disable_progress_bar
-
-    disable_progress_bar()
-    model: Any = AutoModelForCausalLM.from_pretrained(spec.folder, dtype=torch.float32)
-    model.resize_token_embeddings(vocab_size, mean_resizing=False)
-    files = find_files(folder)
-    fully_trained = read_tensors(files, FULLY_TRAINED)
-    by_name = {
-        name.removeprefix("base_model.model.").replace(".base_layer", ""): fully_trained[name] for name in fully_trained
-    }
-    model.load_state_dict(by_name, strict=False)
-
-    tables = {"input_embeddings": model.get_input_embeddings(), "output_embeddings": model.get_output_embeddings()}
-    added = read_tensors(files, NEW_EMBEDDINGS)
-    if "output_embeddings" in added:  # It unties the head.
-        head = tables["output_embeddings"]
-        head.weight = torch.nn.Parameter(head.weight.clone())
-    first = spec.architecture.vocab_size
-    for name, rows in added.items():
-        tables[name].weight[first : first + len(rows)] = rows
-    return model
 
 
 @torch.no_grad()
