@@ -15,6 +15,7 @@ FP8_MAX = 448.0
 INT8_MAX = 127
 NIBBLE_BITS = 4
 LOW_NIBBLE = 0x0F
+TABLE_LENGTH = 16
 PADDING = -1  # in Scaling.order, a column that multiplies no input
 
 
@@ -24,6 +25,12 @@ class Code(Enum):
     FP8 = auto()  # the bits of a float8_e4m3fn
     INT8 = auto()
     INT4 = auto()  # from -8 to 7
+    TABLE4 = auto()  # from 0 to 15: a place in a table of numbers
+
+    @property
+    def is_nibble(self) -> bool:
+        """Whether back ends keep two values in a byte."""
+        return self in (Code.INT4, Code.TABLE4)
 
 
 @dataclass(frozen=True)
@@ -36,7 +43,7 @@ class Scaling:
     scales: Tensor
     zeros: Tensor | None
     order: Tensor | None  # [columns] int32: the input that each column multiplies, or PADDING
-    table: Tensor | None = None  # [16] float32: the numbers that 4-bit values stand for, if they are not integers
+    table: Tensor | None = None  # [16] float32, for TABLE4: the numbers that its values stand for
 
     def ordered(self, x: Tensor) -> Tensor:
         """Returns the inputs in the order of the packed matrix's columns."""
@@ -47,7 +54,7 @@ class Scaling:
     def apply(self, values: Tensor, scales: Tensor, zeros: Tensor | None) -> Tensor:
         """Returns float32 rows, from [n, columns] values and their [n, groups] scales and zeros."""
         groups = torch.arange(self.columns, device=values.device) // self.group
-        return Quantized(self.code, values=values, scales=scales, groups=groups, zeros=zeros).widen()
+        return Quantized(self.code, values=values, scales=scales, groups=groups, zeros=zeros, table=self.table).widen()
 
 
 class Regular(NamedTuple):
@@ -59,21 +66,25 @@ class Regular(NamedTuple):
 
 @dataclass(frozen=True)
 class Quantized:
-    """A matrix in which weight[o, i] = (values[o, i] - zeros[o, groups[i]]) * scales[o, groups[i]]."""
+    """A matrix in which weight[o, i] = (values[o, i] - zeros[o, groups[i]]) * scales[o, groups[i]].
+
+    With a table, each value is first looked up in it.
+    """
 
     code: Code
     values: Tensor  # [outputs, inputs] int8, one to a byte
     scales: Tensor  # [outputs, number of groups] float32
     groups: Tensor  # [inputs] int64
     zeros: Tensor | None = None
+    table: Tensor | None = None  # as in Scaling
 
     def __len__(self) -> int:
         return len(self.values)
 
     def __getitem__(self, cut: tuple[Tensor | slice, Tensor | slice]) -> "Quantized":
         outputs, inputs = cut
-        return Quantized(
-            code=self.code,
+        return replace(
+            self,
             values=self.values[outputs][:, inputs],
             scales=self.scales[outputs],
             groups=self.groups[inputs],
@@ -82,7 +93,7 @@ class Quantized:
 
     def widen(self) -> Tensor:
         """Returns the weights as float32."""
-        wide = widen_values(self.values, self.code)
+        wide = widen_values(self.values, self.code) if self.table is None else _look_up(self.values, self.table)
         if self.zeros is not None:
             wide -= self.zeros[:, self.groups]
         wide *= self.scales[:, self.groups]
@@ -95,6 +106,8 @@ class Quantized:
         if self.code != other.code:
             return False
         if self.scales.shape[1] != other.scales.shape[1]:
+            return False
+        if self.table is not None and other.table is not None and not self.table.equal(other.table):
             return False
         return self.groups.equal(other.groups)
 
@@ -121,7 +134,10 @@ class Quantized:
         else:
             order = _order_by_group(groups, group_sizes)
             values = _take_columns(self.values, order)
-        scaling = Scaling(self.code, columns=values.shape[1], group=size, scales=scales, zeros=zeros, order=order)
+        table = None if self.table is None else self.table.clone()  # It may lie in a mapped file.
+        scaling = Scaling(
+            self.code, columns=values.shape[1], group=size, scales=scales, zeros=zeros, order=order, table=table
+        )
         return Regular(values, scaling)
 
     def _explicit_zeros(self) -> Tensor:
@@ -166,6 +182,11 @@ def pick_nibbles(joined: Tensor, high: Tensor) -> Tensor:
     """Returns the high value of each byte where `high` is true, and the low value elsewhere."""
     at_top = torch.where(high, joined, joined << NIBBLE_BITS)
     return at_top >> NIBBLE_BITS  # The shift extends the sign.
+
+
+def _look_up(values: Tensor, table: Tensor) -> Tensor:
+    places = (values & LOW_NIBBLE).int()  # pick_nibbles gives them a sign.
+    return table.index_select(0, places.flatten()).view(values.shape)
 
 
 def _order_by_group(groups: Tensor, group_sizes: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from lorakeet.kernels.interface import Kernels, Weight
-from lorakeet.kernels.quantized import Code, Quantized, join_nibbles, pick_nibbles
+from lorakeet.kernels.quantized import Quantized, join_nibbles, pick_nibbles
 
 
 class RowMajorKernels(Kernels):
@@ -29,7 +29,7 @@ class RowMajorKernels(Kernels):
         scaling = weight.scaling
         if scaling is None:
             return weight.data[ids].to(self.activation_dtype)
-        if scaling.code is Code.INT4:
+        if scaling.code.is_nibble:
             is_odd = ids[:, None] % 2 == 1
             values = pick_nibbles(weight.data[ids // 2], high=is_odd)
         else:
@@ -39,7 +39,7 @@ class RowMajorKernels(Kernels):
 
     def _pack_quantized(self, matrix: Quantized, bias: Tensor | None) -> Weight:
         values, scaling = matrix.regular()
-        if scaling.code is Code.INT4:
+        if scaling.code.is_nibble:
             in_pairs = functional.pad(values, (0, 0, 0, len(values) % 2))
             values = join_nibbles(low=in_pairs[0::2], high=in_pairs[1::2])
         data = values.to(self.device, copy=True).contiguous()
@@ -48,6 +48,7 @@ class RowMajorKernels(Kernels):
             scales=scaling.scales.to(self.device).contiguous(),
             zeros=self._to_device(scaling.zeros),
             order=self._to_device(scaling.order),
+            table=self._to_device(scaling.table),
         )
         return Weight(data=data, bias=bias, outputs=len(matrix), inputs=len(matrix.groups), scaling=scaling)
 

@@ -24,6 +24,7 @@ DTYPES: dict[torch.dtype | Code, int] = {
     Code.FP8: constants.FP8,
     Code.INT8: constants.INT8,
     Code.INT4: constants.INT4,
+    Code.TABLE4: constants.TABLE4,
 }
 ACTIVATIONS: dict[Activation, int] = {activation: getattr(constants, activation.name) for activation in Activation}
 

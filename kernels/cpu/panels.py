@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from lorakeet.kernels.cpu.calls import constants
 from lorakeet.kernels.interface import Weight
-from lorakeet.kernels.quantized import Code, Quantized, join_nibbles, pick_nibbles
+from lorakeet.kernels.quantized import Quantized, join_nibbles, pick_nibbles
 from lorakeet.kernels.sizes import ceil_div, round_up
 
 PANEL: int = constants.PANEL
@@ -42,7 +42,7 @@ def pack_floats(matrix: Tensor, bias: Tensor | None, dtype: torch.dtype, allocat
 
 def pack_quantized(matrix: Quantized, bias: Tensor | None, allocate: Allocator) -> Weight:
     values, scaling = matrix.regular()
-    if scaling.code is Code.INT4:
+    if scaling.code.is_nibble:
         data = to_panels(_join_half_panels(values), torch.int8, allocate, panel_rows=HALF_PANEL)
     else:
         data = to_panels(values, torch.int8, allocate)
@@ -59,7 +59,7 @@ def read_rows(weight: Weight, ids: Tensor) -> Tensor:
     scaling = weight.scaling
     if scaling is None:
         return weight.data[panels, :, places].float()
-    if scaling.code is Code.INT4:
+    if scaling.code.is_nibble:
         joined = weight.data[panels, :, places % HALF_PANEL]
         values = pick_nibbles(joined, high=places[:, None] >= HALF_PANEL)
     else:

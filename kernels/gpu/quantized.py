@@ -8,10 +8,11 @@ from lorakeet.kernels.quantized import Code
 
 FP8 = tl.constexpr(Code.FP8.value)
 INT4 = tl.constexpr(Code.INT4.value)
+TABLE4 = tl.constexpr(Code.TABLE4.value)
 
 
 @triton.jit
-def widen(bits: tl.tensor, outputs: tl.tensor, CODE: tl.constexpr) -> tl.tensor:
+def widen(bits: tl.tensor, outputs: tl.tensor, table: tl.tensor, CODE: tl.constexpr) -> tl.tensor:
     """Returns the float32 values of some stored rows. `outputs` says which rows they are."""
     if CODE == FP8:
         values = from_fp8(bits)
@@ -19,6 +20,9 @@ def widen(bits: tl.tensor, outputs: tl.tensor, CODE: tl.constexpr) -> tl.tensor:
         # A nibble is sign-extended by shifting it to the top of an int32, and down again.
         to_top = (28 - outputs % 2 * 4).to(tl.int32)
         values = ((bits.to(tl.int32) << to_top[:, None]) >> 28).to(tl.float32)
+    elif CODE == TABLE4:
+        to_bottom = (outputs % 2 * 4).to(tl.int32)
+        values = tl.load(table + ((bits.to(tl.int32) >> to_bottom[:, None]) & 15))
     else:
         values = bits.to(tl.float32)
     return values
@@ -27,7 +31,7 @@ def widen(bits: tl.tensor, outputs: tl.tensor, CODE: tl.constexpr) -> tl.tensor:
 @triton.jit(do_not_specialize=["tokens"])
 def product(
     x: tl.tensor,  # [tokens, COLUMNS]
-    values: tl.tensor,  # [OUTPUTS, COLUMNS], or half as many rows for INT4
+    values: tl.tensor,  # [OUTPUTS, COLUMNS], or half as many rows of 4-bit values
     scales: tl.tensor,  # [OUTPUTS, groups]
     zeros: tl.tensor,
     table: tl.tensor,  # as in Scaling
@@ -44,14 +48,14 @@ def product(
     OUTPUT_BLOCK: tl.constexpr,
     COLUMN_BLOCK: tl.constexpr,
 ) -> None:
-    """Computes x · weight^T + bias. The values are exact in any 16-bit type, so the scales come after each sum.
+    """Computes x · weight^T + bias. The scales come after each sum, so only a table's values are rounded to x's type.
 
     Grid: blocks of tokens, blocks of outputs.
     """
     rows = (tl.program_id(0) * TOKEN_BLOCK + tl.arange(0, TOKEN_BLOCK)).to(tl.int64)[:, None]
     outputs = (tl.program_id(1) * OUTPUT_BLOCK + tl.arange(0, OUTPUT_BLOCK)).to(tl.int64)
     wanted = outputs < OUTPUTS
-    stored_rows = outputs // 2 if CODE == INT4 else outputs
+    stored_rows = outputs // 2 if CODE == INT4 or CODE == TABLE4 else outputs  # noqa: SIM109 (Triton has no `in`)
     row_starts = values + (stored_rows * COLUMNS)[:, None]
 
     # No block of columns crosses from one group into the next.
@@ -66,7 +70,7 @@ def product(
 
         inputs = tl.load(x + rows * COLUMNS + columns, (rows < tokens) & inside, other=0.0)
         bits = tl.load(row_starts + columns, wanted[:, None] & inside, other=0)
-        weights = widen(bits, outputs, CODE)
+        weights = widen(bits, outputs, table, CODE)
         if HAS_ZEROS:
             weights -= tl.load(zeros + outputs * groups + group, wanted, other=0.0)[:, None]
         scale = tl.load(scales + outputs * groups + group, wanted, other=0.0)

@@ -150,22 +150,27 @@ def test_multiply(kernels, tokens, inputs, outputs):
 @pytest.mark.parametrize("code", Code)
 @pytest.mark.parametrize(("tokens", "group", "zeros", "shuffled"), [(1, 104, 0, 0), (7, 32, 1, 0), (40, 13, 1, 1)])
 def test_quantized_linear(kernels, code, tokens, group, zeros, shuffled):
-    outputs, inputs, top = 151, 104, 8 if code is Code.INT4 else 128
+    outputs, inputs, top = 151, 104, 8 if code.is_nibble else 128
     values = torch.randint(-top, top, (outputs, inputs), dtype=torch.int8)
     if code is Code.FP8:
         values[values & 127 == 127] = 0  # NaN
     exact = values.view(torch.float8_e4m3fn).double() if code is Code.FP8 else values.double()
+    table = None
+    if code is Code.TABLE4:
+        table = (torch.randperm(16) - top) * 0.75  # Its numbers are exact in 16 bits, as the integers are.
+        values += top
+        exact = table.double()[values.long()]
     groups = torch.randint(8, (inputs,)) if shuffled else torch.arange(inputs) // group
     scales = torch.rand(outputs, 8) / top
     points = torch.randint(-top, top, (outputs, 8)).float() * zeros * (code is not Code.FP8)
     matrix = (exact - points[:, groups]) * scales[:, groups]
     x, bias, a, b = (rounded(kernels, *shape) for shape in ((tokens, inputs), (outputs,), (2, inputs), (2, outputs)))
 
-    weight = kernels.pack(Quantized(code, values, scales, groups, points), bias.to(kernels.dtype))
+    weight = kernels.pack(Quantized(code, values, scales, groups, points, table), bias.to(kernels.dtype))
     pool = make_pool(kernels, {1: {0: {Field.A: a, Field.B: b, Field.SCALE: 0.1}}})
     y = kernels.linear(columns(kernels, x), weight, Slices(0, (outputs,)), make_segments(pool, [1] * tokens, 2))
     assert_close(kernels, y, x @ matrix.T + bias + 0.1 * x @ a.T @ b)
-    assert weight.data.nbytes < 2 * values.numel() * (0.5 if code is Code.INT4 else 1)
+    assert weight.data.nbytes < 2 * values.numel() * (0.5 if code.is_nibble else 1)
     if not shuffled:
         ids = torch.tensor([0, 9, 150, 17])
         assert_close(kernels, kernels.lookup(weight, ids.to(kernels.device)), matrix[ids])

@@ -40,3 +40,19 @@ INLINE Vec load(const Fp8* from) {
   const ShortVec halves = (extended << FP8_TO_HALF_SHIFT) & FP8_TO_HALF_MASK;
   return (Vec)_mm256_cvtph_ps((__m128i)halves) * FP8_OVER_HALF;
 }
+
+struct Table {
+  Vec first_half;
+  Vec second_half;
+};
+
+INLINE Table load_table(const float* numbers) { return {load(numbers), load(numbers + LANES)}; }
+
+// A permute reads the low 3 bits of a place. The fourth, as a sign bit, picks one of the two halves.
+INLINE Vec look_up(const Table& table, IntVec places) {
+  constexpr int FOURTH_BIT_TO_SIGN = 28;
+  const __m256 first = _mm256_permutevar8x32_ps((__m256)table.first_half, (__m256i)places);
+  const __m256 second = _mm256_permutevar8x32_ps((__m256)table.second_half, (__m256i)places);
+  const __m256 is_second = (__m256)((BitsVec)places << FOURTH_BIT_TO_SIGN);
+  return (Vec)_mm256_blendv_ps(first, second, is_second);
+}

@@ -37,3 +37,13 @@ INLINE Vec load(const Fp8* from) {
   std::memcpy(halves, &half_bits, sizeof half_bits);
   return load(halves) * FP8_OVER_HALF;
 }
+
+struct Table {
+  Vec numbers;
+};
+
+INLINE Table load_table(const float* numbers) { return {load(numbers)}; }
+
+INLINE Vec look_up(const Table& table, IntVec places) {
+  return (Vec)_mm512_permutexvar_ps((__m512i)places, (__m512)table.numbers);
+}

@@ -53,6 +53,10 @@ struct QuantizedWeight : PackedWeight<T> {
   }
 };
 
+struct TableWeight : QuantizedWeight<Nibbles> {
+  const float* table;
+};
+
 // Copies one token's inputs into the order of the packed matrix's columns.
 void order_inputs(const Scaling& scaling, const float* from, float* to) {
   const int64_t columns = scaling.columns;
@@ -126,6 +130,8 @@ void multiply_base(const LinearCall& call, const Matrix& x, const OutputBlock& b
     multiply(quantized(int8_t{}));
   } else if (call.dtype == INT4) {
     multiply(quantized(Nibbles{}));
+  } else if (call.dtype == TABLE4) {
+    multiply(TableWeight{quantized(Nibbles{}), call.scaling.table});
   } else if (call.dtype == FP8) {
     multiply(quantized(Fp8{}));
   } else {

@@ -8,7 +8,7 @@
 //   at(span, panel)  the address of the PANEL values of a span's first term
 //   stride           the distance from each term to the next
 //
-// The three concepts below name what else the class may have.
+// The four concepts below name what else the class may have.
 #pragma once
 
 #include "../cache_lines.h"
@@ -21,6 +21,10 @@ concept MayAdd = requires(const Right& right) { right.adds_to_output; };
 // Each span has `scales`, and `zeros` unless that is null.
 template <class Right>
 concept Quantized = requires(const Right& right) { right.scales; };
+
+// The values are places in `table`, which has the 16 numbers that they stand for.
+template <class Right>
+concept Tabled = requires(const Right& right) { right.table; };
 
 // `lookahead(panel, panels, passes)` says what to fetch while those panels are multiplied.
 template <class Right>
@@ -94,6 +98,10 @@ TILE_FUNCTION void panel_tile(const float* x, int64_t x_stride, const Right& rig
   if constexpr (MayAdd<Right>) {
     adds = right.adds_to_output;
   }
+  [[maybe_unused]] Table table;
+  if constexpr (Tabled<Right>) {
+    table = load_table(right.table);
+  }
   Vec sums[ROWS][VECS];
   UNROLL for (int r = 0; r < ROWS; r++) {
     UNROLL for (int v = 0; v < VECS; v++) {
@@ -108,7 +116,15 @@ TILE_FUNCTION void panel_tile(const float* x, int64_t x_stride, const Right& rig
     }
     const auto add_term = [&]() ALWAYS_INLINE {
       const auto inputs = [&](int r) { return splat(x_column[r * x_stride]); };
-      const auto weights = [&](int v) { return load_columns(terms[v / PANEL_VECS], v % PANEL_VECS * LANES); };
+      const auto weights = [&](int v) {
+        const auto term = terms[v / PANEL_VECS];
+        const int column = v % PANEL_VECS * LANES;
+        if constexpr (Tabled<Right>) {
+          return look_up_columns(term, column, table);
+        } else {
+          return load_columns(term, column);
+        }
+      };
       outer_product(sums, inputs, weights);
       UNROLL for (int p = 0; p < PANELS; p++) {
         terms[p] += right.stride;

@@ -53,3 +53,19 @@ INLINE Vec load(const Fp8* from) {
   std::memcpy(halves, &half_bits, sizeof half_bits);
   return load(halves) * FP8_OVER_HALF;
 }
+
+// The 16 numbers that 4-bit values stand for, held where they are quickest to look up.
+struct Table {
+  const float* numbers;
+};
+
+INLINE Table load_table(const float* numbers) { return {numbers}; }
+
+// Only the low 4 bits of each place count.
+INLINE Vec look_up(const Table& table, IntVec places) {
+  Vec found;
+  UNROLL for (int lane = 0; lane < LANES; lane++) {
+    found[lane] = table.numbers[places[lane] & 15];
+  }
+  return found;
+}
