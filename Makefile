@@ -7,7 +7,8 @@ INSTALLED := .venv/installed
 $(INSTALLED): pyproject.toml setup.py constraints.txt $(wildcard kernels/cpu/native/* kernels/cpu/native/*/*)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
-	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps --upgrade --target .venv/oracles speculators torchvision
+	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps --upgrade --target .venv/oracles bitsandbytes speculators torchvision
+	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps --upgrade --target .venv/packers autoawq gptqmodel
 	touch $@
 
 demo: $(INSTALLED)
