@@ -198,7 +198,7 @@ class Scheduler:
     async def _open_registry(
         self, core: Core, state: StateFolder, adapter_dirs: AdapterDirs, tokenizers: Tokenizers
     ) -> Registry:
-        reader = AdapterReader(self._spec, self._shards, core.dtype, tokenizers)
+        reader = AdapterReader(self._spec, self._shards, core.dtype, tokenizers, self._config.quantize or "")
         registry = Registry(reader, adapter_dirs, state.catalog, state.blobs, core.residency)
         await registry.open(self._config.adapters)
         return registry

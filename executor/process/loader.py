@@ -83,6 +83,9 @@ def _describe_share(parallel: Parallel) -> str:
 def _report_unused(spec: ModelSpec, checkpoint: Checkpoint, options: RunnerOptions) -> None:
     if spec.unread_options:
         log.info("The model's config has fields that its family does not read: %s.", ", ".join(spec.unread_options))
+    unserved = spec.architecture.unserved_inputs
+    if unserved:
+        log.info("Only the text half of the checkpoint is served, so it reads no %s.", " or ".join(unserved))
     has_kv_scales = bool(checkpoint.kv_scales.stored)
     if options.fp8_cache and not has_kv_scales:
         log.info("The checkpoint has no KV scales, so the FP8 cache uses 1.")

@@ -6,6 +6,7 @@ from functools import reduce
 
 import torch
 
+from lorakeet.common.config import NF4_ROUNDINGS
 from lorakeet.common.errors import StartupError
 from lorakeet.common.sizes import available_host_memory, format_size
 from lorakeet.kernels.interface import Kernels
@@ -36,7 +37,7 @@ class WeightSizes:
             modules = [module for module in members(unit) if module in loaded]
             stacked = [self._checkpoint.stored(module) for module in modules]
             for module, stored in zip(modules, stacked, strict=True):
-                is_packed = module.kind is Kind.LINEAR or module is architecture.embedding
+                is_packed = module.kind is Kind.LINEAR or architecture.is_token_table(module)
                 value_bytes = self._matrix_bytes(stored, stacked) if is_packed else FLOAT_BYTES
                 size += _module_size(module, value_bytes) * shard.fraction_of(module)
         return int(size)
@@ -47,7 +48,7 @@ class WeightSizes:
         size = 0.0
         for unit in draft.units():
             for module in members(unit):
-                dtype = checkpoint.tensors[f"{module.name}.weight"].read_dtype
+                dtype = checkpoint.tensors[module.weight_name].read_dtype
                 value_bytes = FLOAT_BYTES if module.kind is Kind.NORM else self._packed_bytes[dtype]
                 size += _module_size(module, value_bytes)
 
@@ -75,7 +76,7 @@ def loaded_modules(shard: Shard) -> list[Module]:
 
 def least_size(spec: ModelSpec, shard: Shard, quantize: str) -> int:
     """The least that a shard's weights can take, by the config alone."""
-    if spec.quantization or spec.source.format == "gguf":
+    if spec.quantization or spec.source.format == "gguf" or quantize in NF4_ROUNDINGS:
         value_bytes = 0.5
     elif quantize:
         value_bytes = 1
@@ -92,7 +93,7 @@ def check_room(needed: int, kernels: Kernels) -> None:
     if needed > free:
         raise StartupError(
             f"the model is too large for memory: its weights need {format_size(needed)}, and {format_size(free)} is "
-            "free; use --quantize int8, a checkpoint that stays quantized (in GGUF, Q8_0 or Q4_0), or "
+            "free; use --quantize int8 or nf4, a checkpoint that stays quantized (in GGUF, Q8_0 or Q4_0), or "
             "--tensor-parallel over more GPUs"
         )
 

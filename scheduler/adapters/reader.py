@@ -5,11 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from lorakeet.common.adapter_files import MODULES, STORED_POOLING_CONFIG, TEXT_FILES
+from lorakeet.common.config import NF4_ROUNDINGS
 from lorakeet.common.errors import AdapterError, quoted
 from lorakeet.loading.checkpoint import Checkpoint, torch_dtype
 from lorakeet.loading.pooling import SavedPooling, parse_pooling
+from lorakeet.loading.rounding import rounding_under_adapters
 from lorakeet.loading.spec import ModelSpec
 from lorakeet.lora.blend import blend, check_blendable
+from lorakeet.lora.checks import TRAINED_ON_NF4
 from lorakeet.lora.digest import content_digest, visual_digest
 from lorakeet.lora.files import Files, read_text
 from lorakeet.lora.formats import SavedAdapter, read_saved
@@ -61,12 +64,22 @@ Loaded = tuple[Profile, PackedAdapter]
 
 
 class AdapterReader:
-    def __init__(self, spec: ModelSpec, shards: Sequence[Shard], dtype: str, tokenizers: Tokenizers) -> None:
+    def __init__(
+        self, spec: ModelSpec, shards: Sequence[Shard], dtype: str, tokenizers: Tokenizers, quantize: str = ""
+    ) -> None:
+        """`quantize` names the scheme to which executors round the base."""
         self._spec = spec
         self._shards = shards
         self._dtype = torch_dtype(dtype)
         self._tokenizers = tokenizers
-        self._base = Checkpoint(spec)
+        self._base = Checkpoint(spec, rounding_under_adapters(quantize))
+        self._rounds_to_nf4 = quantize in NF4_ROUNDINGS
+
+    def as_served(self, summary: Summary) -> Summary:
+        """Drops the advice to round the base, where this server has taken it."""
+        if not self._rounds_to_nf4:
+            return summary
+        return replace(summary, warnings=tuple(warning for warning in summary.warnings if warning != TRAINED_ON_NF4))
 
     def parse(self, files: Files, stored_digest: str | None = None) -> Parsed:
         """`stored_digest` is the digest that a state folder recorded for these files, if they are in one."""
@@ -117,7 +130,7 @@ class AdapterReader:
         if packed.is_empty:
             raise AdapterError("its tensors only repeat the base model's, so it would serve the base model")
         profile = Profile(
-            summary=Summary(parsed.digest, model.rank, packed.size, tuple(model.warnings)),
+            summary=self.as_served(Summary(parsed.digest, model.rank, packed.size, tuple(model.warnings))),
             digests=digests or (parsed.digest,),
             tokenizer=parsed.tokenizer,
             vocab_size=model.overrides.vocab_size,

@@ -33,7 +33,9 @@ class Version:
         self.reader = reader
         self.find_files = find_files
         self.record = record  # as the catalog has it. None if the files are read where they lie.
-        self.summary: Summary | None = record.summary if record else None  # None until the files are read
+        self.summary: Summary | None = None  # None until the files are read
+        if record:
+            self.summary = reader.as_served(record.summary)
         self.pin: Lease | None = None
         self.refusal: LorakeetError | None = None  # why the last read failed
         self._refused_stamps: list[FileStamp] | None = None

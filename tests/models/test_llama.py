@@ -97,7 +97,7 @@ def test_logit_scale(tied, tmp_path):
         ({"rope_parameters": {"llama_4_scaling_beta": 0.1}}, "llama_4_scaling_beta"),
         ({"final_logit_softcapping": 30}, "final_logit_softcapping"),
         ({"layer_types": ["chunked_attention"] * 2}, "chunked_attention"),
-        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "hqq"),
         ({"hidden_size": "wide"}, "hidden_size='wide'"),
         ({"num_attention_heads": 0}, "num_attention_heads=0"),
         ({"vocab_size": None}, "lacks vocab_size"),

@@ -7,7 +7,7 @@ import click
 from lorakeet.cli import options
 from lorakeet.cli.options import Command, file, size, together
 from lorakeet.cli.settings import key_of
-from lorakeet.common.config import SchedulerConfig
+from lorakeet.common.config import ROUNDINGS, SchedulerConfig
 
 
 def count(flag: str, help_text: str) -> Callable[[Command], Command]:
@@ -41,7 +41,12 @@ _model = together(
     click.option("--revision", help="The branch, tag or commit of a Hugging Face model. Default: main."),
     options.load_format,
     options.dtype,
-    click.option("--quantize", type=click.Choice(["int8"]), help="Rounds the base model's weights as they are loaded."),
+    click.option(
+        "--quantize",
+        type=click.Choice(ROUNDINGS),
+        help="Rounds the base model's weights as they are loaded. nf4 gives bitsandbytes' values, on which QLoRA "
+        "trains, and nf4-double gives those of its double quantization.",
+    ),
     click.option("--kv-dtype", type=click.Choice(["auto", "fp8"]), default="auto", help="auto is --dtype."),
     click.option(
         "--speculate",

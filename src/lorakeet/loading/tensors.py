@@ -22,6 +22,7 @@ SAFETENSORS_DTYPES = {
     "BF16": "bfloat16",
     "F8_E4M3": "float8_e4m3fn",
     "I8": "int8",
+    "U8": "uint8",
     "I32": "int32",
 }
 
@@ -32,6 +33,7 @@ class Stored:
     dtype: str  # as torch names it, or QUANTIZED
     read: Callable[[], Tensor | Quantized]
     quantized_bytes: float | None = None  # that each value takes in memory, if it stays quantized there
+    is_nf4: bool = False
 
     @property
     def read_dtype(self) -> torch.dtype:
@@ -52,7 +54,7 @@ Index = dict[str, Stored]
 
 def bytes_per_value(code: Code, group_size: float, has_zeros: bool = False) -> float:
     """What a quantized value takes in memory, with its share of its group's float32 scale and zero point."""
-    value_bytes = 0.5 if code is Code.INT4 else 1
+    value_bytes = 0.5 if code.is_nibble else 1
     floats_per_group = 2 if has_zeros else 1
     return value_bytes + floats_per_group * torch.float32.itemsize / group_size
 

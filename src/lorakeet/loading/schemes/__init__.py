@@ -9,6 +9,8 @@ from functools import partial
 from typing import Any
 
 from lorakeet.kernels.quantized import Code, Quantized
+from lorakeet.loading.schemes.awq import Awq
+from lorakeet.loading.schemes.bitsandbytes import BitsAndBytes
 from lorakeet.loading.schemes.gptq import Gptq
 from lorakeet.loading.schemes.scaled import CompressedTensors, Fp8, Scaled
 from lorakeet.loading.schemes.scheme import Scheme, ShapeError
@@ -18,6 +20,8 @@ from lorakeet.models.modules import Module
 log = logging.getLogger(__name__)
 
 SCHEMES: dict[str, type[Scheme]] = {
+    "awq": Awq,
+    "bitsandbytes": BitsAndBytes,
     "compressed-tensors": CompressedTensors,
     "gptq": Gptq,
     "fp8": Fp8,
@@ -39,18 +43,26 @@ def join_quantized(index: Index, config: Mapping[str, Any], modules: Iterable[Mo
         _take(index, module, ACTIVATION_TENSORS)
         if scheme.adds_biases and not module.has_bias:
             _take(index, module, ["bias"])
-        index[f"{module.name}.weight"] = Stored(
+        index[module.weight_name] = Stored(
             module.weight_shape,
             QUANTIZED,
             read=partial(_join, scheme, tensors, module),
             quantized_bytes=scheme.quantized_bytes(tensors, module),
+            is_nf4=scheme.is_nf4(tensors),
         )
+
+
+def quantization_method(config: Mapping[str, Any]) -> str:
+    """The scheme that a quantization_config names, spelled as in SCHEMES."""
+    if "quant_method" not in config and config.keys() & {"load_in_4bit", "load_in_8bit"}:
+        return "bitsandbytes"  # Its configs are older than the field.
+    return str(config.get("quant_method", "")).lower().replace("_", "-")
 
 
 def _read_scheme(config: Mapping[str, Any]) -> Scheme:
     if not config:
         return Scaled()  # A weight with a scale beside it explains itself.
-    method = str(config.get("quant_method", "")).lower().replace("_", "-")
+    method = quantization_method(config)
     if method not in SCHEMES:
         raise ValueError(f"its quantization scheme is {method or config!r}; supported: {', '.join(SCHEMES)}")
     return SCHEMES[method].read(config, subject="quantization_config")
@@ -84,5 +96,7 @@ def _has_shape(matrix: Quantized, shape: tuple[int, ...]) -> bool:
 
 def _is_finite(matrix: Quantized) -> bool:
     if matrix.code is Code.FP8 and (matrix.values & FP8_NAN == FP8_NAN).any():
+        return False
+    if matrix.table is not None and not matrix.table.isfinite().all():
         return False
     return bool(matrix.scales.isfinite().all())

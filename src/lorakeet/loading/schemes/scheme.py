@@ -30,6 +30,9 @@ class Scheme(Options, ABC):
     def quantizes_activations(self) -> bool:
         return False
 
+    def is_nf4(self, tensors: Index) -> bool:
+        return False
+
     @abstractmethod
     def join(self, tensors: Mapping[str, Tensor], module: Module) -> Quantized:
         """Raises KeyError for a tensor that is missing."""
