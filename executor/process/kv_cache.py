@@ -83,11 +83,17 @@ def report(capacity: Capacity, sizes: Sizes) -> None:
 
 
 def _count_states(capacity: Capacity, memory: int, sizes: Sizes, needed_for_pages: int) -> int:
-    """States get half of the memory, or more if a whole context's pages are smaller than a state."""
+    """States get half of the memory, or more if a whole context's pages are smaller than a state.
+
+    They leave the pages that are needed. They also give up to half of their share, if the whole context then fits.
+    """
     pages_beside_a_state = min(sizes.state, _whole_row(capacity, sizes))
-    fair_count = memory // (sizes.state + pages_beside_a_state)
-    beside_the_context = (memory - needed_for_pages) // sizes.state
-    return max(1, min(fair_count, beside_the_context, STATES_PER_ROW * capacity.rows))
+    share = memory // (sizes.state + pages_beside_a_state)
+    whole_context = capacity.least_pages(capacity.max_context) * sizes.page
+    room = (memory - whole_context) // sizes.state
+    if room < share / 2:
+        room = (memory - needed_for_pages) // sizes.state
+    return max(1, min(share, room, STATES_PER_ROW * capacity.rows))
 
 
 def _whole_row(capacity: Capacity, sizes: Sizes) -> int:

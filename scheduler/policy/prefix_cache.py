@@ -55,6 +55,8 @@ class PrefixCache:
 
     def publish(self, request: Request, seat: Seat) -> None:
         """Offers a request's full pages as soon as they are planned: a reader runs in the same plan or a later one."""
+        if seat.computed // self._page_tokens <= seat.published_pages:  # as after most decoded tokens
+            return
         full_pages = min(seat.computed, len(request.progress.tokens)) // self._page_tokens
         if full_pages <= seat.published_pages or not self._enabled:
             return

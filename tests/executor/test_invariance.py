@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import dataclass, replace
+from functools import partial
 
 import pytest
 import torch
@@ -10,13 +11,15 @@ from lorakeet.kernels.step import PAGE_TOKENS
 from lorakeet.link.plan import Admission, Chunk, Plan, Sampling
 from lorakeet.loading.spec import ModelSpec
 from scripts.bench.steps import LocalExecutor
-from tests.support import tiny, vision
+from tests.support import families, tiny, vision
 from tests.support.local import SMALL
 
 ROW_PAGES = 6
 PROMPT = tiny.prompt(45)
 OUTPUT_TOKENS = 8
-OPTIONS = replace(SMALL, max_context=ROW_PAGES * PAGE_TOKENS, max_batch_tokens=160, kv_memory=32 << 20)
+OPTIONS = replace(
+    SMALL, max_context=ROW_PAGES * PAGE_TOKENS, max_batch_tokens=160, kv_memory=32 << 20, adapter_memory=4 << 20
+)
 TABLES = ["embed_tokens", "lm_head"]
 ADAPTERS = {
     "low_rank": {"r": 3, "target_modules": "all-linear"},
@@ -34,6 +37,9 @@ BASES = {
     "qwen3": lambda folder: tiny.save_model(folder, "Qwen3"),
     "dynamic_rope": lambda folder: tiny.save_model(folder, rope_parameters=DYNAMIC_ROPE, max_position_embeddings=32),
     "lfm2": vision.save_lfm2,
+    "gemma3": partial(families.save, "gemma3_text"),
+    "gemma4": partial(families.save, "gemma4_text"),
+    "qwen3_5": partial(families.save, "qwen3_5_text"),
 }
 CASES = [
     ("llama", "float32", False),
@@ -44,6 +50,9 @@ CASES = [
     ("qwen3", "bfloat16", False),
     ("dynamic_rope", "float32", False),
     ("lfm2", "float32", False),
+    ("gemma3", "bfloat16", False),
+    ("gemma4", "float32", False),
+    ("qwen3_5", "float32", False),
 ]
 
 

@@ -90,6 +90,12 @@ def test_eight_rows_of_a_small_qwen3_5_fit_in_512_mib_with_snapshots():
     assert capacity.states * QWEN3_5.state + capacity.kv_pages * QWEN3_5.page <= 512 * MIB
 
 
+def test_states_yield_some_of_their_share_to_the_whole_context():
+    capacity = with_memory(RECURRENT, 600 * MIB, QWEN3_5, needed_tokens=1)
+    assert capacity.max_context == RECURRENT.max_context
+    assert capacity.states == (600 - 384) // 19
+
+
 def test_one_state_and_the_context_are_enough_and_less_is_refused():
     needed = QWEN3_5.state + 8000 // 16 * QWEN3_5.page
     capacity = with_memory(RECURRENT, needed, QWEN3_5, needed_tokens=8000)
