@@ -301,6 +301,7 @@ class Capacity(google.protobuf.message.Message):
     WINDOW_GROUPS_FIELD_NUMBER: builtins.int
     WINDOW_FIELD_NUMBER: builtins.int
     STATES_FIELD_NUMBER: builtins.int
+    RESTART_LENGTH_FIELD_NUMBER: builtins.int
     device: builtins.str
     kernels: builtins.str
     rows: builtins.int
@@ -320,6 +321,7 @@ class Capacity(google.protobuf.message.Message):
     window_groups: builtins.int
     window: builtins.int
     states: builtins.int
+    restart_length: builtins.int
     def __init__(
         self,
         *,
@@ -342,8 +344,9 @@ class Capacity(google.protobuf.message.Message):
         window_groups: builtins.int = ...,
         window: builtins.int = ...,
         states: builtins.int = ...,
+        restart_length: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["adapter_page_bytes", b"adapter_page_bytes", "adapter_pages", b"adapter_pages", "adapter_slots", b"adapter_slots", "bidirectional", b"bidirectional", "device", b"device", "feature_pages", b"feature_pages", "full_groups", b"full_groups", "image_tokens", b"image_tokens", "kernels", b"kernels", "kv_page_tokens", b"kv_page_tokens", "kv_pages", b"kv_pages", "max_batch_tokens", b"max_batch_tokens", "max_context", b"max_context", "recurrent", b"recurrent", "rows", b"rows", "stages", b"stages", "states", b"states", "window", b"window", "window_groups", b"window_groups"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapter_page_bytes", b"adapter_page_bytes", "adapter_pages", b"adapter_pages", "adapter_slots", b"adapter_slots", "bidirectional", b"bidirectional", "device", b"device", "feature_pages", b"feature_pages", "full_groups", b"full_groups", "image_tokens", b"image_tokens", "kernels", b"kernels", "kv_page_tokens", b"kv_page_tokens", "kv_pages", b"kv_pages", "max_batch_tokens", b"max_batch_tokens", "max_context", b"max_context", "recurrent", b"recurrent", "restart_length", b"restart_length", "rows", b"rows", "stages", b"stages", "states", b"states", "window", b"window", "window_groups", b"window_groups"]) -> None: ...
 
 global___Capacity = Capacity
 

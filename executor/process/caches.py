@@ -17,6 +17,7 @@ from lorakeet.executor.step.runner import Runner
 from lorakeet.kernels.interface import Kernels
 from lorakeet.kernels.step import PAGE_TOKENS
 from lorakeet.link.plan import Capacity
+from lorakeet.models.architecture import Architecture
 
 log = logging.getLogger(__name__)
 
@@ -97,12 +98,18 @@ def _smallest_capacity(model: Model, kernels: Kernels, options: RunnerOptions) -
         recurrent=architecture.recurrent,
         bidirectional=not architecture.causal,
         stages=model.parallel.stages,
+        restart_length=_restart_length(architecture),
     )
     if architecture.vision is None:
         return capacity
     # A token costs the tower about what it costs the decoder.
     image_tokens = max(architecture.vision.tiling.usual_tokens, batch_tokens // 2)
     return replace(capacity, feature_pages=1, image_tokens=image_tokens)
+
+
+def _restart_length(architecture: Architecture) -> int:
+    thresholds = [rope.threshold for rope in architecture.ropes if rope.restarts and rope.threshold]
+    return min(thresholds, default=0)
 
 
 def _free_gpu_memory(runner: Runner) -> int:

@@ -21,7 +21,7 @@ class Rows:
         self._stacked_tables = kernels.allocate((capacity.groups * capacity.rows, pages_per_row), torch.int32)
         self.page_tables = self._stacked_tables.split(capacity.rows)  # by group
         self.state_table = kernels.allocate((capacity.rows, 1), torch.int32)
-        self.prompt_lengths = kernels.allocate((capacity.rows,), torch.int32)
+        self.prompt_lengths = kernels.allocate((capacity.rows,), torch.int32)  # as RoPE counts them
         self.page_counts: dict[int, int] = {}  # in the first group, and so in every full one
         # Prompts that came as embeddings wait here, on the host, until their last chunk has run.
         self.embeddings: dict[int, Tensor] = {}
@@ -38,7 +38,9 @@ class Rows:
         """Gives a row to a new request. `memory` is None on a pipeline's later stages, which read no embeddings."""
         row = admission.row
         self._admissions[row] = admission
-        self.prompt_lengths[row].fill_(admission.prompt_length)
+        # A sequence that starts again is rotated as a prompt of all its tokens would be.
+        prompt_length = len(admission.tokens) if self._capacity.restart_length else admission.prompt_length
+        self.prompt_lengths[row].fill_(prompt_length)
         if self._capacity.states:
             self.state_table[row].fill_(admission.state)
         self.page_counts[row] = 0

@@ -30,6 +30,8 @@ class ReplicaMemory:
         seat = Seat(row=self.free_rows.pop(), slot=BASE_SLOT)
         if request.adapter:
             seat.slot = self.lora.bind(seat.row, request.adapter)
+        if len(request.progress.tokens) <= self.capacity.restart_length:
+            seat.restart_at = self.capacity.restart_length
         seat.computed = prefix.length * self.capacity.kv_page_tokens
         seat.published_pages = prefix.length
         seat.landmarks = self.prefixes.landmarks(request, prefix)

@@ -38,7 +38,7 @@ class Planner:
         self.pending_plans: deque[PendingPlan] = deque()  # made and not yet answered, oldest first
         self.rejected: list[Request] = []  # ended by `plan` with NO_ROOM, for the caller to collect
         self._stopped: set[Request] = set()  # ended or preempted, but a pending plan still uses their seats
-        self._preemptors: dict[Request, None] = {}  # an ordered set of the requests that others were preempted for
+        self._preemptors: dict[Request, None] = {}  # an ordered set of the requests that room was made for
         self._quarantined: deque[Request] = deque()  # that may be crashing executors: see isolation.py
         self._epoch = epoch
         self._step = 0
@@ -128,6 +128,8 @@ class Planner:
             if request.guidance.draft:
                 spare_budget = max(0, pending.budget - len(self.running))
                 count += min(len(request.guidance.draft), spare_budget)
+                if seat.restart_at:
+                    count = min(count, seat.restart_at - seat.computed)
             end = seat.computed + count
             if end > seat.room and not self._grow(request, seat, end):
                 return AfterDecodes(prefilling, out_of_pages=True)
@@ -265,6 +267,8 @@ class Planner:
             isolation.record_clean_step(request)
         if output.end:
             self.end(request, output.end)
+        elif seat.restart_at and len(request.progress.tokens) > seat.restart_at:
+            self._restart(request)
         return output
 
     def pending_requests(self) -> set[Request]:
@@ -304,6 +308,14 @@ class Planner:
         self.events["preemptions"] += 1
         self._stop(request)
         self.waiting.add(request)
+
+    def _restart(self, request: Request) -> None:
+        """Has a request run again from its start, ahead of those that wait."""
+        if not self._is_running(request):  # It will get a new seat anyway.
+            return
+        self._stop(request)
+        self.waiting.add(request)
+        self._preemptors[request] = None
 
     def _stop(self, request: Request) -> None:
         """Takes a request out of the batch. Its seat is freed as soon as no pending plan uses it."""

@@ -131,12 +131,24 @@ class PrefixCache:
 
     def _hash_pages(self, request: Request, count: int) -> list[bytes]:
         """Extends a request's chain of page hashes to at least `count`, and returns the whole chain."""
-        hashes = request.progress.page_hashes
+        progress = request.progress
+        if not progress.hashed_as_long and self._is_past_restart(request):
+            progress.hashed_as_long = True
+            progress.page_hashes = []
+        hashes = progress.page_hashes
         for index in range(len(hashes), count):
             parent = hashes[-1] if hashes else _root_hash(request)
             start = index * self._page_tokens
             hashes.append(_page_hash(request, parent, start=start, end=start + self._page_tokens))
         return hashes
+
+    def _is_past_restart(self, request: Request) -> bool:
+        restart_length = self._capacity.restart_length
+        if not restart_length:
+            return False
+        if request.seat:  # Its pages stay those of a short sequence for as long as it has them.
+            return not request.seat.restart_at
+        return len(request.progress.tokens) > restart_length
 
 
 def _names(group: int, hashes: Iterable[bytes]) -> Iterable[bytes]:
@@ -148,7 +160,10 @@ def _names(group: int, hashes: Iterable[bytes]) -> Iterable[bytes]:
 
 
 def _root_hash(request: Request) -> bytes:
-    return hashlib.sha256(request.owner + request.salt).digest()
+    root = hashlib.sha256(request.owner + request.salt).digest()
+    if request.progress.hashed_as_long:
+        return root + b"long"  # Added after the hashing, so that no salt can stand for it.
+    return root
 
 
 def _page_hash(request: Request, parent: bytes, start: int, end: int) -> bytes:

@@ -52,6 +52,7 @@ class Progress:
     end: End | None = None
     scored: int = 0  # prompt positions for which the next token's score has come back
     page_hashes: list[bytes] = field(default_factory=list)  # of its full KV pages, as far as they have been needed
+    hashed_as_long: bool = False  # Those hashes are for a sequence that is past the model's restart length.
     cached_tokens: int | None = None  # that the prefix cache supplied at its first admission
     encoded_tiles: int = 0
 
@@ -92,6 +93,7 @@ class Seat:
     landmarks: Sequence[int] = ()  # the page boundaries from which later requests are likely to start, in order
     state: int = 0  # its recurrent state, if the model has such
     last_snapshot: int = 0  # the page boundary at which that was last copied or restored
+    restart_at: int = 0  # if set, the first position that it may not run, and for which it needs a new seat
     computed: int = 0  # positions whose keys and values exist, or will once the pending plans have run
     placeholders: int = 0  # the most tokens that the pending plans will sample
     awaits_result: bool = False  # The request joins no plan until those tokens have come back.
@@ -161,6 +163,8 @@ class Request:
             if self.guidance.synchronous or seat.awaits_result:
                 return 0
             if length - self.prompt_length >= self.max_tokens:
+                return 0
+            if seat.computed == seat.restart_at:
                 return 0
         if seat.computed < self.adapter_from:
             # A chunk has one adapter, so it stops where the adapter starts.

@@ -33,7 +33,7 @@ BASES = {
 SERVERS = {
     "mistral": ("mistral", "--kv-memory", "144KiB"),
     "gemma3": ("gemma3", "--kv-memory", "360KiB"),
-    "qwen3_5": ("qwen3_5", "--kv-memory", "640KiB"),
+    "qwen3_5": ("qwen3_5", "--kv-memory", "800KiB"),
     "gemma3 sharded": ("gemma3", "--kv-memory", "150KiB", *SHARDED, "--pipeline-layers", "1,2"),
     "qwen3_5 sharded": ("qwen3_5", "--kv-memory", "320KiB", *SHARDED, "--pipeline-layers", "1,3"),
 }
@@ -82,8 +82,8 @@ def test_a_shared_system_prompt_hits(served):
 
 
 def test_preempted_requests_lose_nothing(served):
-    prompts = [tiny.prompt(length, seed=length) for length in (3, 16, 17, 33, 48, 90)]
-    answers = ask_together(served.server, [(prompt, OPTIONS | {"max_tokens": 200}) for prompt in prompts])
+    prompts = [tiny.prompt(length, seed=length) for length in (3, 16, 49)]
+    answers = ask_together(served.server, [(prompt, OPTIONS | {"max_tokens": 330}) for prompt in prompts])
     for prompt, answer in zip(prompts, answers, strict=True):
         assert_matches(answer, prompt, served.oracle)
     assert metric(served.server, "preemptions_total") > 0

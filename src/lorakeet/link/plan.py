@@ -35,6 +35,8 @@ class Capacity:
     window_groups: int = 0  # whose tokens read at most `window` tokens, themselves included
     window: int = 0
     states: int = 0  # whole recurrent states, for rows and for snapshots. If there are any, each row needs one.
+    # If set, all positions of a longer sequence are rotated differently, so one that grows past it starts again.
+    restart_length: int = 0
 
     @property
     def groups(self) -> int:

@@ -53,7 +53,8 @@ class FakeExecutor:
         self.capacity = capacity
         self.tokens = {}  # by row, then by position
         self.page_tables = {}  # by table row, then by index
-        self.kv = {}  # by page and offset: the group, and the history up to that position
+        self.kv = {}  # by page and offset: the group, whether it is rotated as long, and the history so far
+        self.admitted_lengths = {}  # by row
         self.row_states = {}  # by row
         self.states = {}  # by number: the history taken in for good, and the guesses after it
         self.settled = {}  # by row: the length of that history, as the real executor tracks it
@@ -106,6 +107,7 @@ class FakeExecutor:
                 self.pool[page] = install.handles
         for admission in plan.admissions:
             self.tokens[admission.row] = dict(enumerate(admission.tokens))
+            self.admitted_lengths[admission.row] = len(admission.tokens)
             self.row_states[admission.row] = admission.state
             self.settled.pop(admission.row, None)
             for group in range(self.capacity.groups):
@@ -147,12 +149,13 @@ class FakeExecutor:
             number = self._adapter_in(chunk.slot)
             history = ()
             if chunk.start:
-                _, history = self.kv[self._kv_address(chunk.row, chunk.start - 1)]
+                *_, history = self.kv[self._kv_address(chunk.row, chunk.start - 1)]
             for position in positions_of(chunk):
                 value = placed.get((chunk.row, position), self.tokens[chunk.row][position])
                 history += ((value, number),)
+                is_long = self._is_long(max(position + 1, self.admitted_lengths[chunk.row]))
                 for group in range(self.capacity.groups):
-                    self.kv[self._kv_address(chunk.row, position, group)] = (group, history)
+                    self.kv[self._kv_address(chunk.row, position, group)] = (group, is_long, history)
             histories[chunk.row] = history
         return histories
 
@@ -162,12 +165,17 @@ class FakeExecutor:
         for position, (value, _) in enumerate(history):
             is_image_feature = isinstance(value, tuple)
             assert is_image_feature or value == self.tokens[chunk.row].get(position, value)
+        is_long = self._is_long(max(len(history), self.admitted_lengths[chunk.row]))
         for group in range(self.capacity.groups):
             first = 0
             if group >= self.capacity.full_groups:
                 first = max(0, chunk.start - self.capacity.window + 1)
             for position in range(first, len(history)):
-                assert self.kv[self._kv_address(chunk.row, position, group)] == (group, history[: position + 1])
+                stored = self.kv[self._kv_address(chunk.row, position, group)]
+                assert stored == (group, is_long, history[: position + 1])
+
+    def _is_long(self, length):
+        return 0 < self.capacity.restart_length < length
 
     def _run_recurrence(self, chunk, history):
         """A state cannot be wound back, and takes in guesses only when the next chunk shows that they were right."""

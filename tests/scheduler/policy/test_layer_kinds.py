@@ -111,6 +111,14 @@ def test_a_budget_of_less_than_a_page_still_takes_snapshots():
     assert [serve(world, text(90)) for _ in range(2)] == [0, 88]
 
 
+def test_a_restart_shares_pages_only_with_long_sequences_and_is_no_preemption():
+    world = Simulation(replace(ROOMY, restart_length=16))
+    assert serve(world, text(13), max_tokens=9) == 0
+    assert serve(world, text(16), max_tokens=1) == 12
+    assert serve(world, text(13) + text(9, topic=1)) == 12
+    assert not world.planner.events["preemptions"]
+
+
 def test_a_single_state_serves_requests_in_turn():
     world = Simulation(replace(RECURRENT, rows=1, states=1))
     requests = [world.add(Request(text(30), 5, Sampling())) for _ in range(3)]

@@ -46,6 +46,7 @@ def capacities_by_layer_kind(draw):
         full_groups=full_groups,
         window_groups=window_groups,
         window=draw(st.integers(2, 14)) if window_groups else 0,
+        restart_length=draw(st.sampled_from([0, 0, 6, 16, 33])),
     )
     if not window_groups or draw(st.booleans()):
         sizes = replace(sizes, states=sizes.rows + draw(st.integers(0, 5)))
