@@ -71,6 +71,16 @@ def random_request(rng, context, adapters):
     return request
 
 
+def follow_up(rng, earlier, context):
+    """Goes on from an earlier request, as a chat's next turn does."""
+    kept = rng.randint(earlier.prompt_length, len(earlier.progress.tokens))
+    prompt = [*earlier.progress.tokens[:kept], *rng.choices([1, 2], k=rng.randrange(9))][: context - 1]
+    max_tokens = rng.randint(1, context - len(prompt))
+    return Request(
+        prompt, max_tokens, Sampling(), earlier.adapter, earlier.adapter_from, tiles=earlier.tiles, tenant="c"
+    )
+
+
 def random_tiles(rng, prompt_length):
     tiles = []
     start = rng.choice([0, 3, PAST_THE_PROMPT, PAST_THE_PROMPT])
@@ -84,12 +94,14 @@ def random_tiles(rng, prompt_length):
 
 
 def do_something_random(rng, world, adapters):
-    chances = {"add": 30, "cancel": 6, "pin": 2, "unpin": 6, "crash": 3, "nothing": 53}
+    chances = {"add": 30, "follow up": 10, "cancel": 6, "pin": 2, "unpin": 6, "crash": 3, "nothing": 43}
     [action] = rng.choices(list(chances), weights=chances.values())
     lora = world.planner.memory.lora
     some_adapter = rng.choice(adapters)
     if action == "add":
         world.add(random_request(rng, world.capacity.max_context, adapters))
+    elif action == "follow up" and world.output:
+        world.add(follow_up(rng, rng.choice(list(world.output)), world.capacity.max_context))
     elif action == "cancel" and world.unfinished():
         world.cancel(rng.choice(world.unfinished()))
     elif action == "pin" and lora.can_ever_hold(some_adapter):
