@@ -11,6 +11,7 @@ from lorakeet.executor.process.options import RunnerOptions
 from lorakeet.link.plan import Admission, Chunk, Install, Plan, Sampling
 from lorakeet.link.shared_memory import SharedMemory, SharedMemoryReader
 from lorakeet.loading.checkpoint import Checkpoint, torch_dtype
+from lorakeet.loading.rounding import rounding_under_adapters
 from lorakeet.loading.spec import ModelSpec
 from lorakeet.lora.files import find_files
 from lorakeet.lora.formats import read_saved
@@ -24,6 +25,7 @@ class LocalExecutor:
         self._spec = spec
         self._shards = plan_shards(spec.architecture)
         self._dtype = torch_dtype(dtype)
+        self._rounding = rounding_under_adapters(options.quantize)
         self._memory = SharedMemory()
         self.runner = load_runner(spec, Parallel(self._shards), kernels, device, dtype, options)
         self.admissions: list[Admission] = []  # of the last `step_plan`
@@ -33,7 +35,7 @@ class LocalExecutor:
     def install(self, folder: Path) -> int:
         """Returns the adapter's slot."""
         model = LoRAModel.from_saved(read_saved(find_files(folder), self._spec.architecture), self._spec)
-        packed = pack(model, self._shards, Checkpoint(self._spec), self._dtype)
+        packed = pack(model, self._shards, Checkpoint(self._spec, self._rounding), self._dtype)
         region, handles = self._memory.write(packed.tensors)
         page_count = math.ceil(packed.size / self.runner.capacity.adapter_page_bytes)
         pages = range(self._used_pages, self._used_pages + page_count)
