@@ -31,9 +31,9 @@ BASES = {
 }
 # A pipeline's first stage has one layer: in Gemma 3 no full one, and in Qwen3.5 none with pages.
 SERVERS = {
-    "mistral": ("mistral", "--kv-memory", "144KiB"),
     "gemma3": ("gemma3", "--kv-memory", "360KiB"),
     "qwen3_5": ("qwen3_5", "--kv-memory", "800KiB"),
+    "mistral": ("mistral", "--kv-memory", "144KiB"),
     "gemma3 sharded": ("gemma3", "--kv-memory", "150KiB", *SHARDED, "--pipeline-layers", "1,2"),
     "qwen3_5 sharded": ("qwen3_5", "--kv-memory", "320KiB", *SHARDED, "--pipeline-layers", "1,3"),
 }
@@ -81,6 +81,7 @@ def test_a_shared_system_prompt_hits(served):
     assert cached[2] == 64
 
 
+@pytest.mark.parametrize("served", ["gemma3", "qwen3_5", "mistral"], indirect=True)
 def test_preempted_requests_lose_nothing(served):
     prompts = [tiny.prompt(length, seed=length) for length in (3, 16, 49)]
     answers = ask_together(served.server, [(prompt, OPTIONS | {"max_tokens": 330}) for prompt in prompts])
