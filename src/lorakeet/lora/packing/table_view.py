@@ -14,6 +14,8 @@ from lorakeet.models.modules import Module
 
 
 class TableView:
+    """Its methods take ids in ascending order."""
+
     def __init__(self, module: Module, overrides: Overrides, base: Checkpoint, added_tokens: int) -> None:
         self.module = module
         self.base_tokens, self.width = module.weight_shape
@@ -58,21 +60,21 @@ class TableView:
 
     def _differences(self, ids: Tensor) -> Tensor:
         original = self._base_rows(ids)
-        return self._overridden(original.clone(), ids) - original
+        return self._overridden(original.clone(), ids).sub_(original)
 
     def _base_rows(self, ids: Tensor) -> Tensor:
         rows = torch.zeros(len(ids), self.width)
-        is_in_base = ids < self.base_tokens
-        if is_in_base.any():
-            stored = self._base_table[ids[is_in_base], :]
-            rows[is_in_base] = stored.float() if isinstance(stored, Tensor) else stored.widen()
+        in_base = ids[ids < self.base_tokens]
+        if len(in_base):
+            stored = self._base_table[in_base, :]
+            rows[: len(in_base)] = stored if isinstance(stored, Tensor) else stored.widen()
         return rows
 
     def _overridden(self, rows: Tensor, ids: Tensor) -> Tensor:
         """Writes the adapter's rows over the base's, in place."""
         if self._saved is not None:
-            is_saved = ids < len(self._saved)
-            rows[is_saved] = self._saved[ids[is_saved]].float()
+            saved_ids = ids[ids < len(self._saved)]
+            rows[: len(saved_ids)] = self._saved.index_select(0, saved_ids)
         is_single = torch.isin(ids, self._single_ids)
         if is_single.any():
             places = torch.searchsorted(self._single_ids, ids[is_single])
