@@ -14,6 +14,7 @@ import tokenizers
 from lorakeet.common.errors import first_line, quoted
 from lorakeet.scheduler.text.added_tokens import add_tokens
 from lorakeet.scheduler.text.growth import Step, worst_growth
+from lorakeet.scheduler.text.known_regexes import KNOWN_REGEXES
 
 MAX_GROWTH = 8
 MAX_NEW_STEPS = 16
@@ -48,12 +49,12 @@ def baseline_of(backend: tokenizers.Tokenizer, saved_forms: list[str]) -> Baseli
 
 
 def vet(tokenizer_json: str, added_tokens: list[tuple[int, dict[str, Any]]], baseline: Baseline) -> str | None:
-    """Returns a regex that the model's tokenizer lacks, if there is one. Raises for any other danger."""
+    """Returns a regex that is neither the model's nor known to be safe, if there is one. Raises for other dangers."""
     backend = _load(tokenizer_json)
     add_tokens(backend, dict(added_tokens))
     saved = json.loads(backend.to_str())  # The library accepts many spellings of a step, and writes one.
     steps = _steps_by_stage(saved)
-    new_regexes = _regexes(steps) - set(baseline["regexes"])
+    new_regexes = _regexes(steps) - set(baseline["regexes"]) - KNOWN_REGEXES
     if new_regexes:
         return min(new_regexes)
 

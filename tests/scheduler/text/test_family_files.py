@@ -5,7 +5,7 @@ import shutil
 from contextlib import closing
 
 import pytest
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, Qwen2Tokenizer, Qwen3_5Tokenizer
 
 from lorakeet.common.errors import InvalidArgumentError
 from lorakeet.loading.spec import ModelSpec
@@ -76,6 +76,22 @@ def test_an_adapters_named_special_tokens_are_special(saved_wrapper):
     }
     tokenizer, _ = tokenizers_of(saved_wrapper).for_adapter(texts, tiny.VOCAB + 1)
     assert 300 in tokenizer.vocabulary.special_ids
+
+
+@pytest.mark.parametrize("rewriter", ["qwen2", "qwen3_5", "mistral"])
+def test_an_adapter_may_have_a_regex_that_transformers_put_in(tied, tmp_path, rewriter):
+    folder = tiny.rewritten(tied, tmp_path / "model", model_type="mistral", transformers_version="4.50.0")
+    if rewriter == "mistral":
+        trained_with = AutoTokenizer.from_pretrained(folder)
+        # By itself, transformers corrects only a tokenizer of Mistral's real size.
+        trained_with._patch_mistral_regex(trained_with.backend_tokenizer, folder, is_local=True, fix_mistral_regex=True)
+    else:
+        trained_with = {"qwen2": Qwen2Tokenizer, "qwen3_5": Qwen3_5Tokenizer}[rewriter].from_pretrained(folder)
+    saved = trained_with.backend_tokenizer.to_str()
+    assert '"Regex"' in saved
+    tokenizer, _ = tokenizers_of(tied).for_adapter({"tokenizer.json": saved}, tiny.VOCAB)
+    text = "the lazyFox's 1234 cafe\u0301s/\n\n  jugs"
+    assert tokenizer.vocabulary.encode(text, special=False) == trained_with.encode(text, add_special_tokens=False)
 
 
 def test_end_tokens_come_from_every_file(wrapper):
