@@ -4,6 +4,7 @@ import pytest
 import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
 
+from lorakeet.common.errors import AdapterError
 from lorakeet.lora import pieces
 from tests.support import tiny, training
 from tests.support.training import assert_served, train
@@ -58,9 +59,7 @@ def test_added_tokens_with_rows_in_both_tables(base_of, summarize, tmp_path, opt
 @pytest.mark.parametrize("options", [{}, {"target_modules": [PER_LAYER], "use_dora": True}])
 def test_added_tokens_get_zeros_where_peft_saved_no_row(base_of, summarize, tmp_path, options):
     base = base_of("gemma4_text")
-    model = tiny.load_model(base, len(ADDED))
-    model.model.embed_tokens_per_layer.weight.data[ADDED] = 0
-    assert_served(base, tmp_path, train(model, tmp_path, **options), WITH_ADDED)
+    assert_served(base, tmp_path, train(tiny.load_model(base, len(ADDED)), tmp_path, **options), WITH_ADDED)
     name_added_tokens(tmp_path)
     (warning,) = summarize(base, tmp_path).warnings
     assert f"[300, 301, 302] have no row in model.{PER_LAYER}" in warning
@@ -77,8 +76,19 @@ def test_tables_that_were_cut_for_training(base_of, tmp_path):
 @pytest.mark.parametrize("added", [0, len(ADDED)])
 def test_a_per_layer_table_with_spare_rows(base_of, tmp_path, options, added):
     base = base_of("gemma4_text", vocab_size_per_layer_input=320)
-    oracle = train(tiny.load_model(base, added), tmp_path, **options)
+    model = tiny.load_model(base)
+    if added:  # Their rows in that table are the spare ones.
+        model.resize_token_embeddings(tiny.VOCAB + added, mean_resizing=False)
+    oracle = train(model, tmp_path, **options)
     assert_served(base, tmp_path, oracle, WITH_ADDED if added else TOKENS)
+
+
+def test_alora_cannot_change_the_per_layer_table(base_of, summarize, tmp_path):
+    base = base_of("gemma4_text")
+    train(tiny.load_model(base), tmp_path, target_modules=[PER_LAYER])
+    tiny.edit_json(tmp_path / training.CONFIG, alora_invocation_tokens=[7, 8])
+    with pytest.raises(AdapterError, match="LoRA on the embedding"):
+        summarize(base, tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -149,6 +149,7 @@ def test_added_tokens_whose_rows_peft_did_not_save(base_of, summarize, tmp_path)
     assert "[300], which have no embedding" in warning
 
 
+@pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings=True`")
 def test_the_check_runs_an_early_adapter_as_it_is_served(base_of, tmp_path):
     base = base_of("gemma3")
     train(tiny.load_model(base), tmp_path, target_modules=["embed_tokens"])

@@ -55,7 +55,6 @@ def test_the_per_layer_table_on_two_ranks(gemma4, adapter_dir, text_half):
     oracles = {}
     for name, options in forms.items():
         model = tiny.load_model(gemma4, len(ADDED) if name.startswith("added") else 0)
-        model.get_per_layer_input_embeddings().weight.data[tiny.VOCAB :] = 0
         oracles[name] = train(model, adapter_dir / name, **options)
     assert_all_match(text_half, oracles)
 
