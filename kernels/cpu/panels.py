@@ -18,18 +18,19 @@ from lorakeet.kernels.sizes import ceil_div, round_up
 
 PANEL: int = constants.PANEL
 HALF_PANEL = PANEL // 2
+NIBBLES_AT_ONCE = 1 << 22
 
 # Returns zeroed memory of a shape and a dtype.
 Allocator = Callable[[tuple[int, ...], torch.dtype], Tensor]
 
 
-def to_panels(matrix: Tensor, dtype: torch.dtype, allocate: Allocator, panel_rows: int = PANEL) -> Tensor:
-    """Returns [panels, inputs, panel_rows]. It makes no other copy of the matrix on the way."""
+def to_panels(matrix: Tensor, dtype: torch.dtype, allocate: Allocator) -> Tensor:
+    """Returns [panels, inputs, PANEL]. It makes no other copy of the matrix on the way."""
     rows, inputs = matrix.shape
-    panels = allocate((ceil_div(rows, panel_rows), inputs, panel_rows), dtype)
-    whole_panels, last_rows = divmod(rows, panel_rows)
+    panels = allocate((ceil_div(rows, PANEL), inputs, PANEL), dtype)
+    whole_panels, last_rows = divmod(rows, PANEL)
     whole_rows = rows - last_rows
-    panels[:whole_panels] = matrix[:whole_rows].unflatten(0, (whole_panels, panel_rows)).transpose(1, 2)
+    panels[:whole_panels] = matrix[:whole_rows].unflatten(0, (whole_panels, PANEL)).transpose(1, 2)
     if last_rows:
         panels[whole_panels, :, :last_rows] = matrix[whole_rows:].T
     return panels
@@ -42,10 +43,7 @@ def pack_floats(matrix: Tensor, bias: Tensor | None, dtype: torch.dtype, allocat
 
 def pack_quantized(matrix: Quantized, bias: Tensor | None, allocate: Allocator) -> Weight:
     values, scaling = matrix.regular()
-    if scaling.code.is_nibble:
-        data = to_panels(_join_half_panels(values), torch.int8, allocate, panel_rows=HALF_PANEL)
-    else:
-        data = to_panels(values, torch.int8, allocate)
+    data = _to_nibble_panels(values, allocate) if scaling.code.is_nibble else to_panels(values, torch.int8, allocate)
     scaling = replace(scaling, scales=to_panels(scaling.scales, torch.float32, allocate))
     if scaling.zeros is not None:
         scaling = replace(scaling, zeros=to_panels(scaling.zeros, torch.float32, allocate))
@@ -68,9 +66,16 @@ def read_rows(weight: Weight, ids: Tensor) -> Tensor:
     return scaling.apply(values, scaling.scales[panels, :, places], zeros)
 
 
-def _join_half_panels(values: Tensor) -> Tensor:
-    """Puts the first half of each panel's rows in the low nibbles, and the second half in the high nibbles."""
-    padding = round_up(len(values), PANEL) - len(values)
-    padded = functional.pad(values, (0, 0, 0, padding))
-    low, high = padded.unflatten(0, (-1, 2, HALF_PANEL)).unbind(1)
-    return join_nibbles(low, high).flatten(0, 1)
+def _to_nibble_panels(values: Tensor, allocate: Allocator) -> Tensor:
+    """Returns [panels, inputs, HALF_PANEL], with the first half of each panel's rows in the low nibbles.
+
+    It works on a few panels at a time, so no other copy of the whole is made.
+    """
+    rows, inputs = values.shape
+    panels = allocate((ceil_div(rows, PANEL), inputs, HALF_PANEL), torch.int8)
+    panels_at_once = ceil_div(NIBBLES_AT_ONCE, PANEL * inputs)
+    for source, target in zip(values.split(panels_at_once * PANEL), panels.split(panels_at_once), strict=True):
+        padded = functional.pad(source, (0, 0, 0, round_up(len(source), PANEL) - len(source)))
+        low, high = padded.unflatten(0, (-1, 2, HALF_PANEL)).unbind(1)
+        target.copy_(join_nibbles(low, high).transpose(1, 2))
+    return panels

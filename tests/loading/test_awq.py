@@ -8,7 +8,7 @@ from lorakeet.loading.checkpoint import Checkpoint
 from lorakeet.loading.spec import ModelSpec
 from tests.executor.test_room import SIZES, counted_over_held
 from tests.support import qlora, quantize, tiny
-from tests.support.local import assert_serves, score
+from tests.support.local import assert_serves, expected, score
 
 CONFIG = {"quant_method": "awq", "bits": 4, "group_size": 8}
 
@@ -21,14 +21,16 @@ def folders(untied, tmp_path_factory):
 @pytest.mark.parametrize("kernels", ["native", "triton", "reference"])
 def test_each_back_end(tmp_path, kernels):
     base = tiny.save_model(tmp_path / "base", **qlora.FEW_GROUPS)
-    assert_serves(*quantize.awq(base, tmp_path, group=32), tmp_path, kernels=kernels)
+    folder, widened = quantize.awq(base, tmp_path, group=32)
+    adapter = tiny.save_adapter(widened, tmp_path / "adapter", use_dora=True)
+    assert (score(folder, adapter, kernels=kernels) - expected(tiny.load_peft(widened, adapter))).abs().max() < 2e-3
 
 
 def test_every_value_is_the_librarys(folders):
     folder, oracle = folders
     checkpoint = Checkpoint(ModelSpec.from_pretrained(folder))
-    for name, expected in load_file(oracle / "model.safetensors").items():
-        assert checkpoint.tensor(name).equal(expected), name
+    for name, widened in load_file(oracle / "model.safetensors").items():
+        assert checkpoint.tensor(name).equal(widened), name
 
 
 @pytest.mark.parametrize("options", [{}, {"group": -1}, {"skip": ["k_proj", "layers.1.mlp"]}])

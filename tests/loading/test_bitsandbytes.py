@@ -23,12 +23,12 @@ def checkpoint(untied, tmp_path_factory):
     return qlora.save(qlora.load(untied, NF4_DOUBLE), untied, tmp_path_factory.mktemp("nf4") / "model")
 
 
-def assert_serves(folder, tmp_path, **options):
+def assert_serves(folder, tmp_path):
     """With and without an adapter that was made on the checkpoint itself."""
     model = qlora.load(folder)
-    assert (score(folder, **options) - local.expected(model)).abs().max() < 2e-3
+    assert (score(folder) - local.expected(model)).abs().max() < 2e-3
     adapted = qlora.save_adapter(model, tmp_path / "adapter", use_dora=True)
-    assert (score(folder, tmp_path / "adapter", **options) - local.expected(adapted)).abs().max() < 2e-3
+    assert (score(folder, tmp_path / "adapter") - local.expected(adapted)).abs().max() < 2e-3
 
 
 @pytest.mark.parametrize(
@@ -54,7 +54,9 @@ def test_each_back_end(tmp_path, kernels):
     base = tiny.save_model(tmp_path / "base", **qlora.FEW_GROUPS)
     model = qlora.load(base, NF4_DOUBLE)
     qlora.round_again(model.model.layers[0].self_attn.o_proj, quant_type="fp4")
-    assert_serves(qlora.save(model, base, tmp_path / "model"), tmp_path, kernels=kernels)
+    folder = qlora.save(model, base, tmp_path / "model")
+    expected = local.expected(qlora.save_adapter(model, tmp_path / "adapter", use_dora=True))
+    assert (score(folder, tmp_path / "adapter", kernels=kernels) - expected).abs().max() < 2e-3
 
 
 def test_the_parts_of_a_fused_layer_may_differ(tied, tmp_path):

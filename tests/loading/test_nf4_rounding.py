@@ -11,7 +11,9 @@ from lorakeet.loading.spec import ModelSpec
 from lorakeet.lora.files import find_files
 from lorakeet.models.names import module_name
 from lorakeet.models.sharding import plan_shards
+from lorakeet.scheduler.adapters.catalog.interface import Record
 from lorakeet.scheduler.adapters.reader import AdapterReader
+from lorakeet.scheduler.adapters.versions import Version
 from lorakeet.scheduler.text.tokenizer import Tokenizers
 from tests.executor.test_room import SIZES
 from tests.support import exports, local, qlora, quantize, tiny, vision
@@ -75,7 +77,7 @@ def test_a_model_gets_the_very_same_values(tied, untied, tmp_path, scheme):
 def test_a_qlora_adapter_is_served_on_its_own_base(tmp_path, kernels):
     base = tiny.save_model(tmp_path / "base", **qlora.FEW_GROUPS)
     adapter = tmp_path / "adapter"
-    expected = local.expected(qlora.save_adapter(qlora.load(base, qlora.NF4), adapter))
+    expected = local.expected(qlora.save_adapter(qlora.load(base, qlora.NF4), adapter, use_dora=True))
     assert (score(base, adapter, kernels=kernels, quantize="nf4") - expected).abs().max() < 2e-3
     assert (score(base, adapter) - expected).abs().max() > 0.1
 
@@ -100,9 +102,13 @@ def test_weights_of_another_scheme_are_not_rounded_twice(tied, tmp_path):
             score(folder, quantize="nf4")
 
 
-def summary_on(base, adapter, scheme=""):
+def reader_on(base, scheme):
     spec = ModelSpec.from_pretrained(base)
-    reader = AdapterReader(spec, plan_shards(spec.architecture), "float32", Tokenizers(spec), scheme)
+    return AdapterReader(spec, plan_shards(spec.architecture), "float32", Tokenizers(spec), scheme)
+
+
+def summary_on(base, adapter, scheme=""):
+    reader = reader_on(base, scheme)
     profile, _ = reader.pack(reader.parse(find_files(adapter)))
     return profile.summary
 
@@ -134,3 +140,12 @@ def test_the_warning_about_a_four_bit_base(tied, tmp_path):
         assert name in other_base
         assert "4-bit" in four_bits
         assert "--quantize" not in four_bits
+
+
+def test_a_stored_warning_goes_once_its_advice_is_taken(tied, tmp_path):
+    tiny.save_adapter(tied, tmp_path)
+    tiny.edit_json(tmp_path / "adapter_config.json", base_model_name_or_path=f"{tied.name}-bnb-4bit")
+    record = Record(name="a", key="key", pinned=False, summary=summary_on(tied, tmp_path))
+    for scheme, warning_count in (("", 1), ("nf4", 0)):
+        version = Version("a", reader_on(tied, scheme), lambda: find_files(tmp_path), record=record)
+        assert len(version.summary.warnings) == warning_count

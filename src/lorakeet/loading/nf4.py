@@ -34,7 +34,8 @@ NUMBERS = (
     1.0,
 )
 LEAST_DIVISOR = 1e-38  # A block of zeros must not divide by 0.
-BLOCKS_AT_ONCE = 2048  # Their float32 copy stays in the processor's cache.
+BLOCKS_AT_ONCE = 1 << 14  # With fewer, torch's threads spend their time waiting for each other.
+VALUES_IN_CACHE = 1 << 16
 
 # Double quantization.
 NESTED_BLOCK = 256  # scales that share a scale of their own
@@ -71,10 +72,12 @@ def round_to_nf4(matrix: Tensor, double_quantization: bool) -> Quantized:
 
 def _count_below(thresholds: Tensor, values: Tensor) -> Tensor:
     """The number of thresholds under each value. For so few, numpy's comparisons are far quicker than a search."""
-    array = values.numpy()
-    counts = np.zeros(len(array), np.int8)
-    for threshold in thresholds.numpy():
-        counts += (array > threshold).view(np.int8)
+    counts = np.zeros(len(values), np.int8)
+    for first in range(0, len(values), VALUES_IN_CACHE):
+        piece = values.numpy()[first : first + VALUES_IN_CACHE]
+        piece_counts = counts[first : first + VALUES_IN_CACHE]
+        for threshold in thresholds.numpy():
+            piece_counts += (piece > threshold).view(np.int8)
     return torch.from_numpy(counts)
 
 
