@@ -10,9 +10,10 @@ from lorakeet.kernels.cpu import calls
 from lorakeet.kernels.cpu.arguments import Struct
 from lorakeet.kernels.cpu.backend import NativeKernels
 from lorakeet.kernels.cpu.memory import Workspace
-from lorakeet.kernels.interface import MAX_SLICES, NO_TOKEN, Draws, Slices
+from lorakeet.kernels.interface import MAX_SLICES, NO_TOKEN, Activation, Draws, Heads, Slices
 from lorakeet.kernels.pool import LINE, Field, PagedPool
-from lorakeet.kernels.step import PAGE_TOKENS, TILE_TOKENS, QueryBlock, RowSpan, TokenTile, make_segments
+from lorakeet.kernels.step import PAGE_TOKENS, TILE_TOKENS, QueryBlock, RowSpan, StepBuffers, TokenTile, make_segments
+from lorakeet.link.plan import Chunk
 from tests.kernels.test_parity import draw
 
 
@@ -120,6 +121,47 @@ def test_a_replay_keeps_its_memory_alive_and_to_itself():
     x.normal_()
     torch.testing.assert_close(replay(), x @ matrix.T @ matrix.T, atol=1e-3, rtol=0)
     assert bystander.equal(before)
+
+
+def test_a_replay_scales_adds_joins_and_gates_only_the_tokens_of_its_step():
+    kernels = NativeKernels(torch.float32, 2)
+    x = torch.zeros(5, 40)
+    factors = torch.zeros(5, 1)
+    segments = make_segments(PagedPool.empty(), [0], rank=0)
+
+    def forward():
+        y = kernels.join([x[:, 20:], x[:, :20]], segments)
+        kernels.scale(y, factors, segments)
+        kernels.add(y, x, segments)
+        kernels.scale(x, 2.0, segments)
+        return kernels.gate(y, x, Activation.SIGMOID, segments)
+
+    replay = kernels.capture(forward)
+    before = x.normal_().clone()
+    factors.normal_()
+    segments.token_count.fill_(3)
+    expected = (before.roll(20, dims=1) * factors + before) * (2 * before).sigmoid()
+    torch.testing.assert_close(replay()[:3], expected[:3])
+    assert x[3:].equal(before[3:])
+
+
+@pytest.mark.parametrize(("dim", "behind"), [(256, 1000), (200, 250), (40, 1000)])
+def test_threads_that_share_a_lone_token_s_attention_give_the_bits_of_a_whole_prompt(dim, behind):
+    kernels = NativeKernels(torch.float32, 2)
+    length = 900
+    heads = Heads(count=4, dim=dim, scale=0.1, behind=behind)
+    qkv = torch.randn(length, 6 * dim)
+    pages = length // PAGE_TOKENS + 1
+    cache = kernels.allocate((pages, *kernels.kv_page_shape(1, dim)), torch.float32)
+    buffers = StepBuffers(PagedPool.empty(), torch.randperm(pages).int()[None], length, [])
+
+    def attend_from(start):
+        shape = kernels.step_shape(length - start, spans=1, rank=0, group=4, max_tokens=length - start)
+        step = buffers.prepare([Chunk(0, 0, start, length - start, 0, 0)], shape)
+        return kernels.attention(qkv[start:].clone(), cache, heads, step)
+
+    whole = attend_from(0)
+    assert attend_from(length - 1).equal(whole[-1:])
 
 
 def test_the_fastest_build_that_the_processor_can_run_is_chosen():
