@@ -63,7 +63,7 @@ class NativeKernels(Kernels):
 
     def delta_state_shape(self, rule: DeltaRule) -> tuple[int, ...]:
         # See native/delta_rule.cpp. Each head starts on a cache line.
-        matrix_size = rule.key_dim * round_up(rule.value_dim, calls.constants.STRIP)
+        matrix_size = rule.key_dim * round_up(rule.value_dim, calls.constants.WIDEST_STRIP)
         return rule.value_heads, matrix_size + round_up(rule.draft_tokens * rule.guess_size, panels.PANEL)
 
     def step_shape(self, tokens: int, spans: int, rank: int, group: int, max_tokens: int) -> StepShape:

@@ -6,8 +6,8 @@
 // The columns of a packed matrix that lie side by side in memory.
 #define PANEL 16
 
-// The columns of a delta rule's matrix that lie side by side in memory.
-#define STRIP 32
+// A delta rule's matrix is padded to a multiple of this many columns, which is a whole number of strips in any build.
+#define WIDEST_STRIP 64
 
 // These, and the four structs below, are the same for every back end: see pool.py, step.py and interface.py.
 #define LINE 64

@@ -12,8 +12,11 @@
 
 namespace {
 
-constexpr int STRIP_VECS = STRIP / LANES;
-constexpr int64_t BLOCK_TOKENS = 16;  // Their queries and keys share the L1 cache with a strip.
+constexpr int STRIP_VECS = 4;
+constexpr int64_t STRIP = STRIP_VECS * LANES;  // columns
+constexpr int64_t BLOCK_TOKENS = 8;            // Their queries and keys share the L1 cache with a strip.
+
+static_assert(WIDEST_STRIP % STRIP == 0);
 
 // What the recurrence needs of one token, for one head.
 struct Token {
@@ -28,10 +31,17 @@ struct Token {
 // One row of a strip.
 using Columns = Vec[STRIP_VECS];
 
+// Decoding waits on memory, so the first two passes over a strip each fetch half of the next, a piece with each row.
+INLINE void fetch_piece_of_next(const float* strip, int64_t key_dim, int64_t piece) {
+  constexpr int64_t PIECE = STRIP / 2;
+  prefetch(strip + key_dim * STRIP + piece * PIECE, PIECE * sizeof(float));
+}
+
 // recalled = strip^T key
 TILE_FUNCTION void recall(const float* strip, int64_t key_dim, const float* key, Columns& recalled) {
   Columns sums{};
   for (int64_t i = 0; i < key_dim; i++) {
+    fetch_piece_of_next(strip, key_dim, i);
     UNROLL for (int v = 0; v < STRIP_VECS; v++) {
       add_product(sums[v], load(strip + i * STRIP + v * LANES), splat(key[i]));
     }
@@ -41,7 +51,6 @@ TILE_FUNCTION void recall(const float* strip, int64_t key_dim, const float* key,
 
 // Takes one token into a strip, whose first column is `column` of `value_dim`. `from` may be `to`.
 // `recalled` comes as what the token's key recalls, and leaves as what `next_key` recalls from the new strip.
-// If FETCHES, the strip that lies after `from` is fetched meanwhile.
 template <bool FETCHES>
 TILE_FUNCTION void take_in(const float* from, float* to, int64_t key_dim, int64_t column, int64_t value_dim,
                            const Token& token, const float* next_key, Columns& recalled) {
@@ -60,7 +69,7 @@ TILE_FUNCTION void take_in(const float* from, float* to, int64_t key_dim, int64_
   Columns sums{};
   for (int64_t i = 0; i < key_dim; i++) {
     if constexpr (FETCHES) {
-      prefetch(from + (key_dim + i) * STRIP, STRIP * sizeof(float));
+      fetch_piece_of_next(from, key_dim, key_dim + i);
     }
     const Vec key_value = splat(key[i]);
     const Vec query_value = splat(query[i]);
@@ -85,7 +94,7 @@ TILE_FUNCTION void take_in(const float* from, float* to, int64_t key_dim, int64_
 }
 
 // Writes `head` to `to` at the given length.
-__attribute__((noinline)) void normalise(const float* head, int64_t dim, float length, float* to) {
+void normalise(const float* head, int64_t dim, float length, float* to) {
   constexpr float LENGTH_EPS = 1e-6f;
   Vec squares{};
   for (int64_t i = 0; i < dim; i += LANES) {
