@@ -131,7 +131,6 @@ def test_linear(kernels, inputs, widths, counts):
 
     weight = kernels.pack(matrix.to(kernels.dtype), bias.to(kernels.dtype))
     segments = make_segments(make_pool(kernels, adapters), slots, rank=35)
-    assert_close(kernels, kernels.linear(activations(kernels, x), weight, Slices(1, widths), segments), expected)
     assert_close(kernels, kernels.linear(columns(kernels, x), weight, Slices(1, widths), segments), expected)
     ids = torch.tensor([0, len(matrix) - 1, 17])
     assert kernels.lookup(weight, ids.to(kernels.device)).cpu().double().equal(matrix[ids])

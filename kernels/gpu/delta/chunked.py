@@ -23,16 +23,30 @@ from lorakeet.kernels.gpu.constants import (
     SPAN_POSITION,
 )
 from lorakeet.kernels.gpu.delta.records import BETA, G, state_of_row
-from lorakeet.kernels.gpu.delta.recurrent import STRIP, load_strip, store_strip
+from lorakeet.kernels.gpu.delta.recurrent import load_strip, store_strip
 
 CHUNK_SHIFT = tl.constexpr(5)
 CHUNK = tl.constexpr(1 << CHUNK_SHIFT.value)  # tokens
+STRIP = tl.constexpr(16)  # columns. A wider strip spills registers, and gives one prompt too few programs.
 
 
 @triton.jit
 def load_rows(starts: tl.tensor, live: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
     """Returns some columns of the rows at `starts`. A row that is not live reads as zeros."""
     return tl.load(starts[:, None] + columns[None, :], live[:, None] & (columns < WIDTH)[None, :], other=0.0)
+
+
+@triton.jit
+def multiply(left: tl.tensor, right: tl.tensor, DTYPE: tl.constexpr, addend: tl.tensor = None) -> tl.tensor:
+    """The operands are rounded to the activations' type, but the sum is float32, as the state is."""
+    return tl.dot(left.to(DTYPE), right.to(DTYPE), addend, input_precision="ieee")
+
+
+@triton.jit
+def multiply_finely(left: tl.tensor, right: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """A sum over similar tokens mostly cancels, so its operands are not rounded. Three TF32 products come close."""
+    precision: tl.constexpr = "ieee" if DTYPE.is_fp32() else "tf32x3"
+    return tl.dot(left, right, input_precision=precision)
 
 
 @triton.jit
@@ -63,7 +77,7 @@ def solve_chunks(
     VALUE_DIM: tl.constexpr,
     RECORD: tl.constexpr,
     KEY_BLOCK: tl.constexpr,
-    PRECISION: tl.constexpr,
+    DTYPE: tl.constexpr,  # of the products' operands
 ) -> None:
     """Writes each chunk's solver and scores.
 
@@ -88,11 +102,11 @@ def solve_chunks(
     decays = tl.exp(tl.cumsum(tl.where(i > j, g[:, None], 0.0), 0))
     same_row = row[:, None] == row[None, :]
     out = (chunk * HEADS + head) * CHUNK * CHUNK + i * CHUNK + j
-    matches = tl.dot(q, tl.trans(k), input_precision=PRECISION)
+    matches = multiply(q, tl.trans(k), DTYPE)
     tl.store(scores + out, tl.where(same_row & (i >= j), matches * decays, 0.0))
 
     # One row's NaN would spread to the chunk's other rows in the inversion. It reaches its own row's outputs anyway.
-    lower = tl.dot(k, tl.trans(k), input_precision=PRECISION) * decays * beta[:, None]
+    lower = multiply(k, tl.trans(k), DTYPE) * decays * beta[:, None]
     is_number = lower == lower
     tl.store(solvers + out, invert_with_identity(tl.where(same_row & (i > j) & is_number, lower, 0.0)))
 
@@ -116,9 +130,11 @@ def scan_chunks(
     RECORD: tl.constexpr,
     HEAD_STRIDE: tl.constexpr,
     KEY_BLOCK: tl.constexpr,
-    PRECISION: tl.constexpr,
+    DTYPE: tl.constexpr,  # of the products' operands
 ) -> None:
     """Runs the certain tokens of each span that has at least `least_chunked` of them.
+
+    The formulas are transposed here, which takes fewer registers.
 
     Grid: spans, heads, strips.
     """
@@ -132,7 +148,7 @@ def scan_chunks(
         matrix = state_of_row(state, state_stride, span, row_table, row_pages) + head * HEAD_STRIDE
         position = tl.load(span + SPAN_POSITION)
         accepted = tl.load(span + SPAN_ACCEPTED)
-        strip = load_strip(matrix, position, accepted, dims, columns, KEY_DIM, VALUE_DIM, RECORD)
+        strip = tl.trans(load_strip(matrix, position, accepted, dims, columns, KEY_DIM, VALUE_DIM, RECORD))
 
         i = tl.arange(0, CHUNK)[:, None]
         j = tl.arange(0, CHUNK)[None, :]
@@ -146,23 +162,23 @@ def scan_chunks(
             index = tokens.to(tl.int64) * HEADS + head
             record = records + index * RECORD
             g = tl.load(record + KEY_DIM + VALUE_DIM + G, live, other=0.0)
-            beta = tl.load(record + KEY_DIM + VALUE_DIM + BETA, live, other=0.0)[:, None]
-            decay_through = tl.exp(tl.sum(tl.where(j <= i, g[None, :], 0.0), 1))[:, None]
-            decay_after = tl.exp(tl.sum(tl.where(j > i, g[None, :], 0.0), 1))[:, None]
+            beta = tl.load(record + KEY_DIM + VALUE_DIM + BETA, live, other=0.0)[None, :]
+            decay_through = tl.exp(tl.sum(tl.where(j <= i, g[None, :], 0.0), 1))[None, :]
+            decay_after = tl.exp(tl.sum(tl.where(j > i, g[None, :], 0.0), 1))[None, :]
 
             k = load_rows(record, live, dims, KEY_DIM)
             v = load_rows(record + KEY_DIM, live, columns, VALUE_DIM)
-            errors = beta * (v - decay_through * tl.dot(k, strip, input_precision=PRECISION))
+            recalled = decay_through * multiply(strip, tl.trans(k), DTYPE)
             solver = tl.load(solvers + pairs, both_live, other=0.0)
-            corrections = tl.dot(solver, errors, input_precision=PRECISION)
+            corrections = multiply_finely(beta * (tl.trans(v) - recalled), tl.trans(solver), DTYPE)
 
             q = load_rows(queries + index * KEY_DIM, live, dims, KEY_DIM)
-            outputs = decay_through * tl.dot(q, strip, input_precision=PRECISION)
+            outputs = decay_through * multiply(strip, tl.trans(q), DTYPE)
             own_scores = tl.load(scores + pairs, both_live, other=0.0)
-            outputs = tl.dot(own_scores, corrections, outputs, input_precision=PRECISION)
-            places = y + (index * VALUE_DIM)[:, None] + columns[None, :]
-            tl.store(places, outputs.to(y.dtype.element_ty), live[:, None] & (columns < VALUE_DIM)[None, :])
+            outputs += multiply_finely(corrections, tl.trans(own_scores), DTYPE)
+            places = y + (index * VALUE_DIM)[None, :] + columns[:, None]
+            tl.store(places, outputs.to(y.dtype.element_ty), live[None, :] & (columns < VALUE_DIM)[:, None])
 
             decayed = strip * tl.exp(tl.sum(g))
-            strip = tl.dot(tl.trans(k), corrections * decay_after, decayed, input_precision=PRECISION)
-        store_strip(matrix, strip, dims, columns, KEY_DIM, VALUE_DIM)
+            strip = multiply(corrections * decay_after, k, DTYPE, decayed)
+        store_strip(matrix, tl.trans(strip), dims, columns, KEY_DIM, VALUE_DIM)

@@ -1,6 +1,7 @@
 """Launches the delta rule's kernels, in an order that lets no program read what another is writing."""
 
 import torch
+import triton.language as tl
 from torch import Tensor
 
 from lorakeet.kernels.gpu.delta import chunked, records, recurrent
@@ -11,6 +12,7 @@ from lorakeet.kernels.step import Step
 
 LEAST_CHUNKED = 16  # A span with fewer certain tokens goes token by token.
 ALIGNMENT = 16  # Triton makes wide loads only where it knows that offsets are multiples of this.
+OPERAND_TYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 
 
 def state_shape(rule: DeltaRule) -> tuple[int, int]:
@@ -40,7 +42,6 @@ def run(launch: Launch, qkv: Tensor, gates: Tensor, state: Tensor, rule: DeltaRu
         "HEAD_STRIDE": state.shape[2],
     }
     key_block = dot_size(rule.key_dim)
-    strips = (len(step.spans), heads, ceil_div(rule.value_dim, recurrent.STRIP.value))
 
     launch(
         records.write_records,
@@ -75,16 +76,16 @@ def run(launch: Launch, qkv: Tensor, gates: Tensor, state: Tensor, rule: DeltaRu
             "solvers": queries.new_empty((chunks, heads, chunk, chunk)),
             "scores": queries.new_empty((chunks, heads, chunk, chunk)),
             "KEY_BLOCK": key_block,
-            # TF32 keeps as many digits as 16-bit activations have, and has float32's range.
-            "PRECISION": "ieee" if qkv.dtype == torch.float32 else "tf32",
+            "DTYPE": OPERAND_TYPES[qkv.dtype],
             "num_stages": 1,
         }
         launch(chunked.solve_chunks, grid=(chunks, heads), **in_chunks, rows=step.rows, token_count=tokens)
-        launch(chunked.scan_chunks, strips, **in_chunks, **states, y=y, least_chunked=least_chunked, num_warps=8)
+        grid = (len(step.spans), heads, ceil_div(rule.value_dim, chunked.STRIP.value))
+        launch(chunked.scan_chunks, grid, **in_chunks, **states, y=y, least_chunked=least_chunked)
 
     launch(
         recurrent.scan_tokens,
-        strips,
+        grid=(len(step.spans), heads, ceil_div(rule.value_dim, recurrent.STRIP.value)),
         **inputs,
         **states,
         queries=queries,
