@@ -8,13 +8,14 @@ import pytest
 
 from lorakeet.common.errors import StartupError
 from lorakeet.loading.gguf_file import read_header, read_list
-from lorakeet.loading.gguf_file.config import FIELDS, ROPE_FIELDS
 from lorakeet.loading.spec import ModelSpec
+from lorakeet.models.gguf_metadata import ROPE_TENSORS, Metadata
 from tests.support.vocabularies import write_gguf
 
 TOKENIZER = {"tokenizer.ggml.model": "llama", "tokenizer.ggml.tokens": ["<unk>", "<s>", "</s>"]}
+KEYS = [field.alias or name for name, field in Metadata.model_fields.items()]
 FIELD_NAMES = [
-    *(f"llama.{name}" for name in (*FIELDS, *ROPE_FIELDS, "rope.dimension_count")),
+    *(f"llama.{key}" for key in KEYS if key not in ROPE_TENSORS),
     *("split.count", "general.alignment", "tokenizer.ggml.tokens", "tokenizer.ggml.eos_token_id"),
 ]
 ODD_VALUES = [None, 0, -1, 1, 3, 2**31 - 1, 0.5, 1e38, float("inf"), float("nan"), True, "yarn", "x", [1], ["a"]]

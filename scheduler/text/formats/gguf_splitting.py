@@ -92,3 +92,7 @@ NAMES_OF_RULES = {
     Rules(DEEPSEEK_3): ["deepseek-v3", "hunyuan-dense", "joyai-llm"],
 }
 RULES = {name: rules for rules, names in NAMES_OF_RULES.items() for name in names}
+
+# This names a kind of tokenizer too, which merges whole lines of characters, with SentencePiece's space mark and bytes.
+BY_LINES = "gemma4"
+LINE_ENDS = r"\n+"

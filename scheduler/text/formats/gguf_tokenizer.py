@@ -12,7 +12,7 @@ from lorakeet.common.errors import quoted
 from lorakeet.loading.gguf_file import SENTENCEPIECE, Tokens, read_header, read_list
 from lorakeet.scheduler.text.formats import building
 from lorakeet.scheduler.text.formats.building import SPACE_MARK, LoadedTokenizer, Merge
-from lorakeet.scheduler.text.formats.gguf_splitting import RULES, Rules
+from lorakeet.scheduler.text.formats.gguf_splitting import BY_LINES, LINE_ENDS, RULES, Rules
 from lorakeet.scheduler.text.formats.settings import read_settings
 
 log = logging.getLogger(__name__)
@@ -37,23 +37,35 @@ def load(file: Path) -> LoadedTokenizer:
     added_tokens = _added_tokens(tokens.spellings, types, model_name=str(fields.get("general.name", "")))
     special_tokens = _special_tokens(tokens)
 
-    kind = fields.get("tokenizer.ggml.model")
+    kind = _kind(fields)
     if kind == SENTENCEPIECE:
         backend = _sentencepiece_backend(ids, tokens, types, special_tokens.get("unk_token"))
         _mark_spaces(backend, added_tokens, adds_space=_flag(fields, "add_space_prefix", default=True))
-        adds_bos = True
+        adds_bos = _flag(fields, "add_bos_token", default=True)
+    elif kind == BY_LINES:
+        backend = tokenizers.Tokenizer(tokenizers.models.BPE(ids, _read_merges(file), byte_fallback=True))
+        _mark_spaces(backend, added_tokens, adds_space=False)
+        backend.pre_tokenizer = building.split_at(LINE_ENDS)
+        adds_bos = True  # Early files wrongly say false, so llama.cpp does not ask.
     elif kind == BYTE_LEVEL:
         rules = _splitting_rules(fields)
         backend = building.byte_level_backend(ids, _read_merges(file), rules.patterns, rules.whole_words_first)
-        adds_bos = rules.adds_bos
+        adds_bos = _flag(fields, "add_bos_token", default=rules.adds_bos)
     else:
         raise ValueError(f"its tokenizer.ggml.model is {quoted(kind)}, which is not supported; {REMEDY}")
     backend.add_tokens(added_tokens)
 
-    first = special_tokens.get("bos_token") if _flag(fields, "add_bos_token", default=adds_bos) else None
+    first = special_tokens.get("bos_token") if adds_bos else None
     last = special_tokens.get("eos_token") if _flag(fields, "add_eos_token", default=False) else None
     building.surround_texts(backend, first, last)
     return LoadedTokenizer(backend, special_tokens, _chat_template(file, fields))
+
+
+def _kind(fields: dict[str, Any]) -> Any:
+    kind = fields.get("tokenizer.ggml.model")
+    if kind == BYTE_LEVEL and fields.get("tokenizer.ggml.pre") == BY_LINES:
+        return BY_LINES
+    return kind
 
 
 def _without_padding(spellings: list[str], types: list[int]) -> list[str]:

@@ -76,6 +76,16 @@ def read_config(source: Source) -> dict[str, Any]:
     return config
 
 
+def read_generation_config(source: Source) -> dict[str, Any]:
+    """A generation_config.json beside a GGUF file wins over the file's own settings."""
+    settings = read_json(source.folder / "generation_config.json")
+    if source.format != "gguf":
+        return settings
+    from lorakeet.loading import gguf_file  # The gguf package is slow to import.
+
+    return gguf_file.as_generation_config(source.path) | settings
+
+
 def describe(fields: Mapping[str, Any], folder: Path) -> Description:
     class_names = Outline.read(fields).architectures
     family = _family_of(str(fields.get("model_type")), class_names)

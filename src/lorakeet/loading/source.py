@@ -99,11 +99,19 @@ def _source_in(folder: Path, formats: list[str]) -> Source:
     load_format = next((name for name in formats if _has_weights(folder, name)), formats[0])
     if load_format != "gguf":
         return Source(load_format, folder)
-    files = sorted(folder.glob("*.gguf"))
+    files = _gguf_models(folder)
     if len(files) != 1:
         names = [file.name for file in files]
         raise ValueError(f"its folder has {len(files)} GGUF files; give the path of one: {names}")
     return Source(load_format, folder, files[0])
+
+
+def _gguf_models(folder: Path) -> list[Path]:
+    """Leaves out the mmproj files and adapters beside a model. One that is alone is refused when it is read."""
+    from lorakeet.loading import gguf_file  # The gguf package is slow to import.
+
+    files = sorted(folder.glob("*.gguf"))
+    return [file for file in files if gguf_file.is_model(file)] or files
 
 
 def _source_from_hub(model: str, revision: str | None, formats: list[str], needs_tokenizer: bool) -> Source:

@@ -7,7 +7,7 @@ from typing import Any
 
 from lorakeet.common.config import DTYPES
 from lorakeet.common.errors import NotFoundError, StartupError, first_line
-from lorakeet.loading.config import describe, read_config, read_json
+from lorakeet.loading.config import describe, read_config, read_generation_config
 from lorakeet.loading.source import Source, locate
 from lorakeet.loading.tying import tied_as_stored
 from lorakeet.models.architecture import Architecture
@@ -70,7 +70,7 @@ def _read_spec(model: str, load_format: str, revision: str | None) -> ModelSpec:
     source = locate(model, load_format, revision=revision)
     config = read_config(source)
     description = describe(config, source.folder)
-    generation_config = read_json(source.folder / "generation_config.json")
+    generation_config = read_generation_config(source)
     # A multimodal checkpoint may keep these settings beside its decoder's.
     scopes = [config, config.get("text_config") or {}]
     dtype = _first_given(scopes, "dtype", "torch_dtype")

@@ -163,3 +163,40 @@ def test_the_files_template_comes_before_one_beside_it(tmp_path):
     assert tokenizer_of(byte_level(tmp_path)).chat_format.template == "beside"
     fields = {"tokenizer.ggml.model": "llama", "tokenizer.ggml.tokens": ["<unk>"], "tokenizer.chat_template": "inside"}
     assert tokenizer_of(write_gguf(tmp_path / "other.gguf", fields)).chat_format.template == "inside"
+
+
+BYTE_TOKENS = {f"<0x{byte:02X}>": TokenType.BYTE for byte in range(256)}
+
+
+@pytest.mark.parametrize("kind", [{"model": "gemma4"}, {"model": "gpt2", "pre": "gemma4"}])
+def test_gemma_4_merges_characters_within_a_line_and_always_adds_bos(tmp_path, kind):
+    words = dict.fromkeys(["a", "b", "▁", "\n", "▁a", "a▁a", "\n\n", "b\n"], TokenType.NORMAL)
+    controls = {"<bos>": TokenType.CONTROL, "<turn|>": TokenType.NORMAL}
+    types = BYTE_TOKENS | words | controls | {"<|tool_response>": TokenType.USER_DEFINED, "</s>": TokenType.CONTROL}
+    tokens = list(types)
+    fields = {"token_type": list(map(int, types.values())), "merges": ["b \n", "▁ a", "\n \n", "a ▁a"]}
+    file = write_tokenizer(tmp_path, tokens, bos_token_id=tokens.index("<bos>"), add_bos_token=False, **fields, **kind)
+    tokenizer = tokenizer_of(file)
+
+    text = "a ab\n\né<turn|> a"
+    ids = tokenizer.vocabulary.encode(text, special=True)
+    assert [tokens[id_] for id_ in ids] == ["<bos>", "a▁a", "b", "\n\n", "<0xC3>", "<0xA9>", "<turn|>", "▁a"]
+    assert tokenizer.vocabulary.decode(ids[1:]) == text
+    assert {tokens[id_] for id_ in tokenizer.eos_ids} == {"<turn|>", "<|tool_response>"}
+    assert tokens.index("</s>") not in tokenizer.vocabulary.special_ids
+
+
+def test_gemma_3_has_runs_of_spaces_as_tokens_of_their_own(tmp_path):
+    """Its converter spells them with real spaces, and pads the vocabulary to the embedding's height."""
+    model = train_sentencepiece(add_dummy_prefix=False, allow_whitespace_only_pieces=False)
+    oracle = sentencepiece.SentencePieceProcessor(model_proto=model)
+    runs = dict.fromkeys(["  ", "   "], TokenType.USER_DEFINED)
+    more = runs | {"<end_of_turn>": TokenType.CONTROL, "[PAD]1": TokenType.UNUSED}
+    tokenizer = tokenizer_of(from_sentencepiece(tmp_path, model, more, add_space_prefix=False))
+    two_spaces, three_spaces, end_of_turn, padding = range(len(oracle), len(oracle) + len(more))
+
+    text = "the     fox<end_of_turn> dog"
+    ids = [*oracle.encode("the"), three_spaces, two_spaces, *oracle.encode("fox"), end_of_turn, *oracle.encode(" dog")]
+    assert tokenizer.vocabulary.encode(text, special=False) == ids
+    assert tokenizer.vocabulary.decode([*ids, padding]) == text
+    assert end_of_turn in tokenizer.eos_ids

@@ -1,8 +1,17 @@
 """GGUF: one file with the config, the tokenizer and the tensors."""
 
-from lorakeet.loading.gguf_file.config import as_config
+from lorakeet.loading.gguf_file.config import as_config, as_generation_config, is_model
 from lorakeet.loading.gguf_file.header import read_header, read_list
 from lorakeet.loading.gguf_file.tensors import index
 from lorakeet.loading.gguf_file.tokens import SENTENCEPIECE, Tokens
 
-__all__ = ["SENTENCEPIECE", "Tokens", "as_config", "index", "read_header", "read_list"]
+__all__ = [
+    "SENTENCEPIECE",
+    "Tokens",
+    "as_config",
+    "as_generation_config",
+    "index",
+    "is_model",
+    "read_header",
+    "read_list",
+]

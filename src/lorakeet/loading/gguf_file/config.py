@@ -1,73 +1,84 @@
 """A GGUF file's metadata, in the words of a config.json."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
 from gguf import GGMLQuantizationType as Type
 
 from lorakeet.common.errors import quoted
-from lorakeet.loading.gguf_file.header import Entry, Header, read_header
-from lorakeet.loading.gguf_file.tensors import ROPE_DIVISORS, read_floats
+from lorakeet.loading.gguf_file.header import Header, read_header
+from lorakeet.loading.gguf_file.names import block_of
+from lorakeet.loading.gguf_file.tensors import read_floats
 from lorakeet.loading.gguf_file.tokens import Tokens
 from lorakeet.models.families import FAMILIES
+from lorakeet.models.gguf_metadata import ARCHITECTURES, ROPE_TENSORS, Metadata
+from lorakeet.models.options import MAX_HEAD_DIM
 
-FIELDS = {
-    "context_length": "max_position_embeddings",
-    "embedding_length": "hidden_size",
-    "block_count": "num_hidden_layers",
-    "feed_forward_length": "intermediate_size",
-    "logit_scale": "logit_scale",
-    "rope.freq_base": "rope_theta",
-    "attention.head_count": "num_attention_heads",
-    "attention.head_count_kv": "num_key_value_heads",
-    "attention.key_length": "head_dim",
-    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
-    "attention.sliding_window": "sliding_window",
-    "attention.causal": "is_causal",
+log = logging.getLogger(__name__)
+
+MODEL = "model"
+PROJECTOR = "mmproj"
+PROJECTOR_ARCHITECTURE = "clip"  # Older projectors have no general.type.
+ROTATED_WEIGHTS = "prism.hadamard."  # Such a file's activations would have to be rotated too.
+
+SAMPLING = "general.sampling."
+SAMPLING_FIELDS = {
+    f"{SAMPLING}temp": "temperature",
+    f"{SAMPLING}top_k": "top_k",
+    f"{SAMPLING}top_p": "top_p",
+    f"{SAMPLING}min_p": "min_p",
+    f"{SAMPLING}penalty_repeat": "repetition_penalty",
 }
-ROPE_FIELDS = {
-    "rope.scaling.type": "rope_type",
-    "rope.scaling.factor": "factor",
-    "rope.scale_linear": "factor",
-    "rope.scaling.original_context_length": "original_max_position_embeddings",
-    "rope.scaling.yarn_beta_fast": "beta_fast",
-    "rope.scaling.yarn_beta_slow": "beta_slow",
-}
-OTHER_FIELDS = {
-    "vocab_size",  # The tensors' shapes say this,
-    "attention.value_length",  # and this.
-    "pooling_type",  # A request chooses its pooling.
-    "rope.scaling.finetuned",
-    "rope.dimension_count",
-}
-# The metadata does not say whether a layer has biases, so the tensors do.
-BIAS_TENSORS = {
-    "qkv_bias": "blk.0.attn_q.bias",
-    "attention_bias": "blk.0.attn_output.bias",
-    "mlp_bias": "blk.0.ffn_up.bias",
-}
-COUNT_FIELDS = ("block_count", "embedding_length", "attention.head_count", "attention.key_length")
-MAX_HEAD_DIM = 4096
+SUPPRESSED_TOKENS = "tokenizer.ggml.suppress_tokens"
+
+
+def is_model(path: Path) -> bool:
+    """Whether it is not a projector, an adapter or the like. A damaged file passes, so that loading it says why."""
+    try:
+        return _kind(read_header(path)) == MODEL
+    except (OSError, ValueError):
+        return True
 
 
 def as_config(path: Path) -> dict[str, Any]:
     header = read_header(path)
+    _check_is_whole_model(header)
     model_type = _model_type(header)
+    metadata = _read_metadata(path, header)
+    shapes = {name: entry.shape for name, entry in header.entries.items()}
+    return {
+        "model_type": model_type,
+        **metadata.as_config(shapes),
+        "dtype": _dtype(header),
+        "eos_token_id": sorted(Tokens(path).end_ids()),
+    }
+
+
+def as_generation_config(path: Path) -> dict[str, Any]:
+    """The sampling defaults that the converter copies from a generation_config.json."""
+    header = read_header(path)
+    stated = [name for name in (*header.fields, *header.long_lists) if name.startswith((SAMPLING, SUPPRESSED_TOKENS))]
+    unapplied = [name for name in stated if name not in SAMPLING_FIELDS]
+    if unapplied:
+        log.warning("The GGUF file has sampling settings that are not applied: %s.", quoted(unapplied))
+    return {field: header.fields[name] for name, field in SAMPLING_FIELDS.items() if name in header.fields}
+
+
+def _kind(header: Header) -> str:
+    if header.fields.get("general.architecture") == PROJECTOR_ARCHITECTURE:
+        return PROJECTOR
+    return str(header.fields.get("general.type", MODEL))
+
+
+def _check_is_whole_model(header: Header) -> None:
+    kind = _kind(header)
+    if kind == PROJECTOR:
+        raise ValueError("it is an mmproj file, with only the encoders of images and audio; give the model's own GGUF")
+    if kind != MODEL:
+        raise ValueError(f"its general.type is {quoted(kind)}, so it is not a model")
     if header.fields.get("split.count", 1) not in (0, 1):
         raise ValueError("it is one part of a split GGUF; join the parts with `llama-gguf-split --merge`")
-    metadata = _model_metadata(header)
-    _check_counts(header, metadata)
-
-    config: dict[str, Any] = {"model_type": model_type, "num_key_value_heads": None}
-    config |= {FIELDS[name]: value for name, value in metadata.items() if name in FIELDS}
-    config["head_dim"] = _head_dim(metadata)
-    config["rope_parameters"] = _rope_parameters(path, header, metadata)
-    config["vocab_size"] = header.entries["token_embd.weight"].shape[0]
-    config["tie_word_embeddings"] = "output.weight" not in header.entries
-    config |= {option: tensor in header.entries for option, tensor in BIAS_TENSORS.items()}
-    config["dtype"] = _dtype(header)
-    config["eos_token_id"] = sorted(Tokens(path).end_ids())
-    return config
 
 
 def _model_type(header: Header) -> str:
@@ -77,55 +88,34 @@ def _model_type(header: Header) -> str:
     return model_types[header.architecture]
 
 
-def _model_metadata(header: Header) -> dict[str, Any]:
-    """The fields under the architecture's name."""
+def _read_metadata(path: Path, header: Header) -> Metadata:
+    """Reads the fields under the architecture's name."""
     prefix = f"{header.architecture}."
-    metadata = {name.removeprefix(prefix): value for name, value in header.fields.items() if name.startswith(prefix)}
-    known = FIELDS.keys() | ROPE_FIELDS.keys() | OTHER_FIELDS
-    unknown = [name for name, value in metadata.items() if value and name not in known]
-    unknown += [name.removeprefix(prefix) for name in header.long_lists if name.startswith(prefix)]
-    if unknown:
-        raise ValueError(f"its GGUF metadata has {quoted(unknown)}, which are not supported")
+    unsupported = [name for name in header.long_lists if name.startswith(prefix)]
+    unsupported += [name for name in header.fields if name.startswith(ROTATED_WEIGHTS)]
+    if unsupported:
+        raise ValueError(f"its GGUF metadata has {quoted(unsupported)}, which are not supported")
+
+    fields = {name.removeprefix(prefix): value for name, value in header.fields.items() if name.startswith(prefix)}
+    fields |= {name: _read_rope_tensor(path, header, name) for name in ROPE_TENSORS if name in header.entries}
+    metadata = ARCHITECTURES.get(header.architecture, Metadata).read(fields)
+    _check_layer_count(header, metadata)
     return metadata
 
 
-def _check_counts(header: Header, metadata: dict[str, Any]) -> None:
-    """Checks the numbers that are computed with, or that decide how much work it is to describe the model."""
-    for name in COUNT_FIELDS:
-        count = metadata.get(name, 1)
-        if not isinstance(count, int) or count < 1:
-            raise ValueError(f"its {name} is {quoted(count)}, which is not a positive whole number")
-    layers_held = {name.split(".")[1] for name in header.entries if name.startswith("blk.")}
-    if metadata["block_count"] > len(layers_held):
-        raise ValueError(f"its block_count is {metadata['block_count']}, but it has tensors for {len(layers_held)}")
+def _check_layer_count(header: Header, metadata: Metadata) -> None:
+    """The count decides how much work it is to describe the model."""
+    blocks_held = {block_of(name) for name in header.entries} - {None}
+    if metadata.layer_count > len(blocks_held):
+        raise ValueError(f"its block_count is {metadata.block_count}, but it has tensors for {len(blocks_held)}")
+    if metadata.layer_count < 1:
+        raise ValueError("its nextn_predict_layers leaves it no other layers")
 
 
-def _head_dim(metadata: dict[str, Any]) -> Any:
-    head_dim = metadata.get("attention.key_length") or metadata["embedding_length"] // metadata["attention.head_count"]
-    if head_dim > MAX_HEAD_DIM:
-        raise ValueError(f"its heads have {head_dim} values, past the limit of {MAX_HEAD_DIM}")
-    if metadata.get("rope.dimension_count", head_dim) != head_dim:
-        raise ValueError("its rope.dimension_count covers only part of a head, which is not supported in GGUF")
-    return head_dim
-
-
-def _rope_parameters(path: Path, header: Header, metadata: dict[str, Any]) -> dict[str, Any]:
-    for name in ROPE_FIELDS:
-        if isinstance(metadata.get(name), list):
-            raise ValueError(f"its {name} is a list, where one value is needed")
-    parameters = {ROPE_FIELDS[name]: value for name, value in metadata.items() if name in ROPE_FIELDS and value}
-    if "factor" in parameters:
-        parameters.setdefault("rope_type", "linear")
-    if parameters.get("rope_type", "none") == "none":
-        parameters = {}
-    if ROPE_DIVISORS in header.entries:
-        parameters["divisors"] = _read_divisors(path, header.entries[ROPE_DIVISORS])
-    return parameters
-
-
-def _read_divisors(path: Path, entry: Entry) -> list[float]:
+def _read_rope_tensor(path: Path, header: Header, name: str) -> list[float]:
+    entry = header.entries[name]
     if len(entry.shape) != 1 or entry.shape[0] > MAX_HEAD_DIM:
-        raise ValueError(f"its {ROPE_DIVISORS} has the shape {list(entry.shape)}, which fits no head")
+        raise ValueError(f"its {name} has the shape {list(entry.shape)}, which fits no head")
     return read_floats(path, entry).tolist()
 
 

@@ -1,7 +1,9 @@
 """A GGUF file's tensors, under the names of an architecture's modules."""
 
 import logging
+import math
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -12,9 +14,12 @@ from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
 from lorakeet.kernels.quantized import Code, Quantized
+from lorakeet.loading.gguf_file.conversions import Conversion, conversions
 from lorakeet.loading.gguf_file.header import Entry, Header, read_header
+from lorakeet.loading.gguf_file.names import named_entries
 from lorakeet.loading.tensors import QUANTIZED, Stored, bytes_per_value
 from lorakeet.models.architecture import Architecture
+from lorakeet.models.modules import Kind
 
 log = logging.getLogger(__name__)
 
@@ -23,19 +28,23 @@ KEPT_SMALL = {Type.Q8_0: Code.INT8, Type.Q4_0: Code.INT4}
 BLOCK_VALUES = 32
 SCALE_BYTES = 2
 ROWS_WIDENED_AT_ONCE = 256
-ROPE_DIVISORS = "rope_freqs.weight"
 
 
 def index(path: Path, architecture: Architecture) -> Iterator[tuple[str, Stored]]:
-    """A tensor that belongs to no module keeps its own name."""
+    """With transformers' names, shapes and values."""
     header = read_header(path)
     _report_widening(header)
-    module_names = modules_by_gguf_name(header, architecture)
-    for name, entry in header.entries.items():
-        if name == ROPE_DIVISORS:
-            continue
-        owner, _, parameter = name.rpartition(".")
-        yield f"{module_names.get(owner, owner)}.{parameter}", _stored(path, entry)
+    modules = {module.weight_name: module for module in architecture.modules.values()}
+    converted = conversions(architecture)
+    for name, entry in named_entries(header, architecture):
+        module = modules.get(name)
+        if module and module.kind is Kind.CONVOLUTION:
+            stored = _stored_convolution(path, entry)
+        else:
+            stored = _stored(path, entry)
+        if module and module.name in converted:
+            stored = _undone(stored, converted[module.name])
+        yield name, stored
 
 
 def read_floats(path: Path, entry: Entry) -> Tensor:
@@ -60,11 +69,20 @@ def _stored(path: Path, entry: Entry) -> Stored:
     return Stored(entry.shape, FLOATS.get(entry.type, QUANTIZED), partial(read_floats, path, entry))
 
 
-def modules_by_gguf_name(header: Header, architecture: Architecture) -> dict[str | None, str]:
-    """The architecture's module names by their GGUF names, from the table that llama.cpp's converter uses."""
-    kinds = {name: kind for kind, name in gguf.MODEL_ARCH_NAMES.items()}
-    table = gguf.get_tensor_name_map(kinds[header.architecture], len(architecture.layers))
-    return {table.get_name(name): name for name in architecture.modules}
+def _stored_convolution(path: Path, entry: Entry) -> Stored:
+    """The converter drops the axes that have one value."""
+    channels = entry.shape[0]
+    shape = (channels, 1, math.prod(entry.shape[1:]))
+    return Stored(shape, FLOATS.get(entry.type, QUANTIZED), lambda: read_floats(path, entry).view(shape))
+
+
+def _undone(stored: Stored, conversion: Conversion) -> Stored:
+    def read() -> Tensor | Quantized:
+        weight = stored.read()
+        return conversion.undo(weight) if isinstance(weight, Tensor) else conversion.undo_quantized(weight)
+
+    dtype = "float32" if conversion.changes_values else stored.dtype
+    return replace(stored, dtype=dtype, read=read)
 
 
 def _report_widening(header: Header) -> None:

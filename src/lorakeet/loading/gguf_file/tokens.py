@@ -42,6 +42,7 @@ NOT_AN_END_BESIDE = {
     "<|end|>": [{"<|return|>", "<|call|>"}, {"<|return|>", "<|calls|>"}, {"<|flush|>", "<|calls|>"}],
     "</s>": [{"<|tool_response>"}, {'<rfl:parameter name="'}],
 }
+PLAIN_TEXT_IF_NO_END = "</s>"
 # The markers for filling in the middle, where the metadata does not give their ids.
 MARKER_SPELLINGS = {
     "fim_pre": (
@@ -95,6 +96,8 @@ class Tokens:
         for id_ in self.end_ids():
             if id_ < len(types) and types[id_] == TokenType.USER_DEFINED:
                 types[id_] = TokenType.CONTROL
+        if PLAIN_TEXT_IF_NO_END in self._ids and self._ids[PLAIN_TEXT_IF_NO_END] not in self.end_ids():
+            types[self._ids[PLAIN_TEXT_IF_NO_END]] = TokenType.NORMAL
         for role in MARKER_SPELLINGS:
             marker_id = self._spelled_id(role)
             if marker_id is not None and self._stated_id(role) is None:

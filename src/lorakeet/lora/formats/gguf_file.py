@@ -8,8 +8,10 @@ from pydantic import TypeAdapter, ValidationError
 from torch import Tensor
 
 from lorakeet.common.errors import AdapterError, UnsupportedAdapterError, first_line, quoted
+from lorakeet.loading.gguf_file.conversions import Conversion, conversions
 from lorakeet.loading.gguf_file.header import Header, read_header
-from lorakeet.loading.gguf_file.tensors import modules_by_gguf_name, read_floats
+from lorakeet.loading.gguf_file.names import modules_by_gguf_name
+from lorakeet.loading.gguf_file.tensors import read_floats
 from lorakeet.lora.config import AdapterConfig
 from lorakeet.lora.config.peft import TokenIds
 from lorakeet.lora.config.trainer_config import NUMBER
@@ -17,17 +19,16 @@ from lorakeet.lora.formats.saved import SavedAdapter, deinterleave_heads
 from lorakeet.models.architecture import Architecture
 from lorakeet.models.families import FAMILIES
 from lorakeet.models.family import Gguf
+from lorakeet.models.modules import Module
 
 ALPHA = "adapter.lora.alpha"
 INVOCATION = "adapter.alora.invocation_tokens"
 KNOWN_FIELDS = {"adapter.type", ALPHA, INVOCATION}
 # What follows a module's name in the file, and what PEFT writes there.
-ENDINGS = {
-    ".weight.lora_a": ".lora_A.weight",
-    ".weight.lora_b": ".lora_B.weight",
-    ".weight": ".weight",
-    ".bias": ".bias",
-}
+LORA_A = ".weight.lora_a"
+LORA_B = ".weight.lora_b"
+WEIGHT = ".weight"
+ENDINGS = {LORA_A: ".lora_A.weight", LORA_B: ".lora_B.weight", WEIGHT: ".weight", ".bias": ".bias"}
 
 
 def read_gguf(path: Path, architecture: Architecture) -> SavedAdapter:
@@ -86,20 +87,35 @@ def _read_tensors(path: Path, header: Header, architecture: Architecture) -> dic
     # Entries may overlap, and so claim far more memory than the file's size.
     if sum(entry.size for entry in header.entries.values()) > path.stat().st_size:
         raise AdapterError("its GGUF file is truncated, or its tensors overlap")
-    peft_names = {
-        f"{gguf_name}{ending}": f"{module}{peft_ending}"
-        for gguf_name, module in modules_by_gguf_name(header, architecture).items()
-        if gguf_name
-        for ending, peft_ending in ENDINGS.items()
+    owners = {
+        f"{gguf_name}{ending}": (module_name, ending)
+        for gguf_name, module_name in modules_by_gguf_name(header, architecture).items()
+        for ending in ENDINGS
     }
+    converted = conversions(architecture)
 
     tensors = {}
     for name, entry in header.entries.items():
-        if name not in peft_names:
+        if name not in owners:
             raise AdapterError(f"it has the tensor {quoted(name)}, which belongs to no module of the model")
-        tensors[peft_names[name]] = read_floats(path, entry)
+        module_name, ending = owners[name]
+        tensor = read_floats(path, entry)
+        if module_name in converted:
+            tensor = _undone(tensor, ending, architecture.modules[module_name], converted[module_name])
+        tensors[f"{module_name}{ENDINGS[ending]}"] = tensor
 
     embedding_a = f"{architecture.embedding.name}.lora_A.weight"
     if embedding_a in tensors and tensors[embedding_a].dim() == 2:  # llama.cpp looks its rows up by token.
         tensors[embedding_a] = tensors[embedding_a].T
     return tensors
+
+
+def _undone(tensor: Tensor, ending: str, module: Module, conversion: Conversion) -> Tensor:
+    """A tensor that does not fit its module is left as it is, for the checks to refuse."""
+    if ending == LORA_A and tensor.shape[1:] == (module.inputs,):
+        return conversion.ordered_columns(tensor)
+    if ending == LORA_B and len(tensor) == module.outputs:
+        return conversion.ordered_rows(tensor)
+    if ending == WEIGHT and tensor.shape == module.weight_shape:
+        return conversion.undo(tensor)
+    return tensor
