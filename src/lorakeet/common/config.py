@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-PROTOCOL_VERSION = 4  # of executor.proto. A scheduler refuses an executor that has another.
+PROTOCOL_VERSION = 3  # of executor.proto. A scheduler refuses an executor that has another.
 DTYPES = ("float32", "float16", "bfloat16")
 LOAD_FORMATS = ("safetensors", "bin", "mistral", "gguf")
 NF4_ROUNDINGS = ("nf4", "nf4-double")

@@ -101,7 +101,8 @@ class Architecture:
         """Prompts of one class have the same keys for the same prefix, so they may share pages. Most are of class 0."""
         if any(rope.depends_on(length) for rope in self.ropes):
             return length
-        return sum(rope.is_long(length) for rope in self.ropes)
+        # Where a sequence restarts, the planner tells its two sides apart, since a prompt's length does not settle it.
+        return sum(rope.is_long(length) for rope in self.ropes if not rope.restarts)
 
     @property
     def scope(self) -> Scope:
