@@ -7,10 +7,11 @@ import socket
 import subprocess
 import sys
 import time
+import timeit
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager, suppress
-from functools import partial
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ from scripts.server import Server
 Rate = Callable[[Sequence[Job]], float]
 """Runs jobs, all at once, and returns the output tokens a second."""
 
+LLAMA_SERVER = "bin/llama-server"
 LLAMA_CONTEXT = 32768  # tokens, shared by all requests
 LLAMA_START_SECONDS = 120
 LLAMA_CALL_SECONDS = 3000
@@ -37,18 +39,25 @@ def lorakeet_rate(server: Server, jobs: Sequence[Job], concurrency: int | None =
     return _checked_rate(jobs, tokens, run.seconds)
 
 
-@contextmanager
-def llama_cpp(spec: ModelSpec, adapters: Path, count: int, kind: str = "F16") -> Iterator[Rate]:
+def llama_cpp(spec: ModelSpec, adapters: Path, count: int, kind: str = "F16") -> AbstractContextManager[Rate]:
     """Runs llama.cpp's server, with the model as GGUF of this `kind`, and the first `count` adapters of a folder."""
-    binary = _build_llama_cpp()
     names = [f"a{index}" for index in range(count)]
     base_file = _base_as_gguf(spec, adapters.parent / f"{kind}.gguf", kind)
     adapter_files = [_adapter_as_gguf(spec, adapters / name, adapters.parent / f"{name}.gguf") for name in names]
+    return llama_server(base_file, adapter_files)
+
+
+@contextmanager
+def llama_server(base_file: Path, adapter_files: Sequence[Path]) -> Iterator[Rate]:
+    """Runs llama.cpp's server on GGUF files, with a slot for each adapter. A job names an adapter by its stem."""
+    binary = built_llama_cpp() / LLAMA_SERVER
+    names = [file.stem for file in adapter_files]
     port = _free_port()
 
-    command = [str(binary), "-m", str(base_file)]
+    command = [str(binary), "-m", str(base_file), "--offline"]
     command += ["--lora", ",".join(str(file) for file in adapter_files), "--lora-init-without-apply"]
-    command += ["-np", str(count), "-c", str(LLAMA_CONTEXT), "-kvu", "--cache-ram", "0"]
+    command += ["-np", str(len(adapter_files)), "-c", str(LLAMA_CONTEXT), "-kvu"]
+    command += ["--cache-ram", "0", "--ctx-checkpoints", "0"]  # No prompt repeats, so saving states only costs time.
     command += ["-t", str(torch.get_num_threads())]
     command += ["--host", "127.0.0.1", "--port", str(port)]
 
@@ -67,12 +76,8 @@ def peft(spec: ModelSpec, adapters: Path, count: int) -> Iterator[Rate]:
     from peft import PeftModel
     from transformers import AutoModelForCausalLM
 
-    if torch.cuda.is_available():
-        device = "cuda"
-        dtype = torch.bfloat16
-    else:
-        device = "cpu"
-        dtype = torch.float32  # On a CPU this is faster than bfloat16.
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    dtype = peft_dtype()
     base = AutoModelForCausalLM.from_pretrained(spec.folder, dtype=dtype, device_map=device)
     model = PeftModel.from_pretrained(base, adapters / "a0", "a0", autocast_adapter_dtype=False)
     for index in range(1, count):
@@ -97,19 +102,34 @@ def peft(spec: ModelSpec, adapters: Path, count: int) -> Iterator[Rate]:
     yield rate
 
 
+@cache
+def peft_dtype() -> torch.dtype:
+    """The faster of two types. A CPU is faster in bfloat16 only if it has that arithmetic, so a product is timed."""
+    if torch.cuda.is_available():
+        return torch.bfloat16
+
+    def seconds(dtype: torch.dtype) -> float:
+        batch = torch.ones(32, 1024, dtype=dtype)
+        weight = torch.ones(8192, 1024, dtype=dtype)
+        return min(timeit.repeat(lambda: torch.nn.functional.linear(batch, weight), number=1, repeat=10))
+
+    return min(torch.float32, torch.bfloat16, key=seconds)
+
+
+def built_llama_cpp() -> Path:
+    """Returns the folder with llama.cpp's server and source, which is built on first use."""
+    folder = WORK / "llama.cpp"
+    if not (folder / LLAMA_SERVER).exists():
+        script = Path(__file__).with_name("build_llama_cpp.sh")
+        subprocess.run([script, folder], env=os.environ | {"PYTHON": sys.executable}, check=True)
+    return folder
+
+
 def _checked_rate(jobs: Sequence[Job], tokens: int, seconds: float) -> float:
     wanted = sum(job.output_tokens for job in jobs)
     if tokens != wanted:
         raise RuntimeError(f"{tokens} of {wanted} tokens came back")
     return tokens / seconds
-
-
-def _build_llama_cpp() -> Path:
-    binary = WORK / "llama.cpp/bin/llama-server"
-    if not binary.exists():
-        script = Path(__file__).with_name("build_llama_cpp.sh")
-        subprocess.run([script, WORK / "llama.cpp"], env=os.environ | {"PYTHON": sys.executable}, check=True)
-    return binary
 
 
 def _base_as_gguf(spec: ModelSpec, file: Path, kind: str) -> Path:

@@ -5,7 +5,7 @@ Example: make bench ARGS="--peers llama.cpp --rounds 1"
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -33,11 +33,11 @@ MakeJobs = Callable[[str], list[Job]]
 """Returns fresh jobs for a workload."""
 
 
-def parse_peers(_context: click.Context, _parameter: click.Parameter, text: str) -> list[str]:
+def parse_names(known: Collection[str], _context: click.Context, _parameter: click.Parameter, text: str) -> list[str]:
     names = [name for name in text.split(",") if name]
-    unknown = set(names) - PEERS.keys()
+    unknown = set(names) - set(known)
     if unknown:
-        raise click.BadParameter(f"{sorted(unknown)}: the peers are {list(PEERS)}")
+        raise click.BadParameter(f"{sorted(unknown)}: the choices are {list(known)}")
     return names
 
 
@@ -100,7 +100,7 @@ def draw(rates: Rates, title: str, path: Path) -> None:
 
 @click.command(help=__doc__, context_settings={"show_default": True})
 @click.option("--model", default=MODEL, help="A SmolLM2 model, if llama.cpp is a peer.")
-@click.option("--peers", default=",".join(PEERS), callback=parse_peers, help="With commas. May be empty.")
+@click.option("--peers", default=",".join(PEERS), callback=partial(parse_names, PEERS), help="With commas, or empty.")
 @click.option("--requests", default=32)
 @click.option("--prompt-tokens", default=64)
 @click.option("--output-tokens", default=64)

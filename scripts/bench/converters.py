@@ -1,0 +1,42 @@
+"""Writes a checkpoint and its adapters as GGUF in 16 bits, with the converters in llama.cpp's source."""
+
+import logging
+import runpy
+import sys
+from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+
+from scripts.bench.systems import built_llama_cpp
+
+SOURCE = "source/vendor/llama.cpp"
+
+
+def convert(
+    model: Path, adapters: Sequence[Path], out: Path, model_flags: Sequence[str] = ()
+) -> tuple[Path, list[Path]]:
+    """Returns the model's file and each adapter's. Those that exist are kept."""
+    source = built_llama_cpp() / SOURCE
+    base_file = out / "F16.gguf"
+    adapter_files = [out / f"{adapter.name}.gguf" for adapter in adapters]
+    commands = {base_file: [source / "convert_hf_to_gguf.py", model, *model_flags]}
+    for adapter, file in zip(adapters, adapter_files, strict=True):
+        commands[file] = [source / "convert_lora_to_gguf.py", adapter, "--base", model]
+
+    # The converters import their own version of the gguf package, so they share a process that has no other.
+    with ProcessPoolExecutor(1, get_context("spawn")) as process:
+        for file, command in commands.items():
+            if not file.exists():
+                process.submit(_run_converter, [str(word) for word in command], file).result()
+    return base_file, adapter_files
+
+
+def _run_converter(command: list[str], file: Path) -> None:
+    script = command[0]
+    unfinished = file.with_suffix(".part")
+    logging.disable(logging.WARNING)  # They log each tensor.
+    sys.path.insert(0, str(Path(script).parent))
+    sys.argv = [*command, "--outtype", "f16", "--outfile", str(unfinished)]
+    runpy.run_path(script, run_name="__main__")
+    unfinished.rename(file)
