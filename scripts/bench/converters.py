@@ -5,6 +5,7 @@ import runpy
 import sys
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
+from importlib import import_module
 from multiprocessing import get_context
 from pathlib import Path
 
@@ -36,7 +37,10 @@ def _run_converter(command: list[str], file: Path) -> None:
     script = command[0]
     unfinished = file.with_suffix(".part")
     logging.disable(logging.WARNING)  # They log each tensor.
-    sys.path.insert(0, str(Path(script).parent))
+    source = Path(script).parent
+    sys.path[:0] = [str(source), str(source / "gguf-py")]
+    # The converter would join pairs of Qwen3.5's projections, and llama.cpp then refuses any adapter for them.
+    import_module("conversion.qwen").Qwen3_5TextModel._SHARED_INPUT_MERGES = ()
     sys.argv = [*command, "--outtype", "f16", "--outfile", str(unfinished)]
     runpy.run_path(script, run_name="__main__")
     unfinished.rename(file)
