@@ -30,6 +30,8 @@ from scripts.server import Server
 
 TESTS = [
     ["tests/kernels/test_parity.py", "-k", "triton and bfloat16"],
+    ["tests/kernels/test_recurrent.py", "-k", "triton and bfloat16"],
+    ["tests/models/test_families.py", "-k", "(triton or bfloat16) and (qwen3_5 or gemma4)"],
     [
         "tests/server/test_generate.py::test_a_mixed_batch_matches_peft",
         "tests/server/test_forms.py::test_triton[untied]",

@@ -3,19 +3,32 @@
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
 
 from lorakeet.common.errors import StartupError
 from lorakeet.loading.spec import ModelSpec
 from scripts.bench.steps import LocalExecutor
 from tests.support import exports, families, tiny
-from tests.support.local import SMALL, assert_serves, score
+from tests.support.local import SMALL, assert_serves, expected, score
 
 
-@pytest.mark.parametrize("kernels", ["native", "reference", "triton"])
+@pytest.mark.parametrize("kernels", ["native", "reference"])
 @pytest.mark.parametrize("name", families.TEXT_FAMILIES)
-def test_each_back_end(tmp_path, name, kernels):
+def test_each_cpu_back_end(tmp_path, name, kernels):
     base = families.save(name, tmp_path / "base")
     assert_serves(base, base, tmp_path, families.targets(name), kernels=kernels)
+
+
+@pytest.mark.parametrize("name", families.TEXT_FAMILIES)
+def test_triton(tmp_path, name):
+    """The interpreter is slow, so this is one short prompt, which is still longer than every window."""
+    base = families.save(name, tmp_path / "base")
+    adapter = tiny.save_adapter(base, tmp_path / "adapter", target_modules=families.targets(name), use_dora=True)
+    tokens = tiny.prompt(23)
+    error = score(base, adapter, tokens, kernels="triton") - expected(tiny.load_peft(base, adapter), tokens)
+    assert error.abs().max() < 2e-3
 
 
 @pytest.mark.parametrize("name", families.WRAPPERS)
@@ -139,3 +152,29 @@ def test_ministral3_with_a_tower_in_mistrals_own_format(tmp_path):
     exported = exports.to_mistral(base, tmp_path / "exported", tensors, **params)
     assert ModelSpec.from_pretrained(exported).architecture.unserved_inputs == ("images",)
     assert_serves(exported, base, tmp_path)
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_text", "gemma4_text", "ministral3"])
+def test_bfloat16_is_about_as_exact_as_in_transformers(tmp_path, name):
+    base = families.save(name, tmp_path)
+    exact = expected(tiny.load_model(base))
+    theirs = expected(tiny.load_model(base, dtype=torch.bfloat16)) - exact
+    ours = score(base, dtype="bfloat16") - exact
+    assert ours.abs().mean() < 2 * theirs.abs().mean()
+
+
+def test_layers_that_share_an_fp8_cache_use_the_scales_of_its_owner(tmp_path):
+    base = families.save("gemma4_text", tmp_path / "base")
+    scale = 0.3
+    scales = {f"model.layers.{index}.self_attn.kv_scale": torch.tensor(scale) for index in range(3)}
+    scaled = exports.with_tensors(base, tmp_path / "scaled", load_file(base / "model.safetensors") | scales)
+
+    def rounded_attention(module, query, key, value, *arguments, **options):
+        kept = [(x / scale).to(torch.float8_e4m3fn).float() * scale for x in (key, value)]
+        return sdpa_attention_forward(module, query, *kept, *arguments, **options)
+
+    AttentionInterface.register("rounded", rounded_attention)
+    AttentionMaskInterface.register("rounded", sdpa_mask)
+    oracle = tiny.load_model(base)
+    oracle.config._attn_implementation = "rounded"
+    assert (score(scaled, fp8_cache=True) - expected(oracle)).abs().max() < 2e-3

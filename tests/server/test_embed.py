@@ -10,7 +10,7 @@ from transformers import AutoModel
 from lorakeet.clients import Client
 from lorakeet.protos import inference_pb2 as pb
 from scripts.server import Server
-from tests.support import tiny
+from tests.support import families, tiny
 from tests.support.calls import GREEDY, ask, join, refused
 
 PROMPTS = [tiny.prompt(length) for length in (1, 17, 130, 130)]
@@ -37,6 +37,17 @@ def test_a_causal_model_beside_generation(server, tied, plain_adapters, adapter)
         torch.tensor(mean) - torch.stack([rows.mean(0) / rows.mean(0).norm() for rows in states])
     ).abs().max() < 2e-4
     assert beside.result().token_ids == ask(server, [5], max_tokens=200, **GREEDY).token_ids
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"), [("qwen3_5_text", {}), ("gemma3_text", {"use_bidirectional_attention": True})]
+)
+def test_recurrent_and_sliding_layers(tmp_path, name, changes):
+    base = families.save(name, tmp_path, **changes)
+    with Server(base, "--max-batch-tokens", 50) as server, Client(server.address) as client:
+        served = torch.tensor(client.embed(PROMPTS, pooling="mean"))
+    oracle = tiny.load_model(base)
+    assert (served - torch.stack([hidden_states(oracle, prompt).mean(0) for prompt in PROMPTS])).abs().max() < 2e-3
 
 
 def test_bad_inputs(server):

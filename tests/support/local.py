@@ -15,10 +15,10 @@ SMALL = RunnerOptions(max_context=64, max_batch_tokens=64, kv_memory=1 << 20, ad
 TOKENS = tiny.prompt(50)
 
 
-def score(model, adapter=None, tokens=TOKENS, kernels="auto", load_format="auto", **options):
+def score(model, adapter=None, tokens=TOKENS, kernels="auto", load_format="auto", dtype="float32", **options):
     """Of each token but the first, in three chunks."""
     spec = ModelSpec.from_pretrained(model, load_format)
-    executor = LocalExecutor(spec, kernels, DEVICE, "float32", replace(SMALL, **options))
+    executor = LocalExecutor(spec, kernels, DEVICE, dtype, replace(SMALL, **options))
     slot, scores = executor.install(adapter) if adapter else 0, []
     executor.admit([Admission(0, tokens, len(tokens), Sampling())], len(tokens))
     for start, count in ((0, 5), (5, 1), (6, len(tokens) - 7)):
