@@ -19,7 +19,8 @@ def base(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def phi3(base):
-    with Server(base, "--speculate", "ngram", "--max-context", 80, "--kv-memory", "160KiB", *FLAGS) as server:
+    """Its 8 pages admit two requests that have just restarted, and cannot hold both to their ends."""
+    with Server(base, "--speculate", "ngram", "--max-context", 80, "--kv-memory", "128KiB", *FLAGS) as server:
         yield server
         assert "Traceback" not in server.log
 

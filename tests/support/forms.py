@@ -91,7 +91,7 @@ def _with_projections(options, projections):
     return options | {"target_modules": targets}
 
 
-def _new_embeddings(base, folder, projections):
+def _new_embeddings(base, folder, projections=tiny.PROJECTIONS):
     tiny.save_adapter(base, folder, target_modules=projections)
     inputs, outputs = 0.2 * torch.randn(2, ADDED, 104)
     save_file(
