@@ -51,10 +51,10 @@ def write_model(folder: Path, shape: dict[str, int], device: str) -> ModelSpec:
     make_tokenizer().save_pretrained(folder)
     spec = ModelSpec.from_pretrained(folder)
     tensors = {}
-    for name, module in spec.architecture.modules.items():
+    for module in spec.architecture.modules.values():
         noise = torch.randn(module.weight_shape, dtype=torch.bfloat16, device=device)
         weight = 1 + noise / 10 if module.kind is Kind.NORM else noise / noise.shape[1] ** 0.5
-        tensors[f"{name}.weight"] = weight.cpu()
+        tensors[module.weight_name] = weight.cpu()
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return spec
 

@@ -88,11 +88,11 @@ class Eagle:
         return self._kernels.add_norm(x, None, norm, step.segments)
 
     def _load_norm(self, module: Module) -> Norm:
-        weight = self._tensors[f"{module.name}.weight"].tensor().to(self._kernels.device, torch.float32, copy=True)
+        weight = self._tensors[module.weight_name].tensor().to(self._kernels.device, torch.float32, copy=True)
         return Norm(weight, None, self._draft.final_norm.eps, ANY_ENTRY)
 
     def _load_matrix(self, unit: Unit) -> Weight:
         modules = members(unit)
-        matrix = torch.cat([self._tensors[f"{module.name}.weight"].tensor() for module in modules])
+        matrix = torch.cat([self._tensors[module.weight_name].tensor() for module in modules])
         biases = [self._tensors[f"{module.name}.bias"].tensor() for module in modules if module.has_bias]
         return self._kernels.pack(matrix, torch.cat(biases) if biases else None)

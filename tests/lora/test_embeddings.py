@@ -5,7 +5,7 @@ import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
 
 from lorakeet.common.errors import AdapterError
-from lorakeet.lora import pieces
+from lorakeet.loading import pieces
 from tests.support import tiny, training
 from tests.support.training import assert_served, train
 

@@ -14,7 +14,7 @@ class PerLayerInputs:
     def __init__(self, weights: Weights, part: parts.PerLayerInputs) -> None:
         self._kernels = weights.kernels
         self._width = part.width
-        self.embed = Embedding(weights, part.embedding, scale=part.width**0.5)
+        self.embed = Embedding(weights, part.embedding, part.embedding_scale)
         self._projection = Linear(weights, part.projection)
         self._norm = Norm(weights, part.norm, part.norm_module(weights.architecture.scope))
 

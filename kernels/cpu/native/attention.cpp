@@ -271,17 +271,9 @@ int64_t count_parts(const AttentionCall& call, int64_t blocks) {
   return std::min(thread_count() / (blocks * call.kv_heads), seen * call.head_dim / LEAST_PART_KEY_VALUES);
 }
 
-int64_t count_blocks(const AttentionCall& call) {
-  int64_t count = 0;
-  while (count < call.max_blocks && call.blocks[count].tokens > 0) {
-    count++;
-  }
-  return count;
-}
-
 template <class T>
 void run_attention(const AttentionCall& call) {
-  const int64_t blocks = count_blocks(call);
+  const int64_t blocks = count_records(call.blocks, call.max_blocks);
   if (blocks == 0) {
     return;
   }

@@ -5,11 +5,7 @@
 
 template <class Call>
 int64_t count_spans(const Call& call) {
-  int64_t count = 0;
-  while (count < call.max_spans && call.spans[count].tokens > 0) {
-    count++;
-  }
-  return count;
+  return count_records(call.spans, call.max_spans);
 }
 
 // A row's state is the first in its page table.

@@ -2,6 +2,18 @@
 
 from typing import NamedTuple
 
+from lorakeet.scheduler.text.known_regexes import (
+    DIGIT,
+    MARKED_WORD,
+    SPACES,
+    SYMBOLS,
+    SYMBOLS_AND_SLASHES,
+    THREE_DIGITS,
+    UNMARKED_SYMBOLS,
+    WORD,
+    WORD_START,
+)
+
 
 class Rules(NamedTuple):
     patterns: tuple[str, ...]  # Each further splits the words that those before it left.
@@ -12,16 +24,10 @@ class Rules(NamedTuple):
 GPT_2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)"
 
 CONTRACTION = r"(?:'[sS]|'[tT]|'[rR][eE]|'[vV][eE]|'[mM]|'[lL][lL]|'[dD])"
-WORD_START = r"[^\r\n\p{L}\p{N}]?"
-WORD = WORD_START + r"\p{L}+"
-DIGIT = r"\p{N}"
-THREE_DIGITS = r"\p{N}{1,3}"
 NUMBER = r"\p{N}+"
-SYMBOLS = r" ?[^\s\p{L}\p{N}]+[\r\n]*"
-SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 LLAMA_3 = "|".join((CONTRACTION, WORD, THREE_DIGITS, SYMBOLS, SPACES))
 QWEN_2 = "|".join((CONTRACTION, WORD, DIGIT, SYMBOLS, SPACES))
-QWEN_35 = "|".join((CONTRACTION, WORD_START + r"[\p{L}\p{M}]+", DIGIT, r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*", SPACES))
+QWEN_35 = "|".join((CONTRACTION, MARKED_WORD, DIGIT, UNMARKED_SYMBOLS, SPACES))
 SEED_CODER = "|".join((CONTRACTION, WORD, DIGIT, r" ?[^\s\p{L}\p{N}]+", SPACES))
 MINICPM_5 = "|".join((CONTRACTION, WORD, NUMBER, SYMBOLS, SPACES))
 
@@ -29,7 +35,6 @@ MINICPM_5 = "|".join((CONTRACTION, WORD, NUMBER, SYMBOLS, SPACES))
 CAPITAL = r"[\p{L}\p{M}&&[^a-z]]"
 SMALL = r"[\p{L}\p{M}&&[^A-Z]]"
 CASED_WORD = f"(?:{WORD_START}{CAPITAL}*{SMALL}+|{WORD_START}{CAPITAL}+{SMALL}*)"
-SYMBOLS_AND_SLASHES = r" ?[^\s\p{L}\p{N}]+[\r\n/]*"
 TEKKEN = "|".join((CASED_WORD, DIGIT, SYMBOLS_AND_SLASHES, SPACES))
 GPT_4O = "|".join((f"{CASED_WORD}{CONTRACTION}?", THREE_DIGITS, SYMBOLS_AND_SLASHES, SPACES))
 

@@ -93,7 +93,7 @@ def _describe(config: Config, decoder: Architecture, target: Architecture, tenso
                 Residual(RMSNorm() as mlp_norm, GatedMLP() as mlp, post_norm=None, scale=1),
             ]
         ] if attention.rope and not (attention.q_norm or attention.query_scale):
-            has_embedding = f"{target.embedding.name}.weight" in tensors
+            has_embedding = target.embedding.weight_name in tensors
             return Draft(
                 target=target,
                 draft_layers=_draft_layers(config, len(target.layers)),

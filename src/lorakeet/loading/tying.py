@@ -2,9 +2,8 @@
 
 import logging
 
-from torch import Tensor
-
 from lorakeet.loading.naming import index_by_name
+from lorakeet.loading.pieces import have_equal_values
 from lorakeet.loading.source import Source
 from lorakeet.loading.tensors import Index, Stored
 from lorakeet.models.architecture import Architecture
@@ -14,7 +13,6 @@ log = logging.getLogger(__name__)
 
 # The tensors that can hold a matrix's values, plain or quantized.
 VALUE_TENSORS = {"weight", "weight_packed", "qweight"}
-VALUES_COMPARED_AT_ONCE = 1 << 20
 
 
 def tied_as_stored(architecture: Architecture, source: Source) -> Architecture:
@@ -50,11 +48,6 @@ def _are_equal(first: Stored, second: Stored) -> bool:
     """Compares every value, since training may have changed only a few tokens' rows."""
     if first.shape != second.shape:
         return False
-    pairs = zip(_pieces(first), _pieces(second), strict=True)
-    if first.dtype == second.dtype:
-        return all(one.equal(other) for one, other in pairs)
-    return all(one.float().equal(other.float()) for one, other in pairs)
-
-
-def _pieces(stored: Stored) -> tuple[Tensor, ...]:
-    return tuple(stored.tensor().flatten().split(VALUES_COMPARED_AT_ONCE))
+    if first.dtype == second.dtype:  # Packed words would not all survive as floats.
+        return first.tensor().equal(second.tensor())
+    return have_equal_values(first.tensor(), second.tensor())

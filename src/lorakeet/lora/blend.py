@@ -8,9 +8,9 @@ import torch
 
 from lorakeet.common.errors import AdapterError
 from lorakeet.loading.checkpoint import Checkpoint
+from lorakeet.loading.pieces import have_equal_values
 from lorakeet.lora.model import LoRAModel
 from lorakeet.lora.overrides import Overrides
-from lorakeet.lora.pieces import have_equal_values
 from lorakeet.lora.weights import LoRALayerWeights
 
 

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from lorakeet.common.errors import AdapterError
+from lorakeet.loading.pieces import pieces
 from lorakeet.lora.model import LoRAModel
 from lorakeet.lora.overrides import Parameters, Rows
-from lorakeet.lora.pieces import pieces
 from lorakeet.lora.weights import LoRALayerWeights
 from lorakeet.models.architecture import Architecture
 

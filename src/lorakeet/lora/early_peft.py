@@ -3,7 +3,6 @@
 The executor scales the adapted table as a whole, so what such an adapter left unscaled is divided by that scale here.
 """
 
-import math
 from collections.abc import Mapping, Sequence
 
 from lorakeet.lora.keys import Role
@@ -36,7 +35,7 @@ def _scales(architecture: Architecture) -> dict[str, float]:
     scales = {architecture.embedding.name: architecture.embedding_scale}
     per_layer = architecture.per_layer_inputs
     if per_layer:
-        scales[per_layer.embedding.name] = math.sqrt(per_layer.width)
+        scales[per_layer.embedding.name] = per_layer.embedding_scale
     return scales
 
 

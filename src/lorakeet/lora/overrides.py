@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from lorakeet.common.errors import AdapterError, quoted
+from lorakeet.loading.pieces import have_equal_values
 from lorakeet.lora.config import AdapterConfig
 from lorakeet.lora.keys import WHOLE_ROLES, Role, decoder_path, path_under
-from lorakeet.lora.pieces import have_equal_values
 from lorakeet.lora.tensors import Matched, check_shape, check_storage, output_rows, output_size, row_count
 from lorakeet.lora.vocabulary import kept_base_tokens
 from lorakeet.models.architecture import Architecture

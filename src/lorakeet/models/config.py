@@ -135,6 +135,14 @@ class DecoderConfig(Options):
             return {**parameters, **untyped, **self.rope_scaling}
         return dict(parameters)
 
+    def layer_rope(self, index: int, sliding_theta: float) -> Rope:
+        """The table of a layer's type. Sliding layers that name no `rope_theta` of their own take `sliding_theta`."""
+        layer_type = self.layer_type(index)
+        parameters = self.rope_parameters_of(layer_type)
+        if layer_type == SLIDING_ATTENTION:
+            parameters.setdefault("rope_theta", sliding_theta)
+        return self.rope(parameters)
+
     def layer_type(self, index: int) -> str:
         if self.layer_types:
             return self.layer_types[index]

@@ -11,6 +11,14 @@ from lorakeet.models.options import Options
 Text = TypeVar("Text", bound=DecoderConfig)
 
 
+def with_wrappers_head(text: Text, architectures: tuple[str, ...], tied: bool | None) -> Text:
+    """The head is the wrapper's, so the wrapper says whether there is one, and may say whether it is tied."""
+    overrides: dict[str, Any] = {"architectures": architectures}
+    if tied is not None:
+        overrides["tie_word_embeddings"] = tied
+    return text.model_copy(update=overrides)
+
+
 class WrapperConfig(Options):
     """A family's subclass adds `text_config`."""
 
@@ -20,11 +28,7 @@ class WrapperConfig(Options):
     audio_config: Mapping[str, Any] = {}
 
     def applied_to(self, text: Text) -> Text:
-        """The head is the wrapper's, so the wrapper says whether there is one and whether it is tied."""
-        overrides: dict[str, Any] = {"architectures": self.architectures}
-        if self.tie_word_embeddings is not None:
-            overrides["tie_word_embeddings"] = self.tie_word_embeddings
-        return text.model_copy(update=overrides)
+        return with_wrappers_head(text, self.architectures, self.tie_word_embeddings)
 
     def text_half(self, decoder: Architecture) -> Architecture:
         unserved = ("images", "audio") if self.audio_config else ("images",)

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from lorakeet.kernels.quantized import Quantized
 from lorakeet.loading.checkpoint import Checkpoint
+from lorakeet.loading.pieces import rows_at_once
 from lorakeet.lora.overrides import Overrides
-from lorakeet.lora.pieces import rows_at_once
 from lorakeet.models.modules import Module
 
 

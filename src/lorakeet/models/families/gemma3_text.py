@@ -6,12 +6,10 @@ from typing import ClassVar, Literal
 from pydantic import PositiveFloat
 
 from lorakeet.models.architecture import Architecture
-from lorakeet.models.config import SLIDING_ATTENTION
 from lorakeet.models.families import gemma2
 from lorakeet.models.family import Family, Gguf
 from lorakeet.models.options import LayerCount, Size
 from lorakeet.models.parts import Attention, Layer
-from lorakeet.models.rope import Rope
 
 TOWERS = ("model.vision_tower", "model.multi_modal_projector")  # of the checkpoints that wrap it
 
@@ -37,19 +35,12 @@ class Config(gemma2.GemmaConfig):
             return size // 2  # on each side
         return size
 
-    def layer_rope(self, index: int) -> Rope:
-        layer_type = self.layer_type(index)
-        parameters = self.rope_parameters_of(layer_type)
-        if layer_type == SLIDING_ATTENTION:
-            parameters.setdefault("rope_theta", self.rope_local_base_freq)
-        return self.rope(parameters)
-
 
 def layer(config: Config, index: int) -> Layer:
     attention = Attention(
         "self_attn",
         config.heads,
-        rope=config.layer_rope(index),
+        rope=config.layer_rope(index, sliding_theta=config.rope_local_base_freq),
         causal=not config.use_bidirectional_attention,
         window=config.window(index),
         scale=config.query_pre_attn_scalar**-0.5,

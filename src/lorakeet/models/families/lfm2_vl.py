@@ -11,6 +11,7 @@ from lorakeet.models.architecture import Architecture
 from lorakeet.models.config import ACTIVATIONS
 from lorakeet.models.families import lfm2
 from lorakeet.models.family import Family
+from lorakeet.models.multimodal import with_wrappers_head
 from lorakeet.models.options import HeadCount, LayerCount, Options, Size
 from lorakeet.models.parts import MLP, Attention, Heads, Layer, LayerNorm, Residual
 from lorakeet.models.tiling import ImageTokens, Tiling
@@ -137,10 +138,7 @@ def vision(config: Config) -> Vision:
 
 
 def describe(config: Config) -> Architecture:
-    overrides: dict[str, Any] = {"architectures": config.architectures}
-    if config.tie_word_embeddings is not None:
-        overrides["tie_word_embeddings"] = config.tie_word_embeddings
-    text = config.text_config.model_copy(update=overrides)
+    text = with_wrappers_head(config.text_config, config.architectures, config.tie_word_embeddings)
     return replace(lfm2.describe(text), vision=vision(config))
 
 

@@ -3,10 +3,10 @@
 from typing import ClassVar
 
 from lorakeet.models.architecture import Architecture
-from lorakeet.models.config import SLIDING_ATTENTION, Windows
+from lorakeet.models.config import Windows
 from lorakeet.models.families import olmo2
 from lorakeet.models.family import Family, Gguf
-from lorakeet.models.rope import Rope
+from lorakeet.models.parts import Layer
 
 FULL_LAYER_INTERVAL = 4
 
@@ -20,18 +20,15 @@ class Config(olmo2.Config):
     def slides_by_default(self, index: int) -> bool:
         return (index + 1) % FULL_LAYER_INTERVAL != 0
 
-    def layer_rope(self, index: int) -> Rope:
-        layer_type = self.layer_type(index)
-        parameters = self.rope_parameters_of(layer_type)
-        if layer_type == SLIDING_ATTENTION:
-            # As in transformers, a `rope_theta` that names no layer type is only the full layers'.
-            parameters.setdefault("rope_theta", self.default_rope_theta)
-        return self.rope(parameters)
+
+def layer(config: Config, index: int) -> Layer:
+    # As in transformers, a `rope_theta` that names no layer type is only the full layers'.
+    rope = config.layer_rope(index, sliding_theta=config.default_rope_theta)
+    return olmo2.layer(config, rope, config.window(index))
 
 
 def describe(config: Config) -> Architecture:
-    indices = range(config.num_hidden_layers)
-    layers = [olmo2.layer(config, config.layer_rope(index), config.window(index)) for index in indices]
+    layers = [layer(config, index) for index in range(config.num_hidden_layers)]
     return Architecture(config, layers, final_norm=config.norm("norm"))
 
 

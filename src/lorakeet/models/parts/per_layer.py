@@ -19,6 +19,10 @@ class PerLayerInputs:
     projection: Module
     norm: RMSNorm
 
+    @property
+    def embedding_scale(self) -> float:
+        return float(self.width**0.5)
+
     def norm_module(self, scope: Scope) -> Module:
         return self.norm.module(scope.with_width(self.width))
 
