@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ INT8_MAX = 127
 NIBBLE_BITS = 4
 LOW_NIBBLE = 0x0F
 TABLE_LENGTH = 16
+SUPER_BLOCK = 256  # columns of a K-quant that share their units
 PADDING = -1  # in Scaling.order, a column that multiplies no input
 
 
@@ -24,24 +25,35 @@ class Code(Enum):
 
     FP8 = auto()  # the bits of a float8_e4m3fn
     INT8 = auto()
+    INT6 = auto()  # from -32 to 31
+    INT5 = auto()  # from -16 to 15
     INT4 = auto()  # from -8 to 7
     TABLE4 = auto()  # from 0 to 15: a place in a table of numbers
 
     @property
+    def bits(self) -> int:
+        return {Code.INT6: 6, Code.INT5: 5, Code.INT4: 4, Code.TABLE4: 4}.get(self, 8)
+
+    @property
+    def lowest(self) -> int:
+        """The lowest value of an integer code."""
+        return -(1 << (self.bits - 1))
+
+    @property
     def is_nibble(self) -> bool:
-        """Whether back ends keep two values in a byte."""
-        return self in (Code.INT4, Code.TABLE4)
+        """Whether a plain layout keeps two values in a byte. It gives each of the wider ones a whole byte."""
+        return self.bits == NIBBLE_BITS
 
 
 @dataclass(frozen=True)
 class Scaling:
-    """What turns a packed matrix's values into weights. Its tensors are in the back end's layout."""
+    """What turns a packed matrix's values into weights: value * scale + offset. Its tensors are in the same layout."""
 
     code: Code
     columns: int
     group: int  # columns that share a scale
     scales: Tensor
-    zeros: Tensor | None
+    offsets: Tensor | None
     order: Tensor | None  # [columns] int32: the input that each column multiplies, or PADDING
     table: Tensor | None = None  # [16] float32, for TABLE4: the numbers that its values stand for
 
@@ -51,10 +63,13 @@ class Scaling:
             return x
         return _take_columns(x, self.order)
 
-    def apply(self, values: Tensor, scales: Tensor, zeros: Tensor | None) -> Tensor:
-        """Returns float32 rows, from [n, columns] values and their [n, groups] scales and zeros."""
+    def apply(self, values: Tensor, scales: Tensor, offsets: Tensor | None) -> Tensor:
+        """Returns float32 rows, from [n, columns] values and their [n, groups] scales and offsets."""
         groups = torch.arange(self.columns, device=values.device) // self.group
-        return Quantized(self.code, values=values, scales=scales, groups=groups, zeros=zeros, table=self.table).widen()
+        rows = Quantized(self.code, values=values, scales=scales, groups=groups, table=self.table).widen()
+        if offsets is not None:
+            rows += offsets[:, groups]
+        return rows
 
 
 class Regular(NamedTuple):
@@ -68,7 +83,11 @@ class Regular(NamedTuple):
 class Quantized:
     """A matrix in which weight[o, i] = (values[o, i] - zeros[o, groups[i]]) * scales[o, groups[i]].
 
-    With a table, each value is first looked up in it.
+    With a table, each value is first looked up in it. With minimums, the values count up from their code's lowest:
+    weight[o, i] = (values[o, i] - code.lowest) * scales[o, groups[i]] + minimums[o, groups[i]].
+
+    A K-quant stores each scale and minimum as a small integer, times a float16 unit that a super-block's groups share.
+    The units change no weight. They only let a back end store the scales as compactly.
     """
 
     code: Code
@@ -77,26 +96,28 @@ class Quantized:
     groups: Tensor  # [inputs] int64
     zeros: Tensor | None = None
     table: Tensor | None = None  # as in Scaling
+    minimums: Tensor | None = None  # as `scales`, and never with `zeros`
+    scale_units: Tensor | None = None  # [outputs, super-blocks] float16
+    minimum_units: Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.values)
 
     def __getitem__(self, cut: tuple[Tensor | slice, Tensor | slice]) -> "Quantized":
         outputs, inputs = cut
-        return replace(
-            self,
-            values=self.values[outputs][:, inputs],
-            scales=self.scales[outputs],
-            groups=self.groups[inputs],
-            zeros=None if self.zeros is None else self.zeros[outputs],
-        )
+        factors = {name: tensor[outputs] for name, tensor in self._factors().items()}
+        return replace(self, values=self.values[outputs][:, inputs], groups=self.groups[inputs], **factors)
 
     def widen(self) -> Tensor:
         """Returns the weights as float32."""
         wide = widen_values(self.values, self.code) if self.table is None else _look_up(self.values, self.table)
         if self.zeros is not None:
             wide -= self.zeros[:, self.groups]
+        if self.minimums is not None:
+            wide -= self.code.lowest
         wide *= self.scales[:, self.groups]
+        if self.minimums is not None:
+            wide += self.minimums[:, self.groups]
         return wide
 
     def is_like(self, other: object) -> bool:
@@ -107,6 +128,8 @@ class Quantized:
             return False
         if self.scales.shape[1] != other.scales.shape[1]:
             return False
+        if self._factors().keys() - {"zeros"} != other._factors().keys() - {"zeros"}:
+            return False
         if self.table is not None and other.table is not None and not self.table.equal(other.table):
             return False
         return self.groups.equal(other.groups)
@@ -115,18 +138,19 @@ class Quantized:
     def stack(parts: Sequence["Quantized"]) -> "Quantized":
         """Returns one matrix with the rows of all the parts, which must be alike."""
         values = torch.cat([part.values for part in parts])
-        scales = torch.cat([part.scales for part in parts])
-        zeros = torch.cat([part._explicit_zeros() for part in parts])
-        return replace(parts[0], values=values, scales=scales, zeros=zeros if zeros.any() else None)
+        if any(part.zeros is not None for part in parts):
+            parts = [part._with_explicit_zeros() for part in parts]
+        factors = {name: torch.cat([part._factors()[name] for part in parts]) for name in parts[0]._factors()}
+        return replace(parts[0], values=values, **factors)
 
     def regular(self) -> Regular:
         """Returns the form that kernels read. It drops the groups that no column is in."""
         used_groups, groups, group_sizes = self.groups.unique(return_inverse=True, return_counts=True)
         size = int(group_sizes.max())
         scales = self.scales[:, used_groups]
-        zeros = None
-        if self.zeros is not None and self.zeros.any():
-            zeros = self.zeros[:, used_groups]
+        offsets = self._offsets()
+        if offsets is not None:
+            offsets = offsets[:, used_groups]
 
         if groups.equal(torch.arange(len(groups)) // size):
             order = None
@@ -136,12 +160,25 @@ class Quantized:
             values = _take_columns(self.values, order)
         table = None if self.table is None else self.table.clone()  # It may lie in a mapped file.
         scaling = Scaling(
-            self.code, columns=values.shape[1], group=size, scales=scales, zeros=zeros, order=order, table=table
+            self.code, columns=values.shape[1], group=size, scales=scales, offsets=offsets, order=order, table=table
         )
         return Regular(values, scaling)
 
-    def _explicit_zeros(self) -> Tensor:
-        return torch.zeros_like(self.scales) if self.zeros is None else self.zeros
+    def _offsets(self) -> Tensor | None:
+        """Returns the weight that a value of 0 stands for in each group, unless that is 0 in all of them."""
+        if self.minimums is not None:
+            return self.minimums - self.code.lowest * self.scales
+        if self.zeros is not None and self.zeros.any():
+            return -self.zeros * self.scales
+        return None
+
+    def _factors(self) -> dict[str, Any]:
+        """Returns the fields besides the values that have a row for each output, if this matrix has them."""
+        names = ("scales", "zeros", "minimums", "scale_units", "minimum_units")
+        return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+
+    def _with_explicit_zeros(self) -> "Quantized":
+        return replace(self, zeros=torch.zeros_like(self.scales)) if self.zeros is None else self
 
 
 def quantize_int8(matrix: Tensor, group: int = 64, rows_at_once: int = 512) -> Quantized:

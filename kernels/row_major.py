@@ -34,8 +34,8 @@ class RowMajorKernels(Kernels):
             values = pick_nibbles(weight.data[ids // 2], high=is_odd)
         else:
             values = weight.data[ids]
-        zeros = None if scaling.zeros is None else scaling.zeros[ids]
-        return scaling.apply(values, scaling.scales[ids], zeros).to(self.activation_dtype)
+        offsets = None if scaling.offsets is None else scaling.offsets[ids]
+        return scaling.apply(values, scaling.scales[ids], offsets).to(self.activation_dtype)
 
     def _pack_quantized(self, matrix: Quantized, bias: Tensor | None) -> Weight:
         values, scaling = matrix.regular()
@@ -46,7 +46,7 @@ class RowMajorKernels(Kernels):
         scaling = replace(
             scaling,
             scales=scaling.scales.to(self.device).contiguous(),
-            zeros=self._to_device(scaling.zeros),
+            offsets=self._to_device(scaling.offsets),
             order=self._to_device(scaling.order),
             table=self._to_device(scaling.table),
         )

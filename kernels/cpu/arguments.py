@@ -23,6 +23,8 @@ DTYPES: dict[torch.dtype | Code, int] = {
     FP8_CACHE: constants.FP8,
     Code.FP8: constants.FP8,
     Code.INT8: constants.INT8,
+    Code.INT6: constants.INT6,
+    Code.INT5: constants.INT5,
     Code.INT4: constants.INT4,
     Code.TABLE4: constants.TABLE4,
 }
@@ -113,7 +115,7 @@ def _scaling(scaling: Scaling | None) -> object:
         "columns": scaling.columns,
         "group": scaling.group,
         "scales": scaling.scales,
-        "zeros": scaling.zeros,
+        "offsets": scaling.offsets,
         "order": scaling.order,
         "table": scaling.table,
     }

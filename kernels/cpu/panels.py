@@ -45,8 +45,8 @@ def pack_quantized(matrix: Quantized, bias: Tensor | None, allocate: Allocator) 
     values, scaling = matrix.regular()
     data = _to_nibble_panels(values, allocate) if scaling.code.is_nibble else to_panels(values, torch.int8, allocate)
     scaling = replace(scaling, scales=to_panels(scaling.scales, torch.float32, allocate))
-    if scaling.zeros is not None:
-        scaling = replace(scaling, zeros=to_panels(scaling.zeros, torch.float32, allocate))
+    if scaling.offsets is not None:
+        scaling = replace(scaling, offsets=to_panels(scaling.offsets, torch.float32, allocate))
     return Weight(data=data, bias=bias, outputs=len(matrix), inputs=len(matrix.groups), scaling=scaling)
 
 
@@ -62,8 +62,8 @@ def read_rows(weight: Weight, ids: Tensor) -> Tensor:
         values = pick_nibbles(joined, high=places[:, None] >= HALF_PANEL)
     else:
         values = weight.data[panels, :, places]
-    zeros = None if scaling.zeros is None else scaling.zeros[panels, :, places]
-    return scaling.apply(values, scaling.scales[panels, :, places], zeros)
+    offsets = None if scaling.offsets is None else scaling.offsets[panels, :, places]
+    return scaling.apply(values, scaling.scales[panels, :, places], offsets)
 
 
 def _to_nibble_panels(values: Tensor, allocate: Allocator) -> Tensor:

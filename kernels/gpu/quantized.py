@@ -33,7 +33,7 @@ def product(
     x: tl.tensor,  # [tokens, COLUMNS]
     values: tl.tensor,  # [OUTPUTS, COLUMNS], or half as many rows of 4-bit values
     scales: tl.tensor,  # [OUTPUTS, groups]
-    zeros: tl.tensor,
+    offsets: tl.tensor,
     table: tl.tensor,  # as in Scaling
     bias: tl.tensor,
     y: tl.tensor,
@@ -42,7 +42,7 @@ def product(
     COLUMNS: tl.constexpr,
     GROUP: tl.constexpr,
     CODE: tl.constexpr,
-    HAS_ZEROS: tl.constexpr,
+    HAS_OFFSETS: tl.constexpr,
     HAS_BIAS: tl.constexpr,
     TOKEN_BLOCK: tl.constexpr,
     OUTPUT_BLOCK: tl.constexpr,
@@ -71,10 +71,11 @@ def product(
         inputs = tl.load(x + rows * COLUMNS + columns, (rows < tokens) & inside, other=0.0)
         bits = tl.load(row_starts + columns, wanted[:, None] & inside, other=0)
         weights = widen(bits, outputs, table, CODE)
-        if HAS_ZEROS:
-            weights -= tl.load(zeros + outputs * groups + group, wanted, other=0.0)[:, None]
         scale = tl.load(scales + outputs * groups + group, wanted, other=0.0)
         total += tl.dot(inputs, tl.trans(weights.to(inputs.dtype)), input_precision="ieee") * scale[None, :]
+        if HAS_OFFSETS:
+            offset = tl.load(offsets + outputs * groups + group, wanted, other=0.0)
+            total += tl.sum(inputs.to(tl.float32), 1)[:, None] * offset[None, :]
 
     if HAS_BIAS:
         total += tl.load(bias + outputs, wanted, other=0.0).to(tl.float32)[None, :]

@@ -97,9 +97,9 @@ def launch_everything(dtype, *, hidden, heads, kv_heads, dim, code, unusual=Fals
         kernels.linear(x, Weight(x, None, outputs, hidden), slices, step.segments)
     vector = torch.zeros(hidden)
     bias = vector if unusual else None
-    scaling = Scaling(code, columns=hidden, group=128, scales=vector, zeros=bias, order=None)
+    scaling = Scaling(code, columns=hidden, group=128, scales=vector, offsets=bias, order=None)
     values = torch.zeros(1, dtype=torch.int8)
-    for each in (scaling, replace(scaling, code=Code.TABLE4, group=64, zeros=None, table=vector)):
+    for each in (scaling, replace(scaling, code=Code.TABLE4, group=64, offsets=None, table=vector)):
         kernels.linear(x, Weight(values, None, outputs, hidden, each), slices, step.segments)
     kernels.add_norm(x, x, Norm(vector, bias, 1e-5, 0), step.segments)
     kernels.short_conv(x, torch.zeros(1, 2, hidden, dtype=dtype), Convolution(torch.zeros(3, hidden), bias, 0), step)

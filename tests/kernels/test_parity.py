@@ -149,7 +149,7 @@ def test_multiply(kernels, tokens, inputs, outputs):
 @pytest.mark.parametrize("code", Code)
 @pytest.mark.parametrize(("tokens", "group", "zeros", "shuffled"), [(1, 104, 0, 0), (7, 32, 1, 0), (40, 13, 1, 1)])
 def test_quantized_linear(kernels, code, tokens, group, zeros, shuffled):
-    outputs, inputs, top = 151, 104, 8 if code.is_nibble else 128
+    outputs, inputs, top = 151, 104, -code.lowest
     values = torch.randint(-top, top, (outputs, inputs), dtype=torch.int8)
     if code is Code.FP8:
         values[values & 127 == 127] = 0  # NaN

@@ -58,7 +58,7 @@ typedef struct {
 } RowSpan;
 
 // Python finds the members of an enum by their names.
-typedef enum { FLOAT32, FLOAT16, BFLOAT16, FP8, INT8, INT4, TABLE4 } Dtype;
+typedef enum { FLOAT32, FLOAT16, BFLOAT16, FP8, INT8, INT6, INT5, INT4, TABLE4 } Dtype;
 typedef enum { SILU, GELU, GELU_TANH, SIGMOID } Activation;
 
 // Activations, with one row for each token. An absent matrix is all zeros.
@@ -92,8 +92,8 @@ typedef struct {
 typedef struct {
   int64_t columns;
   int64_t group;
-  const float* scales;  // [panels, groups, PANEL]
-  const float* zeros;   // as `scales`, or null
+  const float* scales;   // [panels, groups, PANEL]
+  const float* offsets;  // as `scales`, or null
   const int32_t* order;
   const float* table;  // for TABLE4: the 16 numbers that its values stand for
 } Scaling;

@@ -38,7 +38,7 @@ struct PackedWeight {
 template <class T>
 struct QuantizedWeight : PackedWeight<T> {
   const float* scales;
-  const float* zeros;
+  const float* offsets;
   int64_t group;
   int64_t groups;
 
@@ -70,12 +70,12 @@ void order_inputs(const Scaling& scaling, const float* from, float* to) {
   }
 }
 
-// Writes minus the sum of each group after one token's inputs. The zero points are multiplied by these.
+// Writes the sum of each group after one token's inputs. The offsets are multiplied by these.
 void append_group_sums(const Scaling& scaling, int64_t groups, float* inputs) {
   for (int64_t group = 0; group < groups; group++) {
     const int64_t begin = group * scaling.group;
     const int64_t end = std::min(scaling.columns, begin + scaling.group);
-    inputs[scaling.columns + group] = -std::reduce(inputs + begin, inputs + end);
+    inputs[scaling.columns + group] = std::reduce(inputs + begin, inputs + end);
   }
 }
 
@@ -94,7 +94,7 @@ void add_bias(const LinearCall& call, const OutputBlock& block) {
 
 Matrix base_input(const LinearCall& call) {
   const Scaling& scaling = call.scaling;
-  if (!scaling.order && !scaling.zeros) {
+  if (!scaling.order && !scaling.offsets) {
     return call.x;
   }
   static Scratch<float> scratch;
@@ -104,7 +104,7 @@ Matrix base_input(const LinearCall& call) {
   const Matrix x{.data = scratch.get(tokens * stride), .stride = stride, .width = scaling.columns};
   for_each_token(tokens, [&](int64_t token) {
     order_inputs(scaling, row_of(call.x, token), row_of(x, token));
-    if (scaling.zeros) {
+    if (scaling.offsets) {
       append_group_sums(scaling, groups, row_of(x, token));
     }
   });
@@ -123,10 +123,10 @@ void multiply_base(const LinearCall& call, const Matrix& x, const OutputBlock& b
   const auto quantized = [&]<class T>(T type) {
     const Scaling& scaling = call.scaling;
     const int64_t groups = ceil_div(x.width, scaling.group);
-    return QuantizedWeight<T>{packed(type), scaling.scales, scaling.zeros, scaling.group, groups};
+    return QuantizedWeight<T>{packed(type), scaling.scales, scaling.offsets, scaling.group, groups};
   };
 
-  if (call.dtype == INT8) {
+  if (call.dtype == INT8 || call.dtype == INT6 || call.dtype == INT5) {
     multiply(quantized(int8_t{}));
   } else if (call.dtype == INT4) {
     multiply(quantized(Nibbles{}));

@@ -18,7 +18,7 @@
 template <class Right>
 concept MayAdd = requires(const Right& right) { right.adds_to_output; };
 
-// Each span has `scales`, and `zeros` unless that is null.
+// Each span has `scales`, and `offsets` unless that is null.
 template <class Right>
 concept Quantized = requires(const Right& right) { right.scales; };
 
@@ -72,14 +72,14 @@ INLINE void flush_scaled(Vec (&sums)[ROWS][VECS], const float* x, int64_t x_stri
     const int64_t own_panel = panel + v / PANEL_VECS;
     const int64_t scale_index = (own_panel * right.spans() + span) * PANEL + v % PANEL_VECS * LANES;
     UNROLL for (int r = 0; r < ROWS; r++) {
-      if (right.zeros) {
-        // With zero points, each row of x ends with minus its sum over each span.
-        const float minus_sum = x[r * x_stride + right.inputs + span];
-        add_product(sums[r][v], load(right.zeros + scale_index), splat(minus_sum));
-      }
       float* to = out + r * out_stride + v * LANES;
       Vec total = span != 0 ? load(to) : Vec{};
       add_product(total, sums[r][v], load(right.scales + scale_index));
+      if (right.offsets) {
+        // With offsets, each row of x ends with its sum over each span.
+        const float input_sum = x[r * x_stride + right.inputs + span];
+        add_product(total, load(right.offsets + scale_index), splat(input_sum));
+      }
       store(to, total);
       sums[r][v] = Vec{};
     }
