@@ -33,13 +33,16 @@ COMMON_FLAGS = [
     "-fno-wrapv",
 ]
 AVX2_FLAGS = ["-mavx2", "-mfma", "-mf16c"]
-AVX512_FLAGS = [*AVX2_FLAGS, "-mavx512f", "-Wno-maybe-uninitialized"]
+AVX512_FLAGS = [*AVX2_FLAGS, "-mavx512f", "-mavx512bw", "-Wno-maybe-uninitialized"]
 
 # The names are those of `Build` in calls.h.
 FLAGS_BY_BUILD = {"portable": []}
 if platform.machine() == "x86_64":
     FLAGS_BY_BUILD["avx2"] = AVX2_FLAGS
+    FLAGS_BY_BUILD["avx_vnni"] = [*AVX2_FLAGS, "-mavxvnni"]
     FLAGS_BY_BUILD["avx512"] = AVX512_FLAGS
+    FLAGS_BY_BUILD["avx512_vnni"] = [*AVX512_FLAGS, "-mavx512vnni"]
+    FLAGS_BY_BUILD["avx512_bf16"] = [*AVX512_FLAGS, "-mavx512vnni", "-mavx512bf16"]
 
 
 class BuildSideBySide(build_ext):

@@ -23,12 +23,15 @@ HALF_DTYPES = (torch.float16, torch.bfloat16)
 class NativeKernels(Kernels):
     """One thread at a time may call these kernels. Making them raises OSError if the library was not built."""
 
-    def __init__(self, dtype: torch.dtype, threads: int, build: str | None = None) -> None:
+    def __init__(
+        self, dtype: torch.dtype, threads: int, build: str | None = None, processors: Sequence[int] = ()
+    ) -> None:
+        """`processors` has one for each thread to stay on. Without it, the system places the threads."""
         super().__init__(torch.device("cpu"), dtype)
         self.activation_dtype = torch.float32
         self.name = build or calls.usable_builds()[-1]
         self._library = calls.open_build(self.name)
-        self._library.start_threads(threads)
+        self._library.start_threads(threads, list(processors) or calls.ffi.NULL)
         self._structs: dict[str, Struct] = {}  # by the name of the kernel that takes each
         self._slabs = Slabs()
         self._workspace = Workspace()

@@ -37,8 +37,8 @@ def open_library(path: str) -> Any:
 
 def runnable_builds() -> tuple[str, ...]:
     """Returns the builds that this processor can run, slowest first."""
-    fastest = open_build("portable").fastest_build()
-    return BUILDS[: fastest + 1]
+    portable = open_build("portable")
+    return tuple(name for number, name in enumerate(BUILDS) if portable.suits_processor(number))
 
 
 def usable_builds() -> list[str]:

@@ -263,11 +263,11 @@ typedef struct {
 // Runs a whole forward pass in one call from Python.
 void replay(const RecordedCall* calls, int64_t count);
 
-// Starts the thread pool. Later calls do nothing.
-void start_threads(int64_t count);
+// Starts the thread pool. Later calls do nothing. `processors` has one for each thread to stay on, or is null.
+void start_threads(int64_t count, const int32_t* processors);
 
 // The library is built once for each of these. They are listed slowest first.
-typedef enum { PORTABLE, AVX2, AVX512 } Build;
+typedef enum { PORTABLE, NEON_DOTPROD, AVX2, AVX_VNNI, AVX512, AVX512_VNNI, AVX512_BF16 } Build;
 
-// The fastest build that this processor can run. Only the portable build is asked.
-Build fastest_build(void);
+// Whether a build suits this processor. Only the portable build is asked.
+int suits_processor(Build build);

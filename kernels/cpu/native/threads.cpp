@@ -107,7 +107,7 @@ void await_end_of_job() {
 
 }  // namespace
 
-void start_threads(int64_t count) {
+void start_threads(int64_t count, const int32_t*) {
   if (team) {
     return;
   }
