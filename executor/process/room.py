@@ -93,8 +93,8 @@ def check_room(needed: int, kernels: Kernels) -> None:
     if needed > free:
         raise StartupError(
             f"the model is too large for memory: its weights need {format_size(needed)}, and {format_size(free)} is "
-            "free; use --quantize int8 or nf4, a checkpoint that stays quantized (in GGUF, Q8_0 or Q4_0), or "
-            "--tensor-parallel over more GPUs"
+            "free; use --quantize int8 or nf4, a checkpoint that stays quantized (such as GGUF's Q4_K_M or Q4_0), "
+            "or --tensor-parallel over more GPUs"
         )
 
 

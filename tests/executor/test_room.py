@@ -51,7 +51,8 @@ FORMATS = {
     "int4": lambda base, root: quantize.compressed(base, root, GROUPS | {"symmetric": False})[0],
     "fp8": lambda base, root: quantize.compressed(base, root, {"type": "float", "strategy": "tensor"})[0],
     "gguf small": gguf(lambda name: "Q4_0" if "mlp" in name else "Q8_0"),
-    "gguf widened": gguf(lambda _: "Q5_1"),
+    "gguf with minimums": gguf(lambda _: "Q5_1"),
+    "gguf widened": gguf(lambda _: "MXFP4"),
     "gguf mixed": gguf(lambda name: "Q4_1" if "up_proj" in name else "F16"),
 }
 

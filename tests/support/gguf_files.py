@@ -5,6 +5,7 @@ import math
 from dataclasses import dataclass, field
 
 import gguf
+import numpy as np
 import torch
 import transformers
 from safetensors.torch import load_file
@@ -29,6 +30,21 @@ INTERLEAVED = ("granite", "smollm3", "mistral3")
 ADDS_ONE_TO_NORMS = ("gemma2", "gemma3", "qwen35")
 
 BLOCKS = {"hidden_size": 96, "intermediate_size": 160}  # GGUF's blocks have 32 values.
+# Where each type's block has a float16, and a size for it that gives weights near 0.05 and centred on 0.
+HALVES = {
+    "Q4_0": {0: -1e-2},
+    "Q4_1": {0: 1e-2, 2: -7.5e-2},
+    "Q5_0": {0: 5e-3},
+    "Q5_1": {0: 5e-3, 2: -7.75e-2},
+    "Q8_0": {0: 7e-4},
+    "Q2_K": {80: 3e-3, 82: 4.5e-3},
+    "Q3_K": {108: -1e-3},
+    "Q4_K": {0: 2e-4, 2: 1.5e-3},
+    "Q5_K": {0: 1e-4, 2: 1.55e-3},
+    "Q6_K": {208: -4e-5},
+    "IQ4_NL": {0: 7e-4},
+    "IQ4_XS": {0: 4e-5},
+}
 # These replace the options that no key can say.
 CHANGES = {
     "qwen3": {"rope_parameters": families.YARN | {"truncate": False, "attention_factor": 1.1, "beta_fast": 4.0}},
@@ -127,6 +143,18 @@ def rounded(base, folder, kind):
         if _is_quantized(name, tensor):
             tensors[name] = torch.tensor(gguf.dequantize(gguf.quantize(tensor.numpy(), stored_type), stored_type))
     return exports.with_tensors(base, folder, tensors)
+
+
+def random_blocks(kind, shape, seed):
+    """The bytes of a matrix of any block type, with weights near 0.05. The gguf package cannot quantize to them all."""
+    stored_type = gguf.GGMLQuantizationType[kind]
+    block_values, block_bytes = gguf.GGML_QUANT_SIZES[stored_type]
+    generator = np.random.default_rng(seed)
+    blocks = generator.integers(0, 256, (math.prod(shape) // block_values, block_bytes), np.uint8)
+    for offset, size in HALVES[kind].items():
+        halves = (size * generator.uniform(0.5, 1.5, (len(blocks), 1))).astype(np.float16)
+        blocks[:, offset : offset + 2] = halves.view(np.uint8)
+    return blocks.reshape(shape[0], -1)
 
 
 def _is_quantized(name, tensor):

@@ -38,7 +38,7 @@ class Conversion:
     def undo_quantized(self, matrix: Quantized) -> Quantized:
         if self.rows is not None:
             matrix = matrix[self.rows, :]
-        if self.columns is not None:
+        if self.columns is not None and not self.columns.equal(torch.arange(len(self.columns))):
             matrix = _with_groups_in_order(matrix[:, self.columns])
         return matrix
 
@@ -80,7 +80,9 @@ def _delta_net_conversions(net: GatedDeltaNet, scope: Scope) -> dict[str, Conver
 
 def _with_groups_in_order(matrix: Quantized) -> Quantized:
     """If whole groups of columns have moved, their scales follow, so that kernels need not reorder their inputs."""
+    matrix = replace(matrix, scale_units=None, minimum_units=None)  # Groups have left their super-blocks.
     moved_groups, groups = matrix.groups.unique_consecutive(return_inverse=True)
     if len(moved_groups) != matrix.scales.shape[1]:
         return matrix
-    return replace(matrix, scales=matrix.scales[:, moved_groups], groups=groups)
+    minimums = None if matrix.minimums is None else matrix.minimums[:, moved_groups]
+    return replace(matrix, scales=matrix.scales[:, moved_groups], minimums=minimums, groups=groups)

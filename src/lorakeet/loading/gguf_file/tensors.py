@@ -13,7 +13,8 @@ import torch
 from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
-from lorakeet.kernels.quantized import Code, Quantized
+from lorakeet.kernels.quantized import Quantized
+from lorakeet.loading.gguf_file.blocks import BLOCK_TYPES, read_blocks
 from lorakeet.loading.gguf_file.conversions import Conversion, conversions
 from lorakeet.loading.gguf_file.header import Entry, Header, read_header
 from lorakeet.loading.gguf_file.names import named_entries
@@ -24,9 +25,6 @@ from lorakeet.models.modules import Kind
 log = logging.getLogger(__name__)
 
 FLOATS = {Type.F32: "float32", Type.F16: "float16", Type.BF16: "bfloat16"}
-KEPT_SMALL = {Type.Q8_0: Code.INT8, Type.Q4_0: Code.INT4}
-BLOCK_VALUES = 32
-SCALE_BYTES = 2
 ROWS_WIDENED_AT_ONCE = 256
 
 
@@ -63,8 +61,9 @@ def read_floats(path: Path, entry: Entry) -> Tensor:
 
 
 def _stored(path: Path, entry: Entry) -> Stored:
-    if entry.type in KEPT_SMALL and len(entry.shape) == 2:
-        size = bytes_per_value(KEPT_SMALL[entry.type], BLOCK_VALUES)
+    if entry.type in BLOCK_TYPES and len(entry.shape) == 2:
+        block_type = BLOCK_TYPES[entry.type]
+        size = bytes_per_value(block_type.code, block_type.group, block_type.has_minimums)
         return Stored(entry.shape, QUANTIZED, partial(_read_blocks, path, entry), quantized_bytes=size)
     return Stored(entry.shape, FLOATS.get(entry.type, QUANTIZED), partial(read_floats, path, entry))
 
@@ -86,10 +85,11 @@ def _undone(stored: Stored, conversion: Conversion) -> Stored:
 
 
 def _report_widening(header: Header) -> None:
-    widened = {entry.type for entry in header.entries.values()} - FLOATS.keys() - KEPT_SMALL.keys()
+    widened = {entry.type for entry in header.entries.values()} - FLOATS.keys() - BLOCK_TYPES.keys()
     if widened:
         names = ", ".join(sorted(stored_type.name for stored_type in widened))
-        log.info("GGUF's %s tensors are widened at load: only Q8_0 and Q4_0 stay small.", names)
+        kept = ", ".join(stored_type.name for stored_type in BLOCK_TYPES)
+        log.info("GGUF's %s tensors are widened at load. These types stay quantized: %s.", names, kept)
 
 
 def _read_bytes(path: Path, entry: Entry) -> Tensor:
@@ -97,12 +97,6 @@ def _read_bytes(path: Path, entry: Entry) -> Tensor:
 
 
 def _read_blocks(path: Path, entry: Entry) -> Quantized:
-    """A block is a float16 scale and 32 values."""
-    outputs, inputs = entry.shape
-    blocks = _read_bytes(path, entry).view(outputs, inputs // BLOCK_VALUES, -1)
-    scales = blocks[..., :SCALE_BYTES].contiguous().view(torch.float16)[..., 0].float()
-    values = blocks[..., SCALE_BYTES:]
-    if entry.type == Type.Q4_0:  # The first 16 values are in the low halves of the bytes, and all are stored plus 8.
-        values = torch.cat([values & 15, values >> 4], 2).sub_(8)
-    values = values.view(torch.int8).reshape(outputs, inputs)
-    return Quantized(KEPT_SMALL[entry.type], values, scales, groups=torch.arange(inputs) // BLOCK_VALUES)
+    with path.open("rb") as file:
+        file.seek(entry.offset)
+        return read_blocks(file, entry.type, entry.shape)
