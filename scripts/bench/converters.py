@@ -9,16 +9,14 @@ from importlib import import_module
 from multiprocessing import get_context
 from pathlib import Path
 
-from scripts.bench.systems import built_llama_cpp
-
-SOURCE = "source/vendor/llama.cpp"
+from scripts.bench import llama_build
 
 
 def convert(
     model: Path, adapters: Sequence[Path], out: Path, model_flags: Sequence[str] = ()
 ) -> tuple[Path, list[Path]]:
     """Returns the model's file and each adapter's. Those that exist are kept."""
-    source = built_llama_cpp() / SOURCE
+    source = llama_build.built(llama_build.SOURCE)
     base_file = out / "F16.gguf"
     adapter_files = [out / f"{adapter.name}.gguf" for adapter in adapters]
     commands = {base_file: [source / "convert_hf_to_gguf.py", model, *model_flags]}

@@ -12,10 +12,10 @@ import click
 
 from lorakeet.loading.spec import ModelSpec
 from scripts.bench import converters, systems
+from scripts.bench.choices import names_option
 from scripts.bench.markdown import print_table
 from scripts.bench.shapes import SHAPES, write_model
 from scripts.bench.tenants import WORK, make_jobs, write_adapters
-from scripts.bench.workloads import parse_names
 from scripts.server import Server
 
 OURS = "Lorakeet"
@@ -99,8 +99,8 @@ def print_method(workload: Workload) -> None:
 
 
 @click.command(help=__doc__, context_settings={"show_default": True})
-@click.option("--families", default=",".join(SHAPES), callback=partial(parse_names, SHAPES), help="With commas.")
-@click.option("--peers", default=",".join(PEERS), callback=partial(parse_names, PEERS), help="With commas, or empty.")
+@names_option("--families", SHAPES)
+@names_option("--peers", PEERS, may_be_empty=True)
 @click.option("--requests", type=click.IntRange(1), default=32)
 @click.option(
     "--llama-requests",

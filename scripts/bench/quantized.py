@@ -11,7 +11,6 @@ import time
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from pydoc_data.topics import topics
 
 import click
 import torch
@@ -24,23 +23,20 @@ from lorakeet.executor.process.room import WeightSizes
 from lorakeet.loading.checkpoint import Checkpoint
 from lorakeet.loading.spec import ModelSpec
 from lorakeet.models.sharding import plan_shards
-from scripts.bench import systems
+from scripts.bench import systems, text
 from scripts.bench.steps import LocalExecutor
 from scripts.bench.tenants import WORK, make_jobs, write_adapters
 from scripts.gpu_check import write_model
 from scripts.server import Server
 
-WINDOWS, WINDOW_TOKENS = 16, 512
+WINDOWS = 16
 ROUNDINGS = {"16-bit": "", "int8": "int8", "nf4": "nf4"}  # each system's --quantize
 LLAMA_1B = {"vocab_size": 128256, "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 8}
 LLAMA_1B |= {"num_attention_heads": 32, "num_key_value_heads": 8}
 
 
-def perplexity(server: Server) -> float:
-    """On the Python language reference, which every Python has."""
+def perplexity(server: Server, windows: list[list[int]]) -> float:
     with Client(server.address) as client:
-        ids = client.tokenize(" ".join(" ".join(topics.values()).split())[:100_000])
-        windows = (ids[at * WINDOW_TOKENS :][:WINDOW_TOKENS] for at in range(WINDOWS))
         answers = (
             response for window in windows for response in client.generate(window, max_tokens=0, prompt_logprobs=True)
         )
@@ -90,7 +86,8 @@ def main(rounds: int, load: str | None) -> None:
         for _ in range(rounds):
             for name, run in runners.items():
                 rates[name] = max(rates[name], run(make_jobs("single", spec, 1, 64, 64)))
-        perplexities = {f"Lorakeet, {name}": f"{perplexity(server):.3f}" for name, server in servers.items()}
+        windows = text.windows(spec, WINDOWS)
+        perplexities = {f"Lorakeet, {name}": f"{perplexity(server, windows):.3f}" for name, server in servers.items()}
     print("| System | Tokens/s | Perplexity |\n|---|---|---|")
     for name, rate in rates.items():
         print(f"| {name} | {rate:.1f} | {perplexities.get(name, '')} |", flush=True)

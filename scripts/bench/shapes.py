@@ -71,6 +71,21 @@ SHAPES = {
     ),
 }
 
+# Llama-3.2-1B's layers under SmolLM2's vocabulary.
+LLAMA_1B = Shape(
+    {
+        "model_type": "llama",
+        "vocab_size": 49_152,
+        "hidden_size": 2048,
+        "intermediate_size": 8192,
+        "num_hidden_layers": 16,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 131_072,
+        "rope_theta": 5e5,
+    }
+)
+
 
 def write_model(shape: Shape, folder: Path) -> Path:
     """Writes it in bfloat16, unless it is there."""

@@ -2,10 +2,8 @@
 
 import http.client
 import json
-import os
 import socket
 import subprocess
-import sys
 import time
 import timeit
 from collections.abc import Callable, Iterator, Sequence
@@ -19,6 +17,7 @@ import torch
 import uvloop
 
 from lorakeet.loading.spec import ModelSpec
+from scripts.bench import gguf_cache, llama_build
 from scripts.bench.tenants import WORK
 from scripts.load.jobs import Job
 from scripts.load.sending import run_jobs
@@ -27,7 +26,6 @@ from scripts.server import Server
 Rate = Callable[[Sequence[Job]], float]
 """Runs jobs, all at once, and returns the output tokens a second."""
 
-LLAMA_SERVER = "bin/llama-server"
 LLAMA_CONTEXT = 32768  # tokens, shared by all requests
 LLAMA_START_SECONDS = 120
 LLAMA_CALL_SECONDS = 3000
@@ -41,16 +39,14 @@ def lorakeet_rate(server: Server, jobs: Sequence[Job], concurrency: int | None =
 
 def llama_cpp(spec: ModelSpec, adapters: Path, count: int, kind: str = "F16") -> AbstractContextManager[Rate]:
     """Runs llama.cpp's server, with the model as GGUF of this `kind`, and the first `count` adapters of a folder."""
-    names = [f"a{index}" for index in range(count)]
-    base_file = _base_as_gguf(spec, adapters.parent / f"{kind}.gguf", kind)
-    adapter_files = [_adapter_as_gguf(spec, adapters / name, adapters.parent / f"{name}.gguf") for name in names]
-    return llama_server(base_file, adapter_files)
+    base_file = gguf_cache.base_file(spec, adapters.parent, kind)
+    return llama_server(base_file, gguf_cache.adapter_files(spec, adapters, count))
 
 
 @contextmanager
 def llama_server(base_file: Path, adapter_files: Sequence[Path]) -> Iterator[Rate]:
     """Runs llama.cpp's server on GGUF files, with a slot for each adapter. A job names an adapter by its stem."""
-    binary = built_llama_cpp() / LLAMA_SERVER
+    binary = llama_build.built(llama_build.SERVER)
     names = [file.stem for file in adapter_files]
     port = _free_port()
 
@@ -116,36 +112,11 @@ def peft_dtype() -> torch.dtype:
     return min(torch.float32, torch.bfloat16, key=seconds)
 
 
-def built_llama_cpp() -> Path:
-    """Returns the folder with llama.cpp's server and source, which is built on first use."""
-    folder = WORK / "llama.cpp"
-    if not (folder / LLAMA_SERVER).exists():
-        script = Path(__file__).with_name("build_llama_cpp.sh")
-        subprocess.run([script, folder], env=os.environ | {"PYTHON": sys.executable}, check=True)
-    return folder
-
-
 def _checked_rate(jobs: Sequence[Job], tokens: int, seconds: float) -> float:
     wanted = sum(job.output_tokens for job in jobs)
     if tokens != wanted:
         raise RuntimeError(f"{tokens} of {wanted} tokens came back")
     return tokens / seconds
-
-
-def _base_as_gguf(spec: ModelSpec, file: Path, kind: str) -> Path:
-    from scripts.bench import to_gguf
-
-    if not file.exists():
-        to_gguf.write_base(spec, file, kind)
-    return file
-
-
-def _adapter_as_gguf(spec: ModelSpec, folder: Path, file: Path) -> Path:
-    from scripts.bench import to_gguf
-
-    if not file.exists():
-        to_gguf.write_adapter(spec, folder, file)
-    return file
 
 
 def _free_port() -> int:

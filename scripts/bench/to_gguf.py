@@ -1,17 +1,18 @@
-"""Writes a SmolLM2 checkpoint and its adapters as GGUF, for llama.cpp."""
+"""Writes a Llama checkpoint with SmolLM2's tokenizer, and its adapters, as GGUF in 16 bits, for llama.cpp."""
 
 import json
 from functools import cache
 from pathlib import Path
 
 import gguf
+import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
 from lorakeet.lora import LoRAModel, ModelSpec
 
 
-def write_base(spec: ModelSpec, path: Path, kind: str = "F16") -> None:
+def write_base(spec: ModelSpec, path: Path) -> None:
     config = spec.architecture.config
     writer = gguf.GGUFWriter(path.with_suffix(".part"), "llama")
     writer.add_block_count(config.num_hidden_layers)
@@ -36,12 +37,13 @@ def write_base(spec: ModelSpec, path: Path, kind: str = "F16") -> None:
     )
     writer.add_eos_token_id(min(spec.eos_token_ids))
     writer.add_add_bos_token(False)
-    writer.add_chat_template(json.loads((spec.folder / "tokenizer_config.json").read_bytes())["chat_template"])
+    settings = json.loads((spec.folder / "tokenizer_config.json").read_bytes())
+    if "chat_template" in settings:
+        writer.add_chat_template(settings["chat_template"])
 
     for name, weight in load_file(spec.folder / "model.safetensors").items():
-        stored = gguf.GGMLQuantizationType[kind if weight.dim() == 2 else "F32"]
-        data = gguf.quantize(_interleave(spec, name, weight.float()).numpy(), stored)
-        writer.add_tensor(_gguf_name(spec, name.removesuffix(".weight")), data, raw_dtype=stored)
+        stored = weight.half() if weight.dim() == 2 else weight.float()
+        writer.add_tensor(_gguf_name(spec, name.removesuffix(".weight")), _interleave(spec, name, stored).numpy())
     _close(writer, path)
 
 
@@ -56,6 +58,18 @@ def write_adapter(spec: ModelSpec, folder: Path, path: Path) -> None:
         for half, tensor in (("a", lora.lora_a), ("b", _interleave(spec, name, lora.lora_b))):
             writer.add_tensor(f"{_gguf_name(spec, name)}.lora_{half}", tensor.half().numpy())
     _close(writer, path)
+
+
+@torch.no_grad()
+def read_into(model: torch.nn.Module, spec: ModelSpec, path: Path) -> None:
+    """Gives a transformers model the weights of a file that was made from it, as the gguf package widens them."""
+    tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
+    for name, weight in model.named_parameters():
+        tensor = tensors.pop(_gguf_name(spec, name.removesuffix(".weight")))
+        stored_order = _interleave(spec, name, torch.arange(len(weight)))
+        weight[stored_order] = torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type), dtype=weight.dtype)
+    if tensors:
+        raise ValueError(f"{path} has tensors that the model lacks: {sorted(tensors)}")
 
 
 def _gguf_name(spec: ModelSpec, module: str) -> str:

@@ -5,7 +5,7 @@ Example: make bench ARGS="--peers llama.cpp --rounds 1"
 
 import json
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -16,6 +16,7 @@ from lorakeet.cli.demo import MODEL
 from lorakeet.loading.spec import ModelSpec
 from scripts.bench import systems
 from scripts.bench.ceilings import Costs, Machine
+from scripts.bench.choices import names_option
 from scripts.bench.markdown import print_table
 from scripts.bench.tenants import WORK, WORKLOADS, make_jobs, write_adapters
 from scripts.load.jobs import Job
@@ -31,14 +32,6 @@ Rates = dict[str, dict[str, float]]
 """Output tokens a second, by system and then by workload."""
 MakeJobs = Callable[[str], list[Job]]
 """Returns fresh jobs for a workload."""
-
-
-def parse_names(known: Collection[str], _context: click.Context, _parameter: click.Parameter, text: str) -> list[str]:
-    names = [name for name in text.split(",") if name]
-    unknown = set(names) - set(known)
-    if unknown:
-        raise click.BadParameter(f"{sorted(unknown)}: the choices are {list(known)}")
-    return names
 
 
 def run_round(runners: dict[str, systems.Rate], jobs_of: MakeJobs, best: Rates) -> None:
@@ -100,7 +93,7 @@ def draw(rates: Rates, title: str, path: Path) -> None:
 
 @click.command(help=__doc__, context_settings={"show_default": True})
 @click.option("--model", default=MODEL, help="A SmolLM2 model, if llama.cpp is a peer.")
-@click.option("--peers", default=",".join(PEERS), callback=partial(parse_names, PEERS), help="With commas, or empty.")
+@names_option("--peers", PEERS, may_be_empty=True)
 @click.option("--requests", default=32)
 @click.option("--prompt-tokens", default=64)
 @click.option("--output-tokens", default=64)
