@@ -1,5 +1,6 @@
 """Models from a fake Hub. Its client reads the environment only when imported, so it runs in a process of its own."""
 
+import contextlib
 import json
 import multiprocessing
 import os
@@ -212,3 +213,131 @@ def test_only_named_subfolders_are_fetched_and_they_stay_without_the_hub(call, n
     for outage in (None, "dropped"):
         repository.outage = outage
         assert contents(call(download, name, ["*.json", "1_Pooling/config.json", "2_Dense/config.json"])) == wanted
+
+
+Q8_PARTS = ["Q8_0/m-Q8_0-00001-of-00002.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf"]
+BESIDE_GGUF = files("README.md", "config.json", "mmproj-Q8_0.gguf", "imatrix.gguf")
+GGUF = BESIDE_GGUF | files("m-Q4_K_M.gguf", "m-UD-Q4_K_M.gguf", "m[1]-Q4_0.gguf", *Q8_PARTS)
+
+
+@pytest.mark.parametrize(
+    ("held", "tag", "load_format", "read"),
+    [
+        (GGUF, ":q4_k_m", "auto", ["m-Q4_K_M.gguf"]),
+        (GGUF, ":Q4_0", "gguf", ["m[1]-Q4_0.gguf"]),
+        (GGUF | WHOLE, ":Q8_0", "auto", Q8_PARTS),
+        (GGUF, f":{Q8_PARTS[1]}", "auto", Q8_PARTS),
+        (BESIDE_GGUF | files(*Q8_PARTS), "", "auto", Q8_PARTS),
+        (WHOLE | files("m.gguf"), "", "gguf", ["m.gguf"]),
+    ],
+)
+def test_only_the_chosen_gguf_is_fetched_and_it_starts_again_without_the_hub(
+    call, name, repository, held, tag, load_format, read
+):
+    commit = repository.push(held)
+    source = call(locate, name + tag, load_format)
+    assert (source.format, source.commit) == ("gguf", commit)
+    assert [path.read_text() for path in weight_files(source)] == [held[path] for path in read]
+    assert sorted(repository.downloads) == read
+
+    repository.requests = 0
+    assert call(locate, name + tag, load_format) == source
+    assert call(locate, name + tag, "gguf", revision=commit) == source  # as an executor asks
+    assert repository.requests == 0
+
+
+def test_other_weights_win_over_a_cached_gguf_unless_a_tag_is_given(call, name, repository):
+    repository.push(WHOLE | files("m-Q4_0.gguf"))
+    cache_one_by_one(call, name, ["m-Q4_0.gguf"])
+    assert call(locate, name, "auto").format == "safetensors"
+    assert call(locate, f"{name}:Q4_0", "auto").format == "gguf"
+    with pytest.raises(ValueError, match="picks a GGUF file"):
+        call(locate, f"{name}:Q4_0", "safetensors")
+
+
+@pytest.mark.parametrize("tag", ["", ":Q4_K"])
+def test_a_repository_of_several_lists_them_all_even_without_the_hub(call, name, repository, tag):
+    repository.push(GGUF | files(*(f"m-IQ2_{number}.gguf" for number in range(50))))
+    choices = "'Q8_0', 'IQ2_0', .*'IQ2_49', .*'Q4_K_M', 'UD-Q4_K_M', 'Q4_0'$"
+    with pytest.raises(StartupError, match=choices):
+        call(ModelSpec.from_pretrained, name + tag)
+    assert repository.downloads == []
+
+    call(locate, f"{name}:Q4_0", "auto")
+    repository.outage = "dropped"
+    with pytest.raises(StartupError, match=choices):
+        call(ModelSpec.from_pretrained, name + tag)
+    with pytest.raises(NotFoundError, match="cannot be fetched"):
+        call(locate, f"{name}:Q8_0", "auto")
+
+
+def test_a_gguf_comes_from_the_cached_commit_unless_only_a_newer_one_has_it(call, name, repository):
+    old = repository.push(GGUF)
+    first = call(locate, f"{name}:Q4_K_M", "auto")
+    new = repository.push(GGUF | files("m-Q6_K.gguf"))
+    assert call(locate, f"{name}:Q4_0", "auto").commit == old
+    with pytest.raises(NotFoundError, match="Q6_K"):
+        call(locate, f"{name}:Q9", "auto")
+    assert call(locate, f"{name}:Q4_K_M", "auto") == first
+    assert call(locate, f"{name}:Q6_K", "auto").commit == new
+    assert call(locate, f"{name}:Q8_0", "auto", revision=old).commit == old
+
+
+def test_a_gguf_whose_cached_commit_is_gone_comes_from_the_branch(call, name, repository):
+    old = repository.push(GGUF)
+    call(locate, f"{name}:Q4_K_M", "auto")
+    new = repository.push(GGUF | files("NOTICE"))
+    del repository.commits[old]
+    assert call(locate, f"{name}:Q4_0", "auto").commit == new
+
+
+def test_a_gguf_at_a_branch(call, name, repository):
+    repository.push(GGUF)
+    proposed = repository.push(GGUF | {"m-Q4_K_M.gguf": "proposed"}, "refs/pr/1")
+    for outage in (None, "dropped"):
+        repository.outage = outage
+        source = call(locate, f"{name}:Q4_K_M", "auto", revision="refs/pr/1")
+        assert (source.commit, source.file.read_text()) == (proposed, "proposed")
+
+
+def test_another_tools_gguf_is_used_and_completed(call, name, repository):
+    repository.push(GGUF)
+    cache_one_by_one(call, name, ["m-UD-Q4_K_M.gguf", Q8_PARTS[0]])
+    repository.outage = "dropped"
+    assert call(locate, f"{name}:UD-Q4_K_M", "auto").file.read_text() == GGUF["m-UD-Q4_K_M.gguf"]
+    with pytest.raises(NotFoundError, match="cannot be fetched"):
+        call(locate, f"{name}:Q8_0", "auto")
+
+    repository.outage = None
+    assert call(locate, f"{name}:Q4_K_M", "auto").file.read_text() == GGUF["m-Q4_K_M.gguf"]
+    assert all(part.exists() for part in weight_files(call(locate, f"{name}:Q8_0", "auto")))
+
+
+def test_a_gguf_that_lacks_a_part_on_the_hub_is_not_fetched(call, name, repository):
+    repository.push(files(Q8_PARTS[0]))
+    with pytest.raises(NotFoundError, match=f"lacks the part '{Q8_PARTS[1]}'"):
+        call(locate, f"{name}:Q8_0", "auto")
+    assert repository.downloads == []
+
+
+def test_a_gguf_is_not_fetched_as_a_draft(call, name, repository):
+    repository.push(files("config.json", "m.gguf"))
+    with pytest.raises(NotFoundError, match="no weights"):
+        call(locate, name, "auto", is_draft=True)
+    assert "m.gguf" not in repository.downloads
+
+
+def locate_from(folder, model):
+    with contextlib.chdir(folder):
+        return locate(model, "auto")
+
+
+def test_a_local_path_with_a_colon_wins(call, name, repository, tmp_path):
+    repository.push(GGUF)
+    folder = tmp_path / f"{name}:Q4_0"
+    folder.mkdir(parents=True)
+    (folder / "local.gguf").touch()
+    assert call(locate_from, tmp_path, f"{name}:Q4_0").file == folder / "local.gguf"
+    with pytest.raises(NotFoundError, match="there is no folder"):
+        call(locate_from, tmp_path, f"./{name}:Q8_0")
+    assert repository.requests == 0

@@ -25,7 +25,7 @@ class Repository:
 
     def push(self, files, branch="main"):
         commit = hashlib.sha1(repr(files).encode()).hexdigest()
-        self.commits[commit] = {path: text.encode() for path, text in files.items()}
+        self.commits[commit] = {path: data.encode() if isinstance(data, str) else data for path, data in files.items()}
         self.branches[branch] = commit
         return commit
 

@@ -3,6 +3,7 @@
 import json
 import math
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import gguf
 import numpy as np
@@ -71,6 +72,13 @@ def save(family, folder, **changes):
     return families.save(family, folder, **BLOCKS | CHANGES.get(family, {}) | changes)
 
 
+class Blocks(NamedTuple):
+    """A matrix that is written as it is."""
+
+    kind: str
+    data: np.ndarray
+
+
 @dataclass
 class Contents:
     architecture: str
@@ -78,14 +86,17 @@ class Contents:
     tensors: dict
     other_fields: dict = field(default_factory=dict)
 
-    def write(self, file, kind="F32"):
+    def write(self, file, kind="F32", **splitting):
         """`kind` is the type of every matrix that can have it. A field of None is left out."""
-        writer = gguf.GGUFWriter(file, self.architecture)
+        writer = gguf.GGUFWriter(file, self.architecture, **splitting)
         named = {f"{self.architecture}.{name}": value for name, value in self.fields.items()} | self.other_fields
         for name, value in named.items():
             if value is not None:
                 writer.add_key_value(name, value, gguf.GGUFValueType.get_type(value))
         for name, tensor in self.tensors.items():
+            if isinstance(tensor, Blocks):
+                writer.add_tensor(name, tensor.data, raw_dtype=gguf.GGMLQuantizationType[tensor.kind])
+                continue
             stored_type = gguf.GGMLQuantizationType[kind if _is_quantized(name, tensor) else "F32"]
             writer.add_tensor(name, gguf.quantize(tensor.contiguous().numpy(), stored_type), raw_dtype=stored_type)
         writer.write_header_to_file()
@@ -93,6 +104,12 @@ class Contents:
         writer.write_tensors_to_file()
         writer.close()
         return file
+
+    def write_parts(self, folder, kind="F32", tensors_in_each=10, **splitting):
+        """Returns the files, in order."""
+        folder.mkdir(parents=True, exist_ok=True)
+        self.write(folder / "model.gguf", kind, split_max_tensors=tensors_in_each, **splitting)
+        return sorted(folder.glob("model-*.gguf"))
 
     def join(self, joined, *parts):
         """Makes one tensor of several, in each block that has them all."""
@@ -143,6 +160,24 @@ def rounded(base, folder, kind):
         if _is_quantized(name, tensor):
             tensors[name] = torch.tensor(gguf.dequantize(gguf.quantize(tensor.numpy(), stored_type), stored_type))
     return exports.with_tensors(base, folder, tensors)
+
+
+def with_random_blocks(base, folder, kinds):
+    """Replaces each matrix whose module `kinds` names with blocks of that type.
+
+    Returns the contents of a file, and a copy of the checkpoint with the values that the gguf package reads in them.
+    """
+    config = _read_config(base)
+    contents = convert(base)
+    tensors = load_file(base / "model.safetensors")
+    for seed, (name, tensor) in enumerate(sorted(tensors.items())):
+        kind = kinds.get(name.split(".")[-2])
+        if kind and tensor.dim() == 2:
+            data = random_blocks(kind, tensor.shape, seed)
+            tensors[name] = torch.tensor(gguf.dequantize(data, gguf.GGMLQuantizationType[kind]))
+            moved = _with_rows_moved(name, torch.from_numpy(data), config)
+            contents.tensors[_gguf_name(name, config)] = Blocks(kind, moved.contiguous().numpy())
+    return contents, exports.with_tensors(base, folder, tensors)
 
 
 def random_blocks(kind, shape, seed):

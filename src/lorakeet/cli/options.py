@@ -56,7 +56,7 @@ def _check_device(_context: click.Context, _parameter: click.Parameter, value: s
     return value
 
 
-model = click.option("--model", required=True, help="A Hugging Face id, a folder or a GGUF file.")
+model = click.option("--model", required=True, help="A Hugging Face id, with :QUANT for GGUF, a folder or a GGUF file.")
 load_format = click.option(
     "--load-format",
     type=click.Choice(("auto", *LOAD_FORMATS)),

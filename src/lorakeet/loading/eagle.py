@@ -71,7 +71,7 @@ def read_draft(name: str, target: ModelSpec) -> DraftCheckpoint:
 
 
 def _read(name: str, target: Architecture) -> DraftCheckpoint:
-    source = locate(name, "auto", needs_tokenizer=False)
+    source = locate(name, "auto", is_draft=True)
     fields = read_json(source.folder / "config.json", required=True)
     config = Config.read(fields)
     # Its class is a draft's, which no family has.

@@ -11,7 +11,7 @@ from functools import partial
 from http import HTTPStatus
 from pathlib import Path
 
-from huggingface_hub import get_cached_repo_tree, model_info, snapshot_download, try_to_load_from_cache
+from huggingface_hub import get_cached_repo_tree, model_info, snapshot_download
 from huggingface_hub.errors import (
     CachedRepoTreeNotFoundError,
     GatedRepoError,
@@ -68,6 +68,15 @@ class Snapshot:
     def is_listed(self) -> bool:
         return self._listing() is not None
 
+    def file_names(self) -> list[str]:
+        """The commit's files, or those in the cache if there is no list of them and the Hub is out of reach."""
+        listing = self._listing()
+        if listing is not None:
+            return listing
+        with suppress(NotFoundError):
+            return file_names(self.repository, self.commit, SHORT_WAIT)
+        return [path.relative_to(self.folder).as_posix() for path in self.folder.rglob("*") if path.is_file()]
+
     def _listing(self) -> list[str] | None:
         """The commit's files. The cache has no list of them if they were only ever fetched one by one."""
         try:
@@ -94,20 +103,30 @@ def is_hub_id(source: str) -> bool:
 
 def cached(model: str, revision: str | None = None) -> Snapshot | None:
     """What has been downloaded of a model, without asking the Hub."""
-    for name in ("config.json", "params.json"):
-        try:
-            file = try_to_load_from_cache(model, name, revision=revision)
-        except ValueError:  # It is not an id.
-            return None
-        if isinstance(file, str):
-            return Snapshot(model, Path(file).parent)
-    return None
+    try:
+        folder = snapshot_download(model, revision=revision, local_files_only=True, ignore_patterns="*")
+    except (OSError, ValueError):  # Nothing has been, or it is not an id.
+        return None
+    return Snapshot(model, Path(folder))
+
+
+def file_names(source: str, revision: str | None = None, wait: float = LONG_WAIT) -> list[str]:
+    """Asks the Hub what a repository has, and changes nothing in the cache."""
+    _check_is_id(source)
+    with _explained(source):
+        files = model_info(source, revision=revision, timeout=wait).siblings or []
+    return [file.rfilename for file in files]
+
+
+def download_named(source: str, names: Sequence[str], revision: str | None = None) -> Snapshot:
+    patterns = [glob.escape(name) for name in names]
+    with _explained(source):
+        return Snapshot(source, Path(snapshot_download(source, revision=revision, allow_patterns=patterns)))
 
 
 def download(source: str, patterns: Sequence[str], revision: str | None = None) -> Path:
     """Returns the folder of the files that match. Of subfolders, only files that are named in full are fetched."""
-    if not is_hub_id(source):
-        raise NotFoundError(f"there is no folder {quoted(source)}")
+    _check_is_id(source)
     at_top = [pattern for pattern in patterns if "/" not in pattern]
     in_subfolders = [pattern for pattern in patterns if "/" in pattern]
     with _explained(source):
@@ -115,6 +134,11 @@ def download(source: str, patterns: Sequence[str], revision: str | None = None) 
     if snapshot.is_listed():  # If not, the Hub is out of reach, and the client has fallen back on its cache.
         snapshot.fetch(in_subfolders)
     return snapshot.folder
+
+
+def _check_is_id(source: str) -> None:
+    if not is_hub_id(source):
+        raise NotFoundError(f"there is no folder {quoted(source)}")
 
 
 def _download_top_level(source: str, patterns: list[str], revision: str | None) -> Snapshot:

@@ -1,5 +1,6 @@
 """Finds a model's files, and tells their format."""
 
+import fnmatch
 import json
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,6 +9,8 @@ from typing import NamedTuple
 from lorakeet.common.errors import NotFoundError
 from lorakeet.common.text_files import read_text_file
 from lorakeet.loading import hub
+from lorakeet.loading.gguf_hub import fetch_gguf
+from lorakeet.loading.gguf_names import models_among, part_names
 
 # What is fetched of a model besides its weights. The subfolders say how sentence-transformers pools its embeddings.
 SMALL_FILES = ("*.json", "*.jinja", "tokenizer.model*", "merges.txt", "1_Pooling/config.json", "2_Dense/config.json")
@@ -39,7 +42,7 @@ class Source:
 
     format: str
     folder: Path
-    file: Path | None = None  # of a GGUF model
+    file: Path | None = None  # of a GGUF model: its first, if it is split
     commit: str = ""  # of a model from the Hub
 
     @property
@@ -47,12 +50,17 @@ class Source:
         return self.file or self.folder
 
 
-def locate(model: str, load_format: str, needs_tokenizer: bool = True, revision: str | None = None) -> Source:
-    """Looks for a file, then a folder, then a copy in the Hub's cache, and asks the Hub only for what is missing."""
+def locate(model: str, load_format: str, is_draft: bool = False, revision: str | None = None) -> Source:
+    """Looks for a file, then a folder, then a copy in the Hub's cache, and asks the Hub only for what is missing.
+
+    A draft needs no tokenizer, and is never GGUF.
+    """
     path = Path(model).expanduser()
     formats = list(FORMATS) if load_format == "auto" else [load_format]
+    if is_draft:
+        formats = _without_gguf(formats)
     if not path.exists():
-        return _source_from_hub(model, revision or None, formats, needs_tokenizer)
+        return _source_from_hub(model, revision or None, formats, needs_tokenizer=not is_draft)
     if revision:
         raise ValueError("--revision is only for a Hugging Face id, and this is a local path")
     if path.is_dir():
@@ -66,7 +74,7 @@ def locate(model: str, load_format: str, needs_tokenizer: bool = True, revision:
 def weight_files(source: Source) -> list[Path]:
     """The files that there should be, so a missing shard is listed too."""
     if source.file:
-        return [source.file]
+        return [source.folder / name for name in part_names(source.file.name)]
     names = FORMATS[source.format]
     single_file = source.folder / names.single_file
     if single_file.exists():
@@ -90,8 +98,10 @@ def _shard_names(shard_index: Path) -> list[str]:
 def _source_at(file: Path, formats: list[str]) -> Source:
     if file.suffix.lower() != ".gguf" or "gguf" not in formats:
         raise ValueError("it is a file, and only a GGUF model is given as one; name its folder")
+    from lorakeet.loading import gguf_file  # The gguf package is slow to import.
+
     folder = file.parent.resolve()
-    return Source("gguf", folder, folder / file.name)
+    return Source("gguf", folder, gguf_file.first_part(folder / file.name))
 
 
 def _source_in(folder: Path, formats: list[str]) -> Source:
@@ -102,7 +112,7 @@ def _source_in(folder: Path, formats: list[str]) -> Source:
     files = _gguf_models(folder)
     if len(files) != 1:
         names = [file.name for file in files]
-        raise ValueError(f"its folder has {len(files)} GGUF files; give the path of one: {names}")
+        raise ValueError(f"its folder has {len(files)} GGUF models; give the path of one: {names}")
     return Source(load_format, folder, files[0])
 
 
@@ -110,24 +120,53 @@ def _gguf_models(folder: Path) -> list[Path]:
     """Leaves out the mmproj files and adapters beside a model. One that is alone is refused when it is read."""
     from lorakeet.loading import gguf_file  # The gguf package is slow to import.
 
-    files = sorted(folder.glob("*.gguf"))
+    files = sorted({gguf_file.first_part(file) for file in folder.glob("*.gguf")})
     return [file for file in files if gguf_file.is_model(file)] or files
 
 
 def _source_from_hub(model: str, revision: str | None, formats: list[str], needs_tokenizer: bool) -> Source:
+    repository, _, tag = model.partition(":")
+    if tag and hub.is_hub_id(repository):
+        if "gguf" not in formats:
+            raise ValueError("what follows its colon picks a GGUF file, and another format is asked for")
+        return _gguf_from_hub(repository, tag, revision)
+    other_formats = _without_gguf(formats)
+    if not other_formats:
+        return _gguf_from_hub(model, None, revision)
+
     snapshot = hub.cached(model, revision)
     if snapshot:
-        source = _source_in(snapshot.folder, formats)
+        source = _source_in(snapshot.folder, other_formats)
         if _can_start(source, needs_tokenizer):
             snapshot.top_up(SMALL_FILES)  # Another tool may have left out the chat template or the end tokens.
             return replace(source, commit=snapshot.commit)
+    if "gguf" in formats:
+        names = snapshot.file_names() if snapshot else hub.file_names(model, revision)
+        if _has_only_gguf(names):
+            return _gguf_from_hub(model, None, revision)
 
     # The weights come from the commit that gave the small files, even if the branch moves meanwhile.
     snapshot = hub.Snapshot(model, hub.download(model, SMALL_FILES, revision))
-    for load_format in formats:
-        if load_format != "gguf" and _fetch_weights(snapshot, FORMATS[load_format]):
+    for load_format in other_formats:
+        if _fetch_weights(snapshot, FORMATS[load_format]):
             return Source(load_format, snapshot.folder, commit=snapshot.commit)
-    raise NotFoundError("it has no weights that can be fetched; for GGUF, download one file and give its path")
+    raise NotFoundError("it has no weights that can be fetched")
+
+
+def _gguf_from_hub(repository: str, tag: str | None, revision: str | None) -> Source:
+    file, commit = fetch_gguf(repository, tag, revision)
+    return Source("gguf", file.parent, file, commit)
+
+
+def _without_gguf(formats: list[str]) -> list[str]:
+    return [name for name in formats if name != "gguf"]
+
+
+def _has_only_gguf(names: list[str]) -> bool:
+    """A repository of GGUF files may have kept the shard index of the checkpoint that they were made from."""
+    patterns = [FORMATS[name].weights_pattern for name in _without_gguf(list(FORMATS))]
+    has_other_weights = any(fnmatch.filter(names, pattern) for pattern in patterns)
+    return bool(models_among(names)) and not has_other_weights
 
 
 def _fetch_weights(snapshot: hub.Snapshot, names: FileNames) -> bool:

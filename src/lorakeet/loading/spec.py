@@ -37,8 +37,9 @@ class ModelSpec:
             return _read_spec(str(model), load_format, revision)
         except KeyError as error:
             raise StartupError(f"cannot load the model {model}: its config lacks {error}") from error
+        except NotFoundError as error:  # It is kept whole, since it may list a repository's models.
+            raise StartupError(f"cannot load the model {model}: {error}") from error
         except (
-            NotFoundError,
             OSError,
             ValueError,
             TypeError,

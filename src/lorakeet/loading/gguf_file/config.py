@@ -9,6 +9,7 @@ from gguf import GGMLQuantizationType as Type
 from lorakeet.common.errors import quoted
 from lorakeet.loading.gguf_file.header import Header, read_header
 from lorakeet.loading.gguf_file.names import block_of
+from lorakeet.loading.gguf_file.split import read_model_header
 from lorakeet.loading.gguf_file.tensors import read_floats
 from lorakeet.loading.gguf_file.tokens import Tokens
 from lorakeet.models.families import FAMILIES
@@ -42,10 +43,10 @@ def is_model(path: Path) -> bool:
 
 
 def as_config(path: Path) -> dict[str, Any]:
-    header = read_header(path)
-    _check_is_whole_model(header)
+    header = read_model_header(path)
+    _check_is_model(header)
     model_type = _model_type(header)
-    metadata = _read_metadata(path, header)
+    metadata = _read_metadata(header)
     shapes = {name: entry.shape for name, entry in header.entries.items()}
     return {
         "model_type": model_type,
@@ -71,14 +72,12 @@ def _kind(header: Header) -> str:
     return str(header.fields.get("general.type", MODEL))
 
 
-def _check_is_whole_model(header: Header) -> None:
+def _check_is_model(header: Header) -> None:
     kind = _kind(header)
     if kind == PROJECTOR:
         raise ValueError("it is an mmproj file, with only the encoders of images and audio; give the model's own GGUF")
     if kind != MODEL:
         raise ValueError(f"its general.type is {quoted(kind)}, so it is not a model")
-    if header.fields.get("split.count", 1) not in (0, 1):
-        raise ValueError("it is one part of a split GGUF; join the parts with `llama-gguf-split --merge`")
 
 
 def _model_type(header: Header) -> str:
@@ -88,7 +87,7 @@ def _model_type(header: Header) -> str:
     return model_types[header.architecture]
 
 
-def _read_metadata(path: Path, header: Header) -> Metadata:
+def _read_metadata(header: Header) -> Metadata:
     """Reads the fields under the architecture's name."""
     prefix = f"{header.architecture}."
     unsupported = [name for name in header.long_lists if name.startswith(prefix)]
@@ -97,7 +96,7 @@ def _read_metadata(path: Path, header: Header) -> Metadata:
         raise ValueError(f"its GGUF metadata has {quoted(unsupported)}, which are not supported")
 
     fields = {name.removeprefix(prefix): value for name, value in header.fields.items() if name.startswith(prefix)}
-    fields |= {name: _read_rope_tensor(path, header, name) for name in ROPE_TENSORS if name in header.entries}
+    fields |= {name: _read_rope_tensor(header, name) for name in ROPE_TENSORS if name in header.entries}
     metadata = ARCHITECTURES.get(header.architecture, Metadata).read(fields)
     _check_layer_count(header, metadata)
     return metadata
@@ -112,11 +111,11 @@ def _check_layer_count(header: Header, metadata: Metadata) -> None:
         raise ValueError("its nextn_predict_layers leaves it no other layers")
 
 
-def _read_rope_tensor(path: Path, header: Header, name: str) -> list[float]:
+def _read_rope_tensor(header: Header, name: str) -> list[float]:
     entry = header.entries[name]
     if len(entry.shape) != 1 or entry.shape[0] > MAX_HEAD_DIM:
         raise ValueError(f"its {name} has the shape {list(entry.shape)}, which fits no head")
-    return read_floats(path, entry).tolist()
+    return read_floats(header.file_of(entry), entry).tolist()
 
 
 def _dtype(header: Header) -> str:

@@ -28,6 +28,7 @@ MAX_AXES = 4
 LONGEST_KEPT_LIST = 1024
 
 MAGIC = b"GGUF"
+ALIGNMENT = "general.alignment"
 VERSIONS = (2, 3)
 SWAPPED_VERSIONS = tuple(version << 24 for version in VERSIONS)
 STRUCT_CODES: dict[int, str] = {
@@ -51,6 +52,7 @@ class Entry:
     type: gguf.GGMLQuantizationType
     offset: int
     size: int
+    part: int = 0  # which of its header's files it is in
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,7 @@ class LongList:
 
 @dataclass(frozen=True)
 class Header:
+    files: list[Path]  # several for a split model, whose fields are in the first
     fields: dict[str, Any]  # without the tokenizer's long lists
     entries: dict[str, Entry]
     long_lists: dict[str, LongList] = field(default_factory=dict)
@@ -75,11 +78,28 @@ class Header:
     def architecture(self) -> str:
         return str(self.fields["general.architecture"])
 
+    def file_of(self, entry: Entry) -> Path:
+        return self.files[entry.part]
+
 
 def read_header(path: Path) -> Header:
     """Raises ValueError if the file is damaged or past a limit. Every entry lies in the file, and apart from others."""
     status = path.stat()
     return _read_header(path, (status.st_ino, status.st_size, status.st_mtime_ns))
+
+
+def read_header_once(path: Path) -> Header:
+    """As `read_header`, but it leaves the cache to the header with the vocabulary, which is slow to read."""
+    with _open(path) as reader:
+        _check_version(reader)
+        tensor_count = _within(reader.uint64(), MAX_TENSORS, "tensors")
+        field_count = _within(reader.uint64(), MAX_FIELDS, "fields")
+        values = _read_values(reader, field_count)
+        entries = _read_entries(reader, tensor_count, _alignment(values))
+        _check_places(entries, reader.file_size)
+    fields = {name: value for name, value in values.items() if not isinstance(value, LongList)}
+    long_lists = {name: value for name, value in values.items() if isinstance(value, LongList)}
+    return Header([path], fields, entries, long_lists)
 
 
 def read_list(path: Path, name: str, item_type: type | tuple[type, ...]) -> list[Any]:
@@ -166,16 +186,7 @@ def _open(path: Path, offset: int = 0) -> Iterator[_Reader]:
 
 @lru_cache(maxsize=1)
 def _read_header(path: Path, _identity: tuple[int, ...]) -> Header:
-    with _open(path) as reader:
-        _check_version(reader)
-        tensor_count = _within(reader.uint64(), MAX_TENSORS, "tensors")
-        field_count = _within(reader.uint64(), MAX_FIELDS, "fields")
-        values = _read_values(reader, field_count)
-        entries = _read_entries(reader, tensor_count, _alignment(values))
-        _check_places(entries, reader.file_size)
-    fields = {name: value for name, value in values.items() if not isinstance(value, LongList)}
-    long_lists = {name: value for name, value in values.items() if isinstance(value, LongList)}
-    return Header(fields, entries, long_lists)
+    return read_header_once(path)
 
 
 def _check_version(reader: _Reader) -> None:
@@ -199,9 +210,9 @@ def _read_values(reader: _Reader, count: int) -> dict[str, Any]:
 
 
 def _alignment(values: dict[str, Any]) -> int:
-    alignment = values.get("general.alignment", gguf.GGUF_DEFAULT_ALIGNMENT)
+    alignment = values.get(ALIGNMENT, gguf.GGUF_DEFAULT_ALIGNMENT)
     if not isinstance(alignment, int) or alignment < 1 or alignment.bit_count() != 1:
-        raise ValueError("its general.alignment is not a power of two")
+        raise ValueError(f"its {ALIGNMENT} is not a power of two")
     return alignment
 
 

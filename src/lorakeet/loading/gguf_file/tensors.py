@@ -1,4 +1,4 @@
-"""A GGUF file's tensors, under the names of an architecture's modules."""
+"""A GGUF model's tensors, under the names of an architecture's modules."""
 
 import logging
 import math
@@ -16,8 +16,9 @@ from torch import Tensor
 from lorakeet.kernels.quantized import Quantized
 from lorakeet.loading.gguf_file.blocks import BLOCK_TYPES, read_blocks
 from lorakeet.loading.gguf_file.conversions import Conversion, conversions
-from lorakeet.loading.gguf_file.header import Entry, Header, read_header
+from lorakeet.loading.gguf_file.header import Entry, Header
 from lorakeet.loading.gguf_file.names import named_entries
+from lorakeet.loading.gguf_file.split import read_model_header
 from lorakeet.loading.tensors import QUANTIZED, Stored, bytes_per_value
 from lorakeet.models.architecture import Architecture
 from lorakeet.models.modules import Kind
@@ -30,16 +31,16 @@ ROWS_WIDENED_AT_ONCE = 256
 
 def index(path: Path, architecture: Architecture) -> Iterator[tuple[str, Stored]]:
     """With transformers' names, shapes and values."""
-    header = read_header(path)
+    header = read_model_header(path)
     _report_widening(header)
     modules = {module.weight_name: module for module in architecture.modules.values()}
     converted = conversions(architecture)
     for name, entry in named_entries(header, architecture):
         module = modules.get(name)
         if module and module.kind is Kind.CONVOLUTION:
-            stored = _stored_convolution(path, entry)
+            stored = _stored_convolution(header.file_of(entry), entry)
         else:
-            stored = _stored(path, entry)
+            stored = _stored(header.file_of(entry), entry)
         if module and module.name in converted:
             stored = _undone(stored, converted[module.name])
         yield name, stored
