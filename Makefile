@@ -27,8 +27,10 @@ lint: $(INSTALLED)
 stubs:
 	PYTHON=$(PYTHON) scripts/generate_stubs.sh
 
+# ARGS are for the four workloads, which then run alone.
 bench: $(INSTALLED)
 	$(BIN)/python -m scripts.bench.workloads $(ARGS)
+	$(if $(ARGS),,$(BIN)/python -m scripts.bench.race)
 
 # Installs nothing, so that it runs without a network on whatever torch and Triton the machine has.
 gpu-check:

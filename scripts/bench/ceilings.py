@@ -2,31 +2,33 @@
 
 import timeit
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 import torch
 
 from lorakeet.loading.spec import ModelSpec
 from lorakeet.models.architecture import by_name
 from lorakeet.models.modules import Kind
+from scripts.bench import probes
 from scripts.load.jobs import Job
+
+VALUE_BYTES = 2  # of a 16-bit value
 
 
 @dataclass(frozen=True)
 class Machine:
     flops: float
+    integer_operations: float  # a second, on 8 bits
     bytes_per_second: float
 
     @classmethod
     def measure(cls) -> "Machine":
         square = torch.randn(1536, 1536)
-        large = torch.ones(1 << 28)
         multiply = min(timeit.repeat(lambda: square @ square, number=1, repeat=15))
-        read = min(timeit.repeat(large.sum, number=1, repeat=8))
-        return cls(2 * len(square) ** 3 / multiply, large.nbytes / read)
+        return cls(2 * len(square) ** 3 / multiply, probes.integer_rate(), probes.read_rate())
 
     def best_of(self, other: "Machine") -> "Machine":
-        return Machine(max(self.flops, other.flops), max(self.bytes_per_second, other.bytes_per_second))
+        return Machine(*map(max, astuple(self), astuple(other)))
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,7 @@ class Costs:
         return 2 * products
 
     def step_bytes(self, rows: int, adapters: int, context: int) -> int:
-        return 2 * (self.layers + self.head + adapters * self.adapter + rows * context * self.kv)
+        return VALUE_BYTES * (self.layers + self.head + adapters * self.adapter + rows * context * self.kv)
 
     def least_seconds(self, jobs: Sequence[Job], machine: Machine) -> float:
         """Each step takes as long as its arithmetic or its reading, whichever is slower."""

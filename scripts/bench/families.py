@@ -58,7 +58,8 @@ def start_systems(files: Files, workload: Workload, stack: ExitStack) -> dict[st
     if PEFT in workload.requests:
         runners[PEFT] = stack.enter_context(systems.peft(files.spec, files.adapters, workload.requests[PEFT]))
     if files.gguf_base:
-        runners[LLAMA_CPP] = stack.enter_context(systems.llama_server(files.gguf_base, files.gguf_adapters))
+        peer = systems.llama_server(files.gguf_base, files.gguf_adapters, slots=workload.requests[LLAMA_CPP])
+        runners[LLAMA_CPP] = stack.enter_context(peer).rate
     return runners
 
 

@@ -28,16 +28,13 @@ int main(int argc, char** argv) {
   llama_context* context = llama_init_from_model(model, settings);
   if (!context) return EXIT_FAILURE;
 
-  llama_batch batch = llama_batch_init(count, /*embd=*/0, /*n_seq_max=*/1);
-  batch.n_tokens = count;
-  for (int at = 0; at < count; at++) {
-    batch.token[at] = atoi(tokens[at]);
-    batch.pos[at] = at;
-    batch.n_seq_id[at] = 1;
-    batch.seq_id[at][0] = 0;
-    batch.logits[at] = true;
+  llama_batch_ext* batch = llama_batch_ext_init(context);
+  for (llama_pos at = 0; at < count; at++) {
+    if (llama_batch_ext_add_token(batch, /*seq_id=*/0, atoi(tokens[at])) < 0) return EXIT_FAILURE;
+    llama_batch_ext_set_pos(batch, at, &at);
+    llama_batch_ext_set_output_logits(batch, at, true);
   }
-  if (llama_decode(context, batch)) return EXIT_FAILURE;
+  if (llama_process(context, LLAMA_PROCESS_TYPE_DECODE, batch)) return EXIT_FAILURE;
 
   const int vocab_size = llama_vocab_n_tokens(llama_model_get_vocab(model));
   for (int at = 0; at < count; at++) fwrite(llama_get_logits_ith(context, at), sizeof(float), vocab_size, stdout);

@@ -8,14 +8,13 @@ from typing import NamedTuple
 from lorakeet.cli.demo import MODEL
 from lorakeet.common.sizes import format_size
 from lorakeet.loading.spec import ModelSpec
-from scripts.bench.ceilings import Costs, Machine
+from scripts.bench.ceilings import VALUE_BYTES, Costs, Machine
 from scripts.bench.markdown import print_table
 from scripts.bench.systems import lorakeet_rate
 from scripts.bench.tenants import make_jobs
 from scripts.server import Server
 
 OUTPUT_TOKENS = 16
-KV_VALUE_BYTES = 2
 COLUMNS = (
     "Ten times the",
     "Requests, prompt tokens",
@@ -62,7 +61,7 @@ def compare(spec: ModelSpec, machine: Machine, name: str, small: Load, large: Lo
         after = measure(server, spec, machine, large)
 
     cached_tokens = large.requests * (large.prompt_tokens + OUTPUT_TOKENS)
-    kv_bytes = cached_tokens * Costs.of(spec).kv * KV_VALUE_BYTES
+    kv_bytes = cached_tokens * Costs.of(spec).kv * VALUE_BYTES
     return [
         name,
         f"{tuple(small)} to {tuple(large)}",

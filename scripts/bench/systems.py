@@ -8,10 +8,11 @@ import time
 import timeit
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, closing, contextmanager, suppress
-from functools import cache, partial
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import uvloop
@@ -31,37 +32,85 @@ LLAMA_START_SECONDS = 120
 LLAMA_CALL_SECONDS = 3000
 
 
-def lorakeet_rate(server: Server, jobs: Sequence[Job], concurrency: int | None = None) -> float:
+class Timing(NamedTuple):
+    """Of jobs that ran together, and gave all of their tokens."""
+
+    seconds: float
+    decoding_seconds: float  # the longest that any job took from its first token to its last
+
+
+def time_lorakeet(server: Server, jobs: Sequence[Job], concurrency: int | None = None) -> Timing:
     run = uvloop.run(run_jobs({"server": server.address}, jobs, concurrency or len(jobs)))
-    tokens = sum(outcome.tokens for outcome in run.outcomes)
-    return _checked_rate(jobs, tokens, run.seconds)
+    _check_tokens(jobs, sum(outcome.tokens for outcome in run.outcomes))
+    return Timing(run.seconds, max(sum(outcome.gaps) for outcome in run.outcomes))
 
 
-def llama_cpp(spec: ModelSpec, adapters: Path, count: int, kind: str = "F16") -> AbstractContextManager[Rate]:
-    """Runs llama.cpp's server, with the model as GGUF of this `kind`, and the first `count` adapters of a folder."""
-    base_file = gguf_cache.base_file(spec, adapters.parent, kind)
-    return llama_server(base_file, gguf_cache.adapter_files(spec, adapters, count))
+def lorakeet_rate(server: Server, jobs: Sequence[Job], concurrency: int | None = None) -> float:
+    return _output_tokens(jobs) / time_lorakeet(server, jobs, concurrency).seconds
+
+
+@dataclass(frozen=True)
+class LlamaServer:
+    port: int
+    adapter_names: Sequence[str]
+    ready_seconds: float
+
+    def time(self, jobs: Sequence[Job]) -> Timing:
+        """It is spared the cost of streaming, so the time of decoding is the one that it reports."""
+        started = time.perf_counter()
+        with ThreadPoolExecutor(len(jobs)) as threads:
+            replies = list(threads.map(self._complete, jobs))
+            seconds = time.perf_counter() - started
+        _check_tokens(jobs, sum(reply["tokens_predicted"] for reply in replies))
+        return Timing(seconds, max(reply["timings"]["predicted_ms"] for reply in replies) / 1000)
+
+    def rate(self, jobs: Sequence[Job]) -> float:
+        return _output_tokens(jobs) / self.time(jobs).seconds
+
+    def _complete(self, job: Job) -> dict[str, Any]:
+        scales = [{"id": index, "scale": int(name == job.adapter)} for index, name in enumerate(self.adapter_names)]
+        body = {
+            "prompt": job.prompt,
+            "lora": scales,
+            "n_predict": job.output_tokens,
+            "temperature": 0,
+            "ignore_eos": True,
+            "cache_prompt": False,
+        }
+        reply = _call_llama(self.port, "POST", "/completion", json.dumps(body))
+        if "error" in reply:
+            raise RuntimeError(f"llama-server refused a request: {reply['error']}")
+        return reply
 
 
 @contextmanager
-def llama_server(base_file: Path, adapter_files: Sequence[Path]) -> Iterator[Rate]:
-    """Runs llama.cpp's server on GGUF files, with a slot for each adapter. A job names an adapter by its stem."""
+def llama_cpp(spec: ModelSpec, adapters: Path, count: int, kind: str = "F16") -> Iterator[Rate]:
+    """Runs llama.cpp's server, with the model as GGUF of this `kind`, and the first `count` adapters of a folder."""
+    base_file = gguf_cache.base_file(spec, adapters.parent, kind)
+    with llama_server(base_file, gguf_cache.adapter_files(spec, adapters, count), slots=count) as server:
+        yield server.rate
+
+
+@contextmanager
+def llama_server(base_file: Path, adapter_files: Sequence[Path], slots: int) -> Iterator[LlamaServer]:
+    """Runs llama.cpp's server on GGUF files, for `slots` requests at once. A job names an adapter by its stem."""
     binary = llama_build.built(llama_build.SERVER)
     names = [file.stem for file in adapter_files]
     port = _free_port()
 
     command = [str(binary), "-m", str(base_file), "--offline"]
     command += ["--lora", ",".join(str(file) for file in adapter_files), "--lora-init-without-apply"]
-    command += ["-np", str(len(adapter_files)), "-c", str(LLAMA_CONTEXT), "-kvu"]
+    command += ["-np", str(slots), "-c", str(LLAMA_CONTEXT), "-kvu"]
     command += ["--cache-ram", "0", "--ctx-checkpoints", "0"]  # No prompt repeats, so saving states only costs time.
     command += ["-t", str(torch.get_num_threads())]
     command += ["--host", "127.0.0.1", "--port", str(port)]
 
     log_path = WORK / "llama.log"
+    started = time.perf_counter()
     with log_path.open("w") as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
         try:
             _wait_for_llama(process, port, log_path)
-            yield partial(_llama_rate, port, names)
+            yield LlamaServer(port, names, ready_seconds=time.perf_counter() - started)
         finally:
             process.kill()
 
@@ -93,7 +142,9 @@ def peft(spec: ModelSpec, adapters: Path, count: int) -> Iterator[Rate]:
             pad_token_id=0,
         )
         output = output.cpu()  # This waits for a GPU to finish.
-        return _checked_rate(jobs, output.numel() - prompts.numel(), time.perf_counter() - started)
+        seconds = time.perf_counter() - started
+        _check_tokens(jobs, output.numel() - prompts.numel())
+        return _output_tokens(jobs) / seconds
 
     yield rate
 
@@ -112,11 +163,14 @@ def peft_dtype() -> torch.dtype:
     return min(torch.float32, torch.bfloat16, key=seconds)
 
 
-def _checked_rate(jobs: Sequence[Job], tokens: int, seconds: float) -> float:
-    wanted = sum(job.output_tokens for job in jobs)
+def _output_tokens(jobs: Sequence[Job]) -> int:
+    return sum(job.output_tokens for job in jobs)
+
+
+def _check_tokens(jobs: Sequence[Job], tokens: int) -> None:
+    wanted = _output_tokens(jobs)
     if tokens != wanted:
         raise RuntimeError(f"{tokens} of {wanted} tokens came back")
-    return tokens / seconds
 
 
 def _free_port() -> int:
@@ -132,26 +186,8 @@ def _wait_for_llama(process: subprocess.Popen[bytes], port: int, log_path: Path)
                 return
         if process.poll() is not None:
             raise RuntimeError(f"llama-server stopped: see {log_path}")
-        time.sleep(0.2)
-
-
-def _llama_rate(port: int, adapter_names: Sequence[str], jobs: Sequence[Job]) -> float:
-    def complete(job: Job) -> int:
-        scales = [{"id": index, "scale": 1 if name == job.adapter else 0} for index, name in enumerate(adapter_names)]
-        body = {
-            "prompt": job.prompt,
-            "lora": scales,
-            "n_predict": job.output_tokens,
-            "temperature": 0,
-            "ignore_eos": True,
-            "cache_prompt": False,
-        }
-        return _call_llama(port, "POST", "/completion", json.dumps(body))["tokens_predicted"]
-
-    started = time.perf_counter()
-    with ThreadPoolExecutor(len(jobs)) as threads:
-        tokens = sum(threads.map(complete, jobs))
-        return _checked_rate(jobs, tokens, time.perf_counter() - started)
+        time.sleep(0.05)
+    raise RuntimeError(f"llama-server was not ready in {LLAMA_START_SECONDS} s: see {log_path}")
 
 
 def _call_llama(port: int, method: str, path: str, body: str | None = None) -> dict[str, Any]:
