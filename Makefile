@@ -4,7 +4,7 @@ INSTALLED := .venv/installed
 
 .PHONY: demo test lint stubs bench gpu-check
 
-$(INSTALLED): pyproject.toml setup.py constraints.txt $(wildcard kernels/cpu/native/* kernels/cpu/native/*/*)
+$(INSTALLED): pyproject.toml setup.py constraints.txt $(shell find kernels/cpu/native -type f)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps --upgrade --target .venv/oracles bitsandbytes speculators torchvision

@@ -124,6 +124,7 @@ class Kernels(ABC):
         # Whether the native kernels may record the forward pass. A model clears this if its pass calls torch too,
         # or if no two of its steps are alike.
         self.records = True
+        self.keeps_scales_compact = False  # If not, a quantized matrix's scales are held in float32.
 
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Returns zeroed memory that lasts as long as the model."""

@@ -16,7 +16,7 @@ INT8_MAX = 127
 NIBBLE_BITS = 4
 LOW_NIBBLE = 0x0F
 TABLE_LENGTH = 16
-SUPER_BLOCK = 256  # columns of a K-quant that share their units
+UNITS = ("scale_units", "minimum_units")
 PADDING = -1  # in Scaling.order, a column that multiplies no input
 
 
@@ -75,8 +75,21 @@ class Scaling:
 class Regular(NamedTuple):
     """A quantized matrix in which each group's columns lie together, and all groups but the last have one size."""
 
-    values: Tensor  # [outputs, scaling.columns] int8
-    scaling: Scaling
+    matrix: "Quantized"
+    group: int
+    order: Tensor | None  # as in Scaling
+
+    def scaling(self) -> Scaling:
+        matrix = self.matrix
+        return Scaling(
+            matrix.code,
+            columns=len(matrix.groups),
+            group=self.group,
+            scales=matrix.scales,
+            offsets=matrix.offsets(),
+            order=self.order,
+            table=None if matrix.table is None else matrix.table.clone(),  # It may lie in a mapped file.
+        )
 
 
 @dataclass(frozen=True)
@@ -86,8 +99,8 @@ class Quantized:
     With a table, each value is first looked up in it. With minimums, the values count up from their code's lowest:
     weight[o, i] = (values[o, i] - code.lowest) * scales[o, groups[i]] + minimums[o, groups[i]].
 
-    A K-quant stores each scale and minimum as a small integer, times a float16 unit that a super-block's groups share.
-    The units change no weight. They only let a back end store the scales as compactly.
+    A K-quant stores each scale and minimum as a small integer, times a float16 unit that a super-block of 256
+    columns shares. The units change no weight. They only let a back end store the scales as compactly.
     """
 
     code: Code
@@ -105,7 +118,7 @@ class Quantized:
 
     def __getitem__(self, cut: tuple[Tensor | slice, Tensor | slice]) -> "Quantized":
         outputs, inputs = cut
-        factors = {name: tensor[outputs] for name, tensor in self._factors().items()}
+        factors: dict[str, Any] = {name: tensor[outputs] for name, tensor in self._factors().items()}
         return replace(self, values=self.values[outputs][:, inputs], groups=self.groups[inputs], **factors)
 
     def widen(self) -> Tensor:
@@ -140,41 +153,54 @@ class Quantized:
         values = torch.cat([part.values for part in parts])
         if any(part.zeros is not None for part in parts):
             parts = [part._with_explicit_zeros() for part in parts]
-        factors = {name: torch.cat([part._factors()[name] for part in parts]) for name in parts[0]._factors()}
+        factors = parts[0]._factors()
+        for name in factors:
+            factors[name] = torch.cat([part._factors()[name] for part in parts])
         return replace(parts[0], values=values, **factors)
 
     def regular(self) -> Regular:
-        """Returns the form that kernels read. It drops the groups that no column is in."""
+        """Returns the form that back ends pack. It drops the groups that no column is in."""
         used_groups, groups, group_sizes = self.groups.unique(return_inverse=True, return_counts=True)
         size = int(group_sizes.max())
-        scales = self.scales[:, used_groups]
-        offsets = self._offsets()
-        if offsets is not None:
-            offsets = offsets[:, used_groups]
-
-        if groups.equal(torch.arange(len(groups)) // size):
-            order = None
-            values = self.values
-        else:
+        order = None
+        values = self.values
+        if not groups.equal(torch.arange(len(groups)) // size):
             order = _order_by_group(groups, group_sizes)
-            values = _take_columns(self.values, order)
-        table = None if self.table is None else self.table.clone()  # It may lie in a mapped file.
-        scaling = Scaling(
-            self.code, columns=values.shape[1], group=size, scales=scales, offsets=offsets, order=order, table=table
-        )
-        return Regular(values, scaling)
+            values = _take_columns(values, order)
+        matrix = replace(self._only_groups(used_groups), values=values, groups=torch.arange(values.shape[1]) // size)
+        return Regular(matrix, group=size, order=order)
 
-    def _offsets(self) -> Tensor | None:
-        """Returns the weight that a value of 0 stands for in each group, unless that is 0 in all of them."""
+    def lowest_weights(self) -> Tensor | None:
+        """Returns what the code's lowest value stands for in each group, unless the scales alone tell."""
+        if self.zeros is not None and self.zeros.any():
+            return (self.code.lowest - self.zeros) * self.scales
+        return self.minimums
+
+    def offsets(self) -> Tensor | None:
+        """Returns what a value of 0 stands for in each group, unless that is 0 in all of them."""
         if self.minimums is not None:
             return self.minimums - self.code.lowest * self.scales
         if self.zeros is not None and self.zeros.any():
             return -self.zeros * self.scales
         return None
 
+    def _only_groups(self, kept: Tensor) -> "Quantized":
+        """Drops the other groups' factors. The units stay only if what is left are whole super-blocks."""
+        group_count = self.scales.shape[1]
+        if len(kept) == group_count:
+            return self
+        factors = self._factors()
+        for name in factors.keys() - UNITS:
+            factors[name] = factors[name][:, kept]
+        for name in factors.keys() & UNITS:
+            sharing = group_count // factors[name].shape[1]
+            super_blocks, kept_in_each = (kept // sharing).unique(return_counts=True)
+            factors[name] = factors[name][:, super_blocks] if (kept_in_each == sharing).all() else None
+        return replace(self, **factors)
+
     def _factors(self) -> dict[str, Any]:
         """Returns the fields besides the values that have a row for each output, if this matrix has them."""
-        names = ("scales", "zeros", "minimums", "scale_units", "minimum_units")
+        names = ("scales", "zeros", "minimums", *UNITS)
         return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
 
     def _with_explicit_zeros(self) -> "Quantized":

@@ -38,7 +38,9 @@ class RowMajorKernels(Kernels):
         return scaling.apply(values, scaling.scales[ids], offsets).to(self.activation_dtype)
 
     def _pack_quantized(self, matrix: Quantized, bias: Tensor | None) -> Weight:
-        values, scaling = matrix.regular()
+        regular = matrix.regular()
+        values = regular.matrix.values
+        scaling = regular.scaling()
         if scaling.code.is_nibble:
             in_pairs = functional.pad(values, (0, 0, 0, len(values) % 2))
             values = join_nibbles(low=in_pairs[0::2], high=in_pairs[1::2])

@@ -25,6 +25,7 @@ class WeightSizes:
 
     def __init__(self, checkpoint: Checkpoint, kernels: Kernels) -> None:
         self._checkpoint = checkpoint
+        self._keeps_scales_compact = kernels.keeps_scales_compact
         # Each back end has its own rule for the type in which it holds a matrix, so it is shown one of each.
         dtypes = (torch.float32, torch.float16, torch.bfloat16)
         self._packed_bytes = {dtype: kernels.pack(torch.zeros(1, 1, dtype=dtype)).data.itemsize for dtype in dtypes}
@@ -60,6 +61,8 @@ class WeightSizes:
 
     def _matrix_bytes(self, stored: Stored, stacked: Sequence[Stored]) -> float:
         """What each value takes. `stacked` are the matrices of its fused layer, with itself."""
+        if self._keeps_scales_compact and stored.compact_bytes is not None:
+            return stored.compact_bytes
         if stored.quantized_bytes is not None:
             return stored.quantized_bytes
         if any(other.quantized_bytes is not None for other in stacked):  # Then each is packed by itself.

@@ -10,16 +10,19 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
+from lorakeet.kernels.cpu.blocks import BlockWeight, Factors
 from lorakeet.kernels.cpu.calls import constants, ffi
+from lorakeet.kernels.cpu.panels import PairWeight
 from lorakeet.kernels.interface import FP8_CACHE, Activation
 from lorakeet.kernels.pool import PagedPool
 from lorakeet.kernels.quantized import Code, Scaling
 from lorakeet.kernels.step import Segments
 
-DTYPES: dict[torch.dtype | Code, int] = {
+DTYPES: dict[torch.dtype | Code | type[PairWeight], int] = {
     torch.float32: constants.FLOAT32,
     torch.float16: constants.FLOAT16,
     torch.bfloat16: constants.BFLOAT16,
+    PairWeight: constants.BFLOAT16_PAIRS,
     FP8_CACHE: constants.FP8,
     Code.FP8: constants.FP8,
     Code.INT8: constants.INT8,
@@ -31,7 +34,7 @@ DTYPES: dict[torch.dtype | Code, int] = {
 ACTIVATIONS: dict[Activation, int] = {activation: getattr(constants, activation.name) for activation in Activation}
 
 # The dtype of a tensor that a pointer to each C type may point into.
-TENSOR_DTYPES = {"float": torch.float32, "int32_t": torch.int32, "uint32_t": torch.int32}
+TENSOR_DTYPES = {"float": torch.float32, "int8_t": torch.int8, "int32_t": torch.int32, "uint32_t": torch.int32}
 
 # Adding an address to it makes a `void *`, which fits any pointer field and costs less than ffi.cast.
 NULL = ffi.NULL
@@ -122,6 +125,30 @@ def _scaling(scaling: Scaling | None) -> object:
     return _SCALING.convert(fields)
 
 
+def _factors(factors: Factors | None) -> object:
+    if factors is None:
+        return _ZEROS
+    dtype = factors.data.dtype if factors.units is None else Code.INT8
+    return _FACTORS.convert({"data": factors.data, "dtype": dtype, "units": factors.units})
+
+
+def _block_matrix(weight: BlockWeight | None) -> object:
+    if weight is None:
+        return _ZEROS
+    fields = {
+        "values": weight.data,
+        "code": weight.code,
+        "blocks": weight.data.shape[1],
+        "group": weight.group,
+        "groups": weight.scales.data.shape[1],
+        "scales": weight.scales,
+        "minimums": weight.minimums,
+        "order": weight.order,
+        "table": weight.table,
+    }
+    return _BLOCK_MATRIX.convert(fields)
+
+
 def _segments(segments: Segments) -> object:
     fields = {
         "token_count": segments.token_count,
@@ -160,9 +187,13 @@ CONVERTERS: dict[str, Converter] = {
     "Activation": ACTIVATIONS.__getitem__,
     "Matrix": _matrix,
     "Scaling": _scaling,
+    "Factors": _factors,
+    "BlockMatrix": _block_matrix,
     "Segments": _segments,
     "Pool": _pool,
 }
 _SCALING = Struct(ffi.typeof("Scaling"))
+_FACTORS = Struct(ffi.typeof("Factors"))
+_BLOCK_MATRIX = Struct(ffi.typeof("BlockMatrix"))
 _SEGMENTS = Struct(ffi.typeof("Segments"))
 _POOL = Struct(ffi.typeof("Pool"))

@@ -1,4 +1,7 @@
-"""The native kernels. Weights keep their own type, and all arithmetic is in float32."""
+"""The native kernels. Weights keep their own type, and activations are float32.
+
+Unless the dtype is float32, a base product may round its inputs, token by token, to use the processor's dot products.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lorakeet.kernels.cpu import calls, panels
+from lorakeet.kernels.cpu import blocks, calls, panels
 from lorakeet.kernels.cpu.arguments import Struct, struct_taken_by
 from lorakeet.kernels.cpu.memory import Slabs, Workspace
 from lorakeet.kernels.cpu.recording import Recording
@@ -17,6 +20,7 @@ from lorakeet.kernels.sizes import round_up
 from lorakeet.kernels.step import PAGE_TOKENS, Segments, Step, StepShape, make_segments
 
 QUERY_ROWS = 30  # query heads that attend together: their scores stay in the L2 cache
+BUILD_WITH_PAIRS = "avx512_bf16"
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 
 
@@ -29,6 +33,8 @@ class NativeKernels(Kernels):
         """`processors` has one for each thread to stay on. Without it, the system places the threads."""
         super().__init__(torch.device("cpu"), dtype)
         self.activation_dtype = torch.float32
+        self._may_round = dtype != torch.float32
+        self.keeps_scales_compact = self._may_round
         self.name = build or calls.usable_builds()[-1]
         self._library = calls.open_build(self.name)
         self._library.start_threads(threads, list(processors) or calls.ffi.NULL)
@@ -45,14 +51,21 @@ class NativeKernels(Kernels):
         if bias is not None:
             bias = bias.to(torch.float32, copy=True)
         if isinstance(matrix, Quantized):
-            return panels.pack_quantized(matrix, bias, self.allocate)
+            return self._pack_quantized(matrix, bias)
+        if self.dtype == torch.bfloat16 and self.name == BUILD_WITH_PAIRS:
+            return panels.pack_pairs(matrix, bias, self.allocate)
         dtype = self.dtype
         if dtype == torch.float32 and matrix.dtype in HALF_DTYPES:
             dtype = matrix.dtype  # The kernels widen exactly, so a float32 copy would only take room.
         return panels.pack_floats(matrix, bias, dtype, self.allocate)
 
     def lookup(self, weight: Weight, ids: Tensor) -> Tensor:
-        return panels.read_rows(weight, ids)
+        if not isinstance(weight, blocks.BlockWeight):
+            return panels.read_rows(weight, ids)
+        rows = torch.empty(len(ids), weight.inputs)
+        ids = ids.int().contiguous()
+        self._call("look_up_rows", blocks=weight, ids=ids, count=len(ids), y=rows)
+        return rows
 
     def multiply(self, x: Tensor, matrix: Tensor) -> Tensor:
         # Torch's product would not do: it sums in an order that depends on the number of rows.
@@ -91,10 +104,8 @@ class NativeKernels(Kernels):
             "linear",
             x=x,
             y=y,
-            weight=weight.data,
-            dtype=weight.data.dtype if weight.scaling is None else weight.scaling.code,
+            **_weight_fields(weight),
             bias=weight.bias,
-            scaling=weight.scaling,
             first_module=slices.first_module,
             widths=slices.widths,
             segments=segments,
@@ -225,6 +236,13 @@ class NativeKernels(Kernels):
         self._call("sample", logits=logits, count=count, floats=draws.floats, integers=draws.integers, tokens=tokens)
         return tokens
 
+    def _pack_quantized(self, matrix: Quantized, bias: Tensor | None) -> Weight:
+        regular = matrix.regular()
+        inputs = len(matrix.groups)
+        if self._may_round and blocks.has_block_form(regular):
+            return blocks.pack_blocks(regular, inputs, bias, self.allocate)
+        return panels.pack_quantized(regular, inputs, bias, self.allocate)
+
     def _norm(self, norm: Norm, segments: Segments, *, residual: Tensor, update: Tensor | None, y: Tensor) -> None:
         self._call(
             "add_norm",
@@ -254,6 +272,16 @@ class NativeKernels(Kernels):
             kernel(call)
         else:
             self._recording.add(kernel, call)
+
+
+def _weight_fields(weight: Weight) -> dict[str, Any]:
+    """Returns the fields of a LinearCall that describe its matrix."""
+    if isinstance(weight, blocks.BlockWeight):
+        return {"blocks": weight, "weight": None, "dtype": weight.code, "scaling": None}
+    if isinstance(weight, panels.PairWeight):
+        return {"blocks": None, "weight": weight.data, "dtype": panels.PairWeight, "scaling": None}
+    dtype = weight.data.dtype if weight.scaling is None else weight.scaling.code
+    return {"blocks": None, "weight": weight.data, "dtype": dtype, "scaling": weight.scaling}
 
 
 def _state_fields(state: Tensor, step: Step) -> dict[str, Any]:

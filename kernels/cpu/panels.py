@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from lorakeet.kernels.cpu.calls import constants
 from lorakeet.kernels.interface import Weight
-from lorakeet.kernels.quantized import Quantized, join_nibbles, pick_nibbles
+from lorakeet.kernels.quantized import Regular, join_nibbles, pick_nibbles
 from lorakeet.kernels.sizes import ceil_div, round_up
 
 PANEL: int = constants.PANEL
@@ -24,13 +24,17 @@ NIBBLES_AT_ONCE = 1 << 22
 Allocator = Callable[[tuple[int, ...], torch.dtype], Tensor]
 
 
-def to_panels(matrix: Tensor, dtype: torch.dtype, allocate: Allocator) -> Tensor:
-    """Returns [panels, inputs, PANEL]. It makes no other copy of the matrix on the way."""
+class PairWeight(Weight):
+    """A bfloat16 matrix for a processor that multiplies two terms at once. Its data are [panels, pairs, PANEL, 2]."""
+
+
+def to_panels(matrix: Tensor, dtype: torch.dtype, allocate: Allocator, width: int = PANEL) -> Tensor:
+    """Returns [panels, inputs, width]. It makes no other copy of the matrix on the way."""
     rows, inputs = matrix.shape
-    panels = allocate((ceil_div(rows, PANEL), inputs, PANEL), dtype)
-    whole_panels, last_rows = divmod(rows, PANEL)
+    panels = allocate((ceil_div(rows, width), inputs, width), dtype)
+    whole_panels, last_rows = divmod(rows, width)
     whole_rows = rows - last_rows
-    panels[:whole_panels] = matrix[:whole_rows].unflatten(0, (whole_panels, PANEL)).transpose(1, 2)
+    panels[:whole_panels] = matrix[:whole_rows].unflatten(0, (whole_panels, width)).transpose(1, 2)
     if last_rows:
         panels[whole_panels, :, :last_rows] = matrix[whole_rows:].T
     return panels
@@ -41,13 +45,22 @@ def pack_floats(matrix: Tensor, bias: Tensor | None, dtype: torch.dtype, allocat
     return Weight(data=to_panels(matrix, dtype, allocate), bias=bias, outputs=outputs, inputs=inputs)
 
 
-def pack_quantized(matrix: Quantized, bias: Tensor | None, allocate: Allocator) -> Weight:
-    values, scaling = matrix.regular()
+def pack_pairs(matrix: Tensor, bias: Tensor | None, allocate: Allocator) -> PairWeight:
+    outputs, inputs = matrix.shape
+    even = functional.pad(matrix, (0, 1)) if inputs % 2 else matrix
+    words = even.to(torch.bfloat16).contiguous().view(torch.int32)
+    data = to_panels(words, torch.int32, allocate).view(torch.bfloat16).unflatten(2, (PANEL, 2))
+    return PairWeight(data=data, bias=bias, outputs=outputs, inputs=inputs)
+
+
+def pack_quantized(regular: Regular, inputs: int, bias: Tensor | None, allocate: Allocator) -> Weight:
+    values = regular.matrix.values
+    scaling = regular.scaling()
     data = _to_nibble_panels(values, allocate) if scaling.code.is_nibble else to_panels(values, torch.int8, allocate)
     scaling = replace(scaling, scales=to_panels(scaling.scales, torch.float32, allocate))
     if scaling.offsets is not None:
         scaling = replace(scaling, offsets=to_panels(scaling.offsets, torch.float32, allocate))
-    return Weight(data=data, bias=bias, outputs=len(matrix), inputs=len(matrix.groups), scaling=scaling)
+    return Weight(data=data, bias=bias, outputs=len(values), inputs=inputs, scaling=scaling)
 
 
 def read_rows(weight: Weight, ids: Tensor) -> Tensor:
@@ -55,6 +68,8 @@ def read_rows(weight: Weight, ids: Tensor) -> Tensor:
     panels = ids // PANEL
     places = ids % PANEL
     scaling = weight.scaling
+    if isinstance(weight, PairWeight):
+        return weight.data[panels, :, places].flatten(1)[:, : weight.inputs].float()
     if scaling is None:
         return weight.data[panels, :, places].float()
     if scaling.code.is_nibble:

@@ -107,6 +107,12 @@ def test_each_format_is_counted_as_it_is_held(base, tmp_path, name):
         assert counted_over_held(path, **options) == pytest.approx(1, abs=0.03), options
 
 
+@pytest.mark.parametrize("name", ["gguf small", "gguf with minimums", "gguf mixed"])
+def test_gguf_is_counted_as_the_integer_products_hold_it(base, tmp_path, name):
+    path = FORMATS[name](base, tmp_path)
+    assert counted_over_held(path, kernels="native", dtype=torch.bfloat16) == pytest.approx(1, abs=0.03)
+
+
 @pytest.mark.parametrize("rank", [0, 7])
 def test_a_rank_counts_its_share_with_repeated_kv_heads(tied, rank):
     assert counted_over_held(tied, parallel=(4, 2), rank=rank) == pytest.approx(1, abs=0.01)

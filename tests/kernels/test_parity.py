@@ -38,6 +38,15 @@ def rounded(kernels, *shape, scale=1.0):
     return (torch.randn(shape) * scale).to(kernels.dtype).double()
 
 
+def exact_inputs(tokens, width):
+    """Whole numbers, half of them 127 in size, so that rounding a block of them to bytes changes nothing."""
+    x = torch.randint(-127, 128, (tokens, width))
+    x = torch.where(torch.rand(tokens, width) < 0.5, x, 127 * torch.where(x < 0, -1, 1))
+    x[1:2] = 127  # These two give the largest sums.
+    x[2:3] = -127
+    return x.double()
+
+
 def activations(kernels, values):
     return values.to(kernels.device, kernels.activation_dtype, copy=True)
 
@@ -163,7 +172,8 @@ def test_quantized_linear(kernels, code, tokens, group, zeros, shuffled):
     scales = torch.rand(outputs, 8) / top
     points = torch.randint(-top, top, (outputs, 8)).float() * zeros * (code is not Code.FP8)
     matrix = (exact - points[:, groups]) * scales[:, groups]
-    x, bias, a, b = (rounded(kernels, *shape) for shape in ((tokens, inputs), (outputs,), (2, inputs), (2, outputs)))
+    x = exact_inputs(tokens, inputs) / 64
+    bias, a, b = (rounded(kernels, *shape) for shape in ((outputs,), (2, inputs), (2, outputs)))
 
     weight = kernels.pack(Quantized(code, values, scales, groups, points, table), bias.to(kernels.dtype))
     pool = make_pool(kernels, {1: {0: {Field.A: a, Field.B: b, Field.SCALE: 0.1}}})

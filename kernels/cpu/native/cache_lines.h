@@ -22,6 +22,17 @@ INLINE void prefetch(const void* from, int64_t bytes) {
   }
 }
 
+struct Memory {
+  const char* start = nullptr;
+  int64_t bytes = 0;
+};
+
+// Memory to fetch a step at a time, while multiplying.
+struct Stream {
+  const char* at = nullptr;
+  int64_t step = 0;
+};
+
 // A stride for rows of `width` floats. An odd number of panels keeps neighbours out of each other's cache sets.
 constexpr int64_t odd_stride(int64_t width) { return (ceil_div(width, PANEL) | 1) * PANEL; }
 

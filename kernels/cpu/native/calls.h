@@ -6,6 +6,11 @@
 // The columns of a packed matrix that lie side by side in memory.
 #define PANEL 16
 
+// The rows and the columns of a block of a BlockMatrix, and the columns that are unpacked together: see blocks.py.
+#define BAND 32
+#define BLOCK 32
+#define CHUNK 256
+
 // A delta rule's matrix is padded to a multiple of this many columns, which is a whole number of strips in any build.
 #define WIDEST_STRIP 64
 
@@ -58,7 +63,7 @@ typedef struct {
 } RowSpan;
 
 // Python finds the members of an enum by their names.
-typedef enum { FLOAT32, FLOAT16, BFLOAT16, FP8, INT8, INT6, INT5, INT4, TABLE4 } Dtype;
+typedef enum { FLOAT32, FLOAT16, BFLOAT16, BFLOAT16_PAIRS, FP8, INT8, INT6, INT5, INT4, TABLE4 } Dtype;
 typedef enum { SILU, GELU, GELU_TANH, SIGMOID } Activation;
 
 // Activations, with one row for each token. An absent matrix is all zeros.
@@ -98,9 +103,30 @@ typedef struct {
   const float* table;  // for TABLE4: the 16 numbers that its values stand for
 } Scaling;
 
+// A BlockMatrix's scales or minimums. Absent ones are all zeros.
+typedef struct {
+  const void* data;  // [bands, groups, BAND]
+  Dtype dtype;
+  const void* units;  // [bands, chunks, BAND] float16 if the data are INT8, and otherwise null
+} Factors;
+
+// A quantized matrix for the integer products: see blocks.py. An absent one is all zeros.
+typedef struct {
+  const void* values;
+  Dtype code;
+  int64_t blocks;  // in a row
+  int64_t group;
+  int64_t groups;
+  Factors scales;
+  Factors minimums;
+  const int32_t* order;
+  const int8_t* table;
+} BlockMatrix;
+
 typedef struct {
   Matrix x;
   Matrix y;
+  BlockMatrix blocks;  // in place of the next two fields and `scaling`
   const void* weight;  // [panels, inputs, PANEL]
   Dtype dtype;
   const float* bias;
@@ -109,6 +135,13 @@ typedef struct {
   int64_t widths[MAX_SLICES];  // 0 after the last slice
   Segments segments;
 } LinearCall;
+
+typedef struct {
+  BlockMatrix blocks;
+  const int32_t* ids;
+  int64_t count;
+  Matrix y;
+} LookUpCall;
 
 typedef struct {
   Matrix residual;
@@ -242,6 +275,7 @@ typedef struct {
 
 // The kernels, which interface.py describes. Each takes one struct, so that all are recorded alike.
 void linear(const LinearCall* call);
+void look_up_rows(const LookUpCall* call);
 void add_norm(const NormCall* call);
 void activate(const ActivationCall* call);
 void scale(const ScaleCall* call);

@@ -22,9 +22,22 @@ using IntVec = int32_t __attribute__((vector_size(4 * LANES)));
 using BitsVec = uint32_t __attribute__((vector_size(4 * LANES)));
 using ShortVec = uint16_t __attribute__((vector_size(2 * LANES)));
 using ByteVec = int8_t __attribute__((vector_size(LANES)));
+using SignedBytes = int8_t __attribute__((vector_size(4 * LANES)));
 
 // `value` in every lane. Subtracting 0 changes no float, not even -0, so the compiler only broadcasts.
 INLINE Vec splat(float value) { return value - Vec{}; }
+
+INLINE IntVec splat_integer(int32_t value) { return value + IntVec{}; }
+
+// Makes the compiler compute `value` here. Left to itself, GCC reorders a tile's integer sums, and spills them.
+INLINE IntVec in_register(IntVec value) {
+#if defined(__aarch64__)
+  asm volatile("" : "+w"(value));
+#elif defined(__x86_64__) && !defined(LORAKEET_WIDE)
+  asm volatile("" : "+v"(value));
+#endif
+  return value;
+}
 
 INLINE Vec load(const float* from) { return *(const UnalignedVec*)from; }
 
@@ -52,6 +65,9 @@ INLINE void store_some(float* to, Vec value, int64_t count) {
   store(lanes, value);
   std::copy_n(lanes, count, to);
 }
+
+// The low byte of each lane.
+INLINE ByteVec low_bytes(IntVec value) { return __builtin_convertvector(value, ByteVec); }
 
 INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }
 

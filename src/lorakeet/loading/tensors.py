@@ -34,6 +34,7 @@ class Stored:
     read: Callable[[], Tensor | Quantized]
     quantized_bytes: float | None = None  # that each value takes in memory, if it stays quantized there
     is_nf4: bool = False
+    compact_bytes: float | None = None  # in place of quantized_bytes, in a back end that keeps scales as a file does
 
     @property
     def read_dtype(self) -> torch.dtype:
@@ -52,10 +53,10 @@ class Stored:
 Index = dict[str, Stored]
 
 
-def bytes_per_value(code: Code, group_size: float, has_zeros: bool = False) -> float:
-    """What a quantized value takes in memory, with its share of its group's float32 scale and zero point."""
+def bytes_per_value(code: Code, group_size: float, has_offsets: bool = False) -> float:
+    """What a quantized value takes in memory, with its share of its group's float32 scale and offset."""
     value_bytes = 0.5 if code.is_nibble else 1
-    floats_per_group = 2 if has_zeros else 1
+    floats_per_group = 2 if has_offsets else 1
     return value_bytes + floats_per_group * torch.float32.itemsize / group_size
 
 

@@ -8,7 +8,7 @@
 //   at(span, panel)  the address of the PANEL values of a span's first term
 //   stride           the distance from each term to the next
 //
-// The four concepts below name what else the class may have.
+// The concepts below name what else the class may have.
 #pragma once
 
 #include "../cache_lines.h"
@@ -26,6 +26,10 @@ concept Quantized = requires(const Right& right) { right.scales; };
 template <class Right>
 concept Tabled = requires(const Right& right) { right.table; };
 
+// `add(sum, a, b)` takes the place of add_product.
+template <class Right>
+concept OwnProduct = requires { Right::add; };
+
 // `lookahead(panel, panels, passes)` says what to fetch while those panels are multiplied.
 template <class Right>
 concept Prefetched = requires(const Right& right) { right.lookahead(0, 0, 0); };
@@ -39,12 +43,7 @@ constexpr int panels_for(int rows) {
   return std::bit_floor((unsigned)std::min(MOST, ACCUMULATORS / (rows * PANEL_VECS)));
 }
 
-// Memory to fetch while multiplying: `step` bytes further on for every two terms of the sum.
-struct Stream {
-  const char* at = nullptr;
-  int64_t step = 0;
-};
-
+// Each stream moves on by one step for every two terms of the sum.
 struct Lookahead {
   Stream weights;
   Stream adapters;
@@ -125,7 +124,11 @@ TILE_FUNCTION void panel_tile(const float* x, int64_t x_stride, const Right& rig
           return load_columns(term, column);
         }
       };
-      outer_product(sums, inputs, weights);
+      if constexpr (OwnProduct<Right>) {
+        outer_product<Right::add>(sums, inputs, weights);
+      } else {
+        outer_product(sums, inputs, weights);
+      }
       UNROLL for (int p = 0; p < PANELS; p++) {
         terms[p] += right.stride;
       }

@@ -1,4 +1,4 @@
-// What the two kinds of register tile share. A tile is a block of a product whose sums all stay in registers.
+// What the kinds of register tile share. A tile is a block of a product whose sums all stay in registers.
 //
 // Each output is summed in an order that does not depend on its tile, so a token's result is the same,
 // bit for bit, whatever else is in the batch.
@@ -21,29 +21,29 @@ INLINE void with_rows(int rows, Body body) {
   }
 }
 
-// sums[r][c] += left(r) * right(c). The shorter side is held in registers while the other goes by.
-template <int ROWS, int COLUMNS, class Left, class Right>
-INLINE void outer_product(Vec (&sums)[ROWS][COLUMNS], Left left, Right right) {
+// ADD(sums[r][c], right(c), left(r)). The shorter side is held in registers while the other goes by.
+template <auto ADD = add_product, class V, int ROWS, int COLUMNS, class Left, class Right>
+INLINE void outer_product(V (&sums)[ROWS][COLUMNS], Left left, Right right) {
   if constexpr (ROWS < COLUMNS) {
-    Vec held[ROWS];
+    V held[ROWS];
     UNROLL for (int r = 0; r < ROWS; r++) {
       held[r] = left(r);
     }
     UNROLL for (int c = 0; c < COLUMNS; c++) {
-      const Vec passing = right(c);
+      const V passing = right(c);
       UNROLL for (int r = 0; r < ROWS; r++) {
-        add_product(sums[r][c], held[r], passing);
+        ADD(sums[r][c], passing, held[r]);
       }
     }
   } else {
-    Vec held[COLUMNS];
+    V held[COLUMNS];
     UNROLL for (int c = 0; c < COLUMNS; c++) {
       held[c] = right(c);
     }
     UNROLL for (int r = 0; r < ROWS; r++) {
-      const Vec passing = left(r);
+      const V passing = left(r);
       UNROLL for (int c = 0; c < COLUMNS; c++) {
-        add_product(sums[r][c], held[c], passing);
+        ADD(sums[r][c], held[c], passing);
       }
     }
   }

@@ -41,6 +41,15 @@ class BlockType:
     decode: Callable[[Array], Decoded]
     has_minimums: bool = False
 
+    @property
+    def compact_bytes(self) -> float:
+        """What a value takes with its share of the factors, if those are float16, or bytes with float16 units."""
+        half_bytes = np.dtype(HALF).itemsize
+        factor_bytes = half_bytes / self.group
+        if "unit" in (self.record.names or ()):
+            factor_bytes = 1 / self.group + half_bytes / gguf.QK_K
+        return self.code.bits / 8 + factor_bytes * (2 if self.has_minimums else 1)
+
 
 def read_blocks(file: BinaryIO, stored_type: Type, shape: tuple[int, ...]) -> Quantized:
     """Reads the matrix that starts at the file's position, a few rows at a time."""

@@ -64,8 +64,13 @@ def read_floats(path: Path, entry: Entry) -> Tensor:
 def _stored(path: Path, entry: Entry) -> Stored:
     if entry.type in BLOCK_TYPES and len(entry.shape) == 2:
         block_type = BLOCK_TYPES[entry.type]
-        size = bytes_per_value(block_type.code, block_type.group, block_type.has_minimums)
-        return Stored(entry.shape, QUANTIZED, partial(_read_blocks, path, entry), quantized_bytes=size)
+        return Stored(
+            entry.shape,
+            QUANTIZED,
+            partial(_read_blocks, path, entry),
+            quantized_bytes=bytes_per_value(block_type.code, block_type.group, block_type.has_minimums),
+            compact_bytes=block_type.compact_bytes,
+        )
     return Stored(entry.shape, FLOATS.get(entry.type, QUANTIZED), partial(read_floats, path, entry))
 
 

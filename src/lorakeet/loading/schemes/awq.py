@@ -44,7 +44,7 @@ class Awq(Scheme):
         )
 
     def quantized_bytes(self, tensors: Index, module: Module) -> float:
-        return bytes_per_value(Code.INT4, self._group_size(module), has_zeros=self.zero_point)
+        return bytes_per_value(Code.INT4, self._group_size(module), has_offsets=self.zero_point)
 
     def _group_size(self, module: Module) -> int:
         return self.group_size if self.group_size > 0 else module.inputs

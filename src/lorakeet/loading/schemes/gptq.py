@@ -39,7 +39,7 @@ class Gptq(Scheme):
         )
 
     def quantized_bytes(self, tensors: Index, module: Module) -> float:
-        return bytes_per_value(integer_code(self.bits), self._group_size(module), has_zeros=not self.sym)
+        return bytes_per_value(integer_code(self.bits), self._group_size(module), has_offsets=not self.sym)
 
     def _group_size(self, module: Module) -> int:
         return self.group_size if self.group_size > 0 else module.inputs

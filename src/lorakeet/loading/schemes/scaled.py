@@ -66,7 +66,7 @@ class Scaled(Scheme):
         packed = tensors.get("weight_packed")
         fits_four_bits = packed is not None and math.prod(packed.shape[1:]) <= words_for(module.inputs, 4)
         code = Code.INT4 if fits_four_bits else Code.INT8
-        return bytes_per_value(code, module.inputs / group_count, has_zeros="weight_zero_point" in tensors)
+        return bytes_per_value(code, module.inputs / group_count, has_offsets="weight_zero_point" in tensors)
 
     def _bits(self, packed: Tensor, module: Module) -> int:
         for bits in (*self.stated_bits(), 4, 8):

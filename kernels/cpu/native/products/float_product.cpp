@@ -1,4 +1,4 @@
-#include "base_product.h"
+#include "float_product.h"
 
 #include <numeric>
 #include <type_traits>
@@ -57,6 +57,31 @@ struct TableWeight : QuantizedWeight<Nibbles> {
   const float* table;
 };
 
+#if defined(__AVX512BF16__)
+struct PairWeight : PackedWeight<BFloatPair> {
+  static constexpr auto add = add_pair_product;
+};
+#endif
+
+// Rounds x to bfloat16. Each float of the result has the bits of a pair.
+Matrix rounded_pairs(const LinearCall& call) {
+  static Scratch<BFloat> scratch;
+  const int64_t tokens = *call.segments.token_count;
+  const int64_t width = call.x.width;
+  const int64_t pairs = ceil_div(width, 2);
+  const int64_t stride = odd_stride(pairs);
+  BFloat* rounded = scratch.get(2 * tokens * stride);
+  for_each_token(tokens, [&](int64_t token) {
+    const float* from = row_of(call.x, token);
+    BFloat* to = rounded + 2 * token * stride;
+    to[2 * pairs - 1] = {};  // An odd width leaves half a pair.
+    for (int64_t column = 0; column < width; column++) {
+      narrow(from[column], to + column);
+    }
+  });
+  return {.data = reinterpret_cast<float*>(rounded), .stride = stride, .width = pairs};
+}
+
 // Copies one token's inputs into the order of the packed matrix's columns.
 void order_inputs(const Scaling& scaling, const float* from, float* to) {
   const int64_t columns = scaling.columns;
@@ -79,6 +104,14 @@ void append_group_sums(const Scaling& scaling, int64_t groups, float* inputs) {
   }
 }
 
+// The block of the output that one task computes.
+struct OutputBlock {
+  int64_t first_row;
+  int64_t rows;
+  int64_t first_panel;
+  int64_t panels;
+};
+
 void add_bias(const LinearCall& call, const OutputBlock& block) {
   const int64_t begin = block.first_panel * PANEL;
   const int64_t end = std::min(call.y.width, begin + block.panels * PANEL);
@@ -90,9 +123,11 @@ void add_bias(const LinearCall& call, const OutputBlock& block) {
   }
 }
 
-}  // namespace
-
+// Returns x as the packed matrix reads it. The result lasts until the next call.
 Matrix base_input(const LinearCall& call) {
+  if (call.dtype == BFLOAT16_PAIRS) {
+    return rounded_pairs(call);
+  }
   const Scaling& scaling = call.scaling;
   if (!scaling.order && !scaling.offsets) {
     return call.x;
@@ -134,10 +169,44 @@ void multiply_base(const LinearCall& call, const Matrix& x, const OutputBlock& b
     multiply(TableWeight{quantized(Nibbles{}), call.scaling.table});
   } else if (call.dtype == FP8) {
     multiply(quantized(Fp8{}));
+#if defined(__AVX512BF16__)
+  } else if (call.dtype == BFLOAT16_PAIRS) {
+    multiply(PairWeight{packed(BFloatPair{})});
+#endif
   } else {
     with_float_type(call.dtype, [&](auto type) { multiply(packed(type)); });
   }
   if (call.bias) {
     add_bias(call, block);
   }
+}
+
+}  // namespace
+
+FloatProduct::FloatProduct(const LinearCall& call)
+    : call_(call), x_(base_input(call)), tokens_(*call.segments.token_count), panels_(ceil_div(call.y.width, PANEL)) {
+  constexpr int64_t INPUT_BYTES = 256 << 10;  // of activations in a block, to stay in the L2 cache
+  constexpr int64_t LEAST_BLOCK_PASSES = 7;
+  constexpr int64_t GROUP_PANELS = 4;
+
+  const int64_t rows_in_cache = INPUT_BYTES / (int64_t)sizeof(float) / x_.width;
+  const int64_t most_rows = std::max(LEAST_BLOCK_PASSES, rows_in_cache / MAX_ROWS) * MAX_ROWS;
+  const int64_t fewest_blocks = ceil_div(tokens_, most_rows);
+  block_rows_ = round_up(ceil_div(tokens_, fewest_blocks), MAX_ROWS);
+  blocks_ = ceil_div(tokens_, block_rows_);
+  group_panels_ = leaves_memory_idle() ? panels_for(ceil_div(tokens_, passes())) : GROUP_PANELS;
+  groups_ = ceil_div(panels_, group_panels_);
+}
+
+void FloatProduct::run(int64_t task, Memory to_fetch) const {
+  const int64_t first_row = task / groups_ * block_rows_;
+  const int64_t first_panel = task % groups_ * group_panels_;
+  const OutputBlock block{
+      .first_row = first_row,
+      .rows = std::min(block_rows_, tokens_ - first_row),
+      .first_panel = first_panel,
+      .panels = std::min(group_panels_, panels_ - first_panel),
+  };
+  const int64_t bytes_for_two_terms = ceil_div(2 * to_fetch.bytes, passes() * x_.width);
+  multiply_base(call_, x_, block, {.at = to_fetch.start, .step = std::min(CACHE_LINE, bytes_for_two_terms)});
 }
