@@ -11,6 +11,7 @@ import shlex
 import shutil
 import sys
 import sysconfig
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -36,21 +37,46 @@ AVX2_FLAGS = ["-mavx2", "-mfma", "-mf16c"]
 AVX512_FLAGS = [*AVX2_FLAGS, "-mavx512f", "-mavx512bw", "-Wno-maybe-uninitialized"]
 
 # The names are those of `Build` in calls.h.
-FLAGS_BY_BUILD = {"portable": []}
-if platform.machine() == "x86_64":
-    FLAGS_BY_BUILD["avx2"] = AVX2_FLAGS
-    FLAGS_BY_BUILD["avx_vnni"] = [*AVX2_FLAGS, "-mavxvnni"]
-    FLAGS_BY_BUILD["avx512"] = AVX512_FLAGS
-    FLAGS_BY_BUILD["avx512_vnni"] = [*AVX512_FLAGS, "-mavx512vnni"]
-    FLAGS_BY_BUILD["avx512_bf16"] = [*AVX512_FLAGS, "-mavx512vnni", "-mavx512bf16"]
+X86_BUILDS = {
+    "avx2": AVX2_FLAGS,
+    "avx_vnni": [*AVX2_FLAGS, "-mavxvnni"],
+    "avx512": AVX512_FLAGS,
+    "avx512_vnni": [*AVX512_FLAGS, "-mavx512vnni"],
+    "avx512_bf16": [*AVX512_FLAGS, "-mavx512vnni", "-mavx512bf16"],
+}
+ARM_BUILDS = {"neon_dotprod": ["-march=armv8.2-a+dotprod"]}
+BUILDS_BY_MACHINE = {"x86_64": X86_BUILDS, "aarch64": ARM_BUILDS}
+FLAGS_BY_BUILD = {"portable": [], **BUILDS_BY_MACHINE.get(platform.machine(), {})}
+
+# Each compiler takes hundreds of MB, and a container may see many more cores than it has memory for.
+MOST_COMPILERS = 12
 
 
 class BuildSideBySide(build_ext):
-    """Compiles all the builds at the same time."""
+    """Compiles the files of all the builds from one queue, with a compiler on each core.
+
+    No object file serves two builds. The linker keeps one copy of an inline function, whatever its instruction set.
+    """
 
     def finalize_options(self) -> None:
         super().finalize_options()
-        self.parallel = len(FLAGS_BY_BUILD)
+        self.parallel = len(FLAGS_BY_BUILD)  # These threads only queue their files, and link.
+
+    def build_extensions(self) -> None:
+        compile_files = self.compiler.compile
+        queue = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), MOST_COMPILERS))
+
+        def compile_from_queue(sources: list[str], **options: object) -> list[str]:
+            jobs = [queue.submit(compile_files, [source], **options) for source in sources]
+            try:
+                return [object_file for job in jobs for object_file in job.result()]
+            finally:
+                for job in jobs:
+                    job.cancel()  # After an error, the other files would only repeat it.
+
+        self.compiler.compile = compile_from_queue
+        with queue:
+            super().build_extensions()
 
     def build_extension(self, extension: Extension) -> None:
         # The builds share their sources, so each needs a folder of its own for the object files.
@@ -110,7 +136,5 @@ def native_libraries() -> list[Extension]:
     return [native_library(build) for build in FLAGS_BY_BUILD]
 
 
-setup(
-    cmdclass={"build_ext": BuildSideBySide},
-    ext_modules=native_libraries(),
-)
+if __name__ == "__main__":  # The tests read the flags above.
+    setup(cmdclass={"build_ext": BuildSideBySide}, ext_modules=native_libraries())
