@@ -3,11 +3,10 @@
 import logging
 import os
 
-import psutil
 import torch
 
-from lorakeet.common import control_groups
 from lorakeet.common.errors import StartupError
+from lorakeet.executor.process.cores import Threads, plan_threads
 from lorakeet.kernels.cpu.backend import NativeKernels
 from lorakeet.kernels.interface import Kernels
 from lorakeet.kernels.reference import ReferenceKernels
@@ -46,11 +45,17 @@ def torch_device(device_name: str) -> torch.device:
     return torch.device(kind)
 
 
-def open_kernels(choice: str, device_name: str, dtype: torch.dtype, neighbours: int = 1) -> Kernels:
-    """Opens the back end that --kernels names. `neighbours` executors, this one included, divide the host's cores."""
+def open_kernels(
+    choice: str, device_name: str, dtype: torch.dtype, neighbours: int = 1, place: int | None = None
+) -> Kernels:
+    """Opens the back end that --kernels names.
+
+    `neighbours` executors, this one included, divide the host's cores. One that knows its `place` among them may keep
+    to its own cores.
+    """
     device = torch_device(device_name)
-    threads = _thread_count(neighbours)
-    torch.set_num_threads(threads)
+    threads = plan_threads(neighbours, place)
+    torch.set_num_threads(threads.count)
 
     if choice == "reference":
         return ReferenceKernels(device, dtype)
@@ -61,11 +66,11 @@ def open_kernels(choice: str, device_name: str, dtype: torch.dtype, neighbours: 
     return _open_native(device, dtype, threads, may_fall_back=choice != "native")
 
 
-def _open_native(device: torch.device, dtype: torch.dtype, threads: int, may_fall_back: bool) -> Kernels:
+def _open_native(device: torch.device, dtype: torch.dtype, threads: Threads, may_fall_back: bool) -> Kernels:
     if device.type != "cpu":
         raise StartupError("--kernels native runs on the CPU only; add --device cpu")
     try:
-        return NativeKernels(dtype, threads)
+        kernels = NativeKernels(dtype, threads.count, processors=threads.processors)
     except OSError as error:
         problem = (
             f"The native CPU kernels are missing: {error}. Install Lorakeet again on this machine, with a C++20 "
@@ -75,6 +80,11 @@ def _open_native(device: torch.device, dtype: torch.dtype, threads: int, may_fal
             raise StartupError(problem) from error
         log.warning("%s FALLING BACK TO THE REFERENCE KERNELS, WHICH ARE MANY TIMES SLOWER.", problem)
         return ReferenceKernels(device, dtype)
+    if threads.processors:
+        # This thread works too, and it loads the weights, which Linux puts on the node that first writes them.
+        os.sched_setaffinity(0, threads.processors)
+        log.info("The kernels' threads keep to processors %s.", ", ".join(map(str, threads.processors)))
+    return kernels
 
 
 def _open_triton(device: torch.device, dtype: torch.dtype) -> Kernels:
@@ -86,23 +96,3 @@ def _open_triton(device: torch.device, dtype: torch.dtype) -> Kernels:
     from lorakeet.kernels.gpu.backend import TritonKernels
 
     return TritonKernels(device, dtype)
-
-
-def _thread_count(neighbours: int) -> int:
-    """Returns this executor's share of the cores, or OMP_NUM_THREADS if the operator has set that lower."""
-    threads = _usable_cores() // neighbours
-    limit = os.environ.get("OMP_NUM_THREADS", "")
-    set_by_torchrun = "TORCHELASTIC_RUN_ID" in os.environ  # torchrun sets the variable to 1 by itself.
-    if limit.isdecimal() and not set_by_torchrun:
-        threads = min(threads, int(limit))
-    return max(1, threads)
-
-
-def _usable_cores() -> int:
-    """Counts the physical cores, within the process's affinity and its control groups' quota."""
-    physical_cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
-    cores = min(physical_cores, len(os.sched_getaffinity(0)))
-    quota = control_groups.cpu_quota()
-    if quota is None:
-        return cores
-    return min(cores, int(quota))

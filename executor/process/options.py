@@ -17,3 +17,4 @@ class RunnerOptions:
     draft_tokens: int = 0
     draft_model: str = ""
     neighbours: int = 1  # executors on this host, this one included
+    place: int | None = None  # this executor's index among them, if it is known

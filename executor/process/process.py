@@ -82,7 +82,7 @@ def _start(
     if peer_listener:
         parallel.connect(peer_listener, assignment.rendezvous, torch_device(device))
 
-    options = _runner_options(config, settings, neighbours=launch.local_size or assignment.neighbours)
+    options = _runner_options(config, settings, launch, assignment)
     runner = load_runner(spec, parallel, config.kernels, device, dtype, options)
     capacity = wire.encode_capacity(runner.capacity, device=device, kernels=runner.kernels.name)
     link.send(pb.AttachRequest(capacity=capacity))
@@ -112,7 +112,16 @@ def _join_message(launch: Launch, replica_size: int) -> pb.Join:
     return join
 
 
-def _runner_options(config: ExecutorConfig, settings: pb.Settings, neighbours: int) -> RunnerOptions:
+def _runner_options(
+    config: ExecutorConfig, settings: pb.Settings, launch: Launch, assignment: pb.Assignment
+) -> RunnerOptions:
+    neighbours = launch.local_size or assignment.neighbours
+    if neighbours == 1:
+        place = 0
+    elif launch.local_rank < launch.local_size:
+        place = launch.local_rank
+    else:
+        place = None  # Executors that were started one by one have no order.
     return RunnerOptions(
         max_context=settings.max_context,
         max_batch_tokens=settings.max_batch_tokens,
@@ -124,6 +133,7 @@ def _runner_options(config: ExecutorConfig, settings: pb.Settings, neighbours: i
         draft_tokens=settings.draft_tokens,
         draft_model=settings.draft_model,
         neighbours=neighbours,
+        place=place,
     )
 
 

@@ -3,7 +3,7 @@
 from lorakeet.common import control_groups
 from lorakeet.common.control_groups import cpu_quota, memory_left
 from lorakeet.common.sizes import available_host_memory
-from lorakeet.executor.process import device
+from lorakeet.executor.process.cores import plan_threads
 
 UNLIMITED_1 = 9223372036854771712
 SLICE = "sys/fs/cgroup/system.slice"
@@ -101,4 +101,4 @@ def test_the_limits_size_the_memory_and_the_threads(monkeypatch):
     monkeypatch.setattr(control_groups, "memory_left", lambda: 12345)
     monkeypatch.setattr(control_groups, "cpu_quota", lambda: 0.5)
     assert available_host_memory() == 12345
-    assert device._thread_count(neighbours=1) == 1
+    assert plan_threads(neighbours=1, place=0).count == 1

@@ -1,4 +1,4 @@
-// The one thread pool. Each thread works through its own share of a job in order, then helps the others.
+// The one thread pool. Each thread works through its own share of a job in order, then helps others.
 // A job ends when its tasks do, so a worker that is asleep or descheduled holds nobody up.
 #pragma once
 
