@@ -9,18 +9,10 @@ from pathlib import Path
 import pytest
 
 from tests.support.calls import ask
+from tests.support.tools import need
 
 ROOT = Path(__file__).parents[2]
 DEBIAN_GO_LIBRARIES = Path("/usr/share/gocode")
-
-
-def need(*programs):
-    missing = [program for program in programs if not shutil.which(program)]
-    if not missing:
-        return
-    if os.environ.get("LORAKEET_TEST_ALL_TOOLS"):
-        pytest.fail(f"not installed: {missing}")
-    pytest.skip(f"not installed: {missing}")
 
 
 def output(*command, **options):

@@ -1,4 +1,5 @@
-import subprocess
+import functools
+import os
 
 import pytest
 import torch
@@ -6,20 +7,38 @@ import torch
 from lorakeet.kernels.cpu import calls
 from lorakeet.kernels.cpu.backend import NativeKernels
 from lorakeet.kernels.reference import ReferenceKernels
+from tests.kernels.emulation.builds import ARM_BUILDS, EmulatedBuilds
 
 GPU = torch.cuda.is_available()
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
-BACK_ENDS = ["reference", *calls.BUILDS, "wide", "triton"]
+BACK_ENDS = ["reference", *calls.BUILDS, "triton"]
 
 
 @pytest.fixture(scope="session")
-def wide_library(tmp_path_factory):
-    """AVX-512's vector width and tile shapes, compiled for any processor."""
-    library = tmp_path_factory.mktemp("wide") / "wide.so"
-    sources = calls.HEADER.parent.rglob("*.cpp")
-    flags = ["-std=c++20", "-O1", "-shared", "-fPIC", "-pthread", "-fvisibility=hidden", "-w", "-Wno-psabi"]
-    subprocess.run(["c++", *flags, "-DLORAKEET_WIDE", *sources, "-o", library], check=True)
-    return calls.open_library(str(library))
+def emulated_builds(tmp_path_factory):
+    run_folder = tmp_path_factory.getbasetemp()
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        run_folder = run_folder.parent
+    folder = run_folder / "emulated_builds"
+    folder.mkdir(exist_ok=True)
+    return EmulatedBuilds(folder)
+
+
+@pytest.fixture(scope="session")
+def emulated_library(emulated_builds):
+    """Returns the function that opens a build which this processor cannot run."""
+    bridges = []
+
+    @functools.cache
+    def open_library(build):
+        if build not in ARM_BUILDS:
+            return emulated_builds.open_x86(build)
+        bridges.append(emulated_builds.open_arm(build, processor="neoverse-n1"))
+        return bridges[-1]
+
+    yield open_library
+    for bridge in bridges:
+        bridge.close()
 
 
 @pytest.fixture(params=[f"{back_end}-{dtype}" for back_end in BACK_ENDS for dtype in DTYPES])
@@ -33,8 +52,8 @@ def kernels(request, monkeypatch):
         from lorakeet.kernels.gpu.backend import TritonKernels
 
         return TritonKernels(torch.device("cuda" if GPU else "cpu"), DTYPES[dtype])
-    if back_end == "wide":
-        monkeypatch.setattr(calls, "open_build", lambda _: request.getfixturevalue("wide_library"))
-    elif back_end not in calls.runnable_builds():
-        pytest.skip(f"this processor has no {back_end}")
+    if back_end not in calls.runnable_builds():
+        library = request.getfixturevalue("emulated_library")(back_end)
+        open_build = calls.open_build
+        monkeypatch.setattr(calls, "open_build", lambda name: library if name == back_end else open_build(name))
     return NativeKernels(DTYPES[dtype], threads=3, build=back_end)

@@ -1,5 +1,7 @@
 import gc
+import subprocess
 import weakref
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -15,6 +17,7 @@ from lorakeet.kernels.pool import LINE, Field, PagedPool
 from lorakeet.kernels.step import PAGE_TOKENS, TILE_TOKENS, QueryBlock, RowSpan, StepBuffers, TokenTile, make_segments
 from lorakeet.link.plan import Chunk
 from tests.kernels.test_parity import draw
+from tests.support.tools import need
 
 
 @pytest.mark.parametrize("setting", [(1.0, 0, 1, 0), (0.7, 9, 1, 0), (1.5, 0, 0.7, 0), (2.0, 20, 0.9, 0.2)])
@@ -165,8 +168,56 @@ def test_threads_that_share_a_lone_token_s_attention_give_the_bits_of_a_whole_pr
 
 
 def test_the_fastest_build_that_the_processor_can_run_is_chosen():
-    flags = set(Path("/proc/cpuinfo").read_text().split())
-    expected = "portable"
-    if {"avx2", "fma", "f16c"} <= flags:
-        expected = "avx512" if "avx512f" in flags else "avx2"
-    assert NativeKernels(torch.float32, 1).name == expected
+    words = set(Path("/proc/cpuinfo").read_text().split())
+    avx2 = {"avx2", "fma", "f16c"}
+    avx512 = avx2 | {"avx512f", "avx512bw"}
+    needs = {
+        "portable": set(),
+        "neon_dotprod": {"asimddp"},
+        "avx2": avx2,
+        "avx_vnni": avx2 | {"avx_vnni"},
+        "avx512": avx512,
+        "avx512_vnni": avx512 | {"avx512_vnni"},
+        "avx512_bf16": avx512 | {"avx512_vnni", "avx512_bf16", "AuthenticAMD"},
+    }
+    expected = tuple(build for build, needed in needs.items() if needed <= words)
+    assert calls.runnable_builds() == expected
+    assert NativeKernels(torch.float32, 1).name == expected[-1]
+
+
+@pytest.mark.parametrize(
+    ("processor", "expected"), [("cortex-a72", ("portable",)), ("neoverse-n1", ("portable", "neon_dotprod"))]
+)
+def test_an_arm_processor_runs_the_builds_that_it_has_the_instructions_for(
+    emulated_builds, monkeypatch, processor, expected
+):
+    torch.manual_seed(0)
+    x = torch.randn(5, 70)
+    matrix = torch.randn(40, 70)
+    with closing(emulated_builds.open_arm("portable", processor)) as library:
+        monkeypatch.setattr(calls, "open_build", lambda _: library)
+        assert calls.runnable_builds() == expected
+        product = NativeKernels(torch.float32, 2, build="portable").multiply(x, matrix)
+    torch.testing.assert_close(product, x @ matrix.T)
+
+
+def test_a_kernel_that_touches_no_memory_of_the_test_fails_it(emulated_builds):
+    library = emulated_builds.open_arm("portable", "cortex-a72")
+    library.scale(calls.ffi.new("ScaleCall *"))
+    with pytest.raises(RuntimeError, match="scale touched 0x0, where there is no memory"):
+        library.close()
+
+
+@pytest.fixture(scope="module")
+def pool_check(tmp_path_factory):
+    need("c++")
+    program = tmp_path_factory.mktemp("pool") / "pool_check"
+    native = calls.HEADER.parent
+    sources = [Path(__file__).with_name("pool_check.cpp"), native / "threads.cpp"]
+    subprocess.run(["c++", "-std=c++20", "-O1", "-pthread", "-I", native, *sources, "-o", program], check=True)
+    return program
+
+
+@pytest.mark.parametrize(("threads", "jobs"), [(2, 20_000), (3, 20_000), (70, 300)])
+def test_the_thread_pool_runs_each_task_once(pool_check, threads, jobs):
+    subprocess.run([pool_check, str(threads), str(jobs)], check=True, timeout=120)

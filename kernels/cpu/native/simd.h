@@ -6,8 +6,7 @@
 
 #include "common.h"
 
-// LORAKEET_WIDE gives any processor AVX-512's shapes, so that tests can run them anywhere.
-#if defined(__AVX512F__) || defined(LORAKEET_WIDE)
+#if defined(__AVX512F__)
 constexpr int LANES = 16;
 #elif defined(__AVX2__)
 constexpr int LANES = 8;

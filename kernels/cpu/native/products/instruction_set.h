@@ -3,9 +3,7 @@
 // Each set's file defines the same names, which portable.h documents. Every set widens exactly.
 #pragma once
 
-#if defined(LORAKEET_WIDE)
-#include "portable.h"
-#elif defined(__AVX512F__)
+#if defined(__AVX512F__)
 #include "avx512.h"
 #elif defined(__AVX2__)
 #include "avx2.h"

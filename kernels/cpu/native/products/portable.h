@@ -5,7 +5,7 @@
 #include "../storage_types.h"
 
 // The vector registers that a tile may fill with its sums.
-#if defined(__aarch64__) || defined(LORAKEET_WIDE)
+#if defined(__aarch64__)
 constexpr int ACCUMULATORS = 24;
 #else
 constexpr int ACCUMULATORS = 8;
