@@ -2,6 +2,7 @@
 
 A compiler's error fails the install. The kernels are left out only if LORAKEET_SKIP_KERNELS=1 asks for that, or where
 there is nothing to try: without any C++ compiler, or outside Linux. The clients work there all the same.
+The avx_vnni build alone is left out if the assembler is too old for it.
 """
 
 import copy
@@ -9,8 +10,10 @@ import os
 import platform
 import shlex
 import shutil
+import subprocess
 import sys
 import sysconfig
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -106,13 +109,25 @@ def native_library(build: str) -> Extension:
     )
 
 
-def has_compiler() -> bool:
-    """Tells whether the compiler that CXX names exists, or without CXX, whether any does."""
+def find_compiler() -> list[str] | None:
+    """Returns the command that CXX names if it exists, or without CXX, that of any compiler."""
     chosen = shlex.split(os.environ.get("CXX", ""))
     if chosen:
-        return shutil.which(chosen[0]) is not None
+        return chosen if shutil.which(chosen[0]) else None
     pythons_own = shlex.split(sysconfig.get_config_var("CXX") or "")
-    return any(shutil.which(program) for program in pythons_own[:1] + USUAL_COMPILERS)
+    for program in pythons_own[:1] + USUAL_COMPILERS:
+        if shutil.which(program):
+            return [program]
+    return None
+
+
+def assembles_avx_vnni() -> bool:
+    """GCC 11 has AVX-VNNI, but it may come with an assembler from before binutils 2.36, which does not."""
+    with tempfile.TemporaryDirectory() as folder:
+        source = Path(folder, "probe.s")
+        source.write_text("{vex} vpdpbusd %ymm0, %ymm1, %ymm2\n")
+        command = [*find_compiler(), "-c", source, "-o", source.with_suffix(".o")]
+        return subprocess.run(command, capture_output=True).returncode == 0
 
 
 def reason_to_skip_kernels() -> str | None:
@@ -123,7 +138,7 @@ def reason_to_skip_kernels() -> str | None:
         return f"{SKIP_VARIABLE} is set"
     if sys.platform != "linux":
         return "the server runs only on Linux"
-    if not has_compiler():
+    if find_compiler() is None:
         return "no C++ compiler was found"
     return None
 
@@ -133,7 +148,11 @@ def native_libraries() -> list[Extension]:
     if reason is not None:
         print(f"warning: the native CPU kernels are left out, because {reason}", file=sys.stderr)
         return []
-    return [native_library(build) for build in FLAGS_BY_BUILD]
+    builds = list(FLAGS_BY_BUILD)
+    if "avx_vnni" in builds and not assembles_avx_vnni():
+        print("warning: the avx_vnni build is left out, because the assembler lacks its instructions", file=sys.stderr)
+        builds.remove("avx_vnni")
+    return [native_library(build) for build in builds]
 
 
 if __name__ == "__main__":  # The tests read the flags above.

@@ -1,6 +1,7 @@
 """What setup.py does when the compiler fails, is missing or is not wanted. It builds a source of one line here."""
 
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -44,3 +45,15 @@ def test_the_kernels_can_be_left_out(build, variables, reason):
     done = build(**variables)
     assert done.returncode == 0, done.stderr
     assert reason in done.stderr
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86-64 has this build")
+@pytest.mark.parametrize("old_assembler", [False, True])
+def test_an_old_assembler_leaves_out_only_the_avx_vnni_build(build, tmp_path, old_assembler):
+    (tmp_path / "src/lorakeet/kernels/cpu/native/attention.cpp").write_text("int answer() { return 42; }\n")
+    done = build(CXX="c++ -Wa,-march=corei7" if old_assembler else "c++")
+    assert done.returncode == 0, done.stderr
+    built = {library.name.partition(".")[0] for library in tmp_path.rglob("*.so")}
+    assert built - {"_avx_vnni"} == {"_portable", "_avx2", "_avx512", "_avx512_vnni", "_avx512_bf16"}
+    assert ("_avx_vnni" not in built) == old_assembler
+    assert ("avx_vnni build is left out" in done.stderr) == old_assembler
