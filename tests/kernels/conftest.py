@@ -1,5 +1,5 @@
-import functools
 import os
+from contextlib import ExitStack, closing
 
 import pytest
 import torch
@@ -7,7 +7,7 @@ import torch
 from lorakeet.kernels.cpu import calls
 from lorakeet.kernels.cpu.backend import NativeKernels
 from lorakeet.kernels.reference import ReferenceKernels
-from tests.kernels.emulation.builds import ARM_BUILDS, EmulatedBuilds
+from tests.kernels.emulation.builds import ARM_BUILDS, CompileError, EmulatedBuilds
 
 GPU = torch.cuda.is_available()
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
@@ -27,18 +27,25 @@ def emulated_builds(tmp_path_factory):
 @pytest.fixture(scope="session")
 def emulated_library(emulated_builds):
     """Returns the function that opens a build which this processor cannot run."""
-    bridges = []
+    libraries = {}
 
-    @functools.cache
     def open_library(build):
-        if build not in ARM_BUILDS:
-            return emulated_builds.open_x86(build)
-        bridges.append(emulated_builds.open_arm(build, processor="neoverse-n1"))
-        return bridges[-1]
+        if build not in libraries:
+            try:
+                libraries[build] = open_anew(build)
+            except CompileError as error:
+                libraries[build] = error  # Otherwise each of its tests would compile it again.
+        if isinstance(libraries[build], CompileError):
+            pytest.fail(str(libraries[build]), pytrace=False)
+        return libraries[build]
 
-    yield open_library
-    for bridge in bridges:
-        bridge.close()
+    def open_anew(build):
+        if build in ARM_BUILDS:
+            return bridges.enter_context(closing(emulated_builds.open_arm(build, processor="neoverse-n1")))
+        return emulated_builds.open_x86(build)
+
+    with ExitStack() as bridges:
+        yield open_library
 
 
 @pytest.fixture(params=[f"{back_end}-{dtype}" for back_end in BACK_ENDS for dtype in DTYPES])

@@ -32,7 +32,7 @@ INLINE IntVec splat_integer(int32_t value) { return value + IntVec{}; }
 INLINE IntVec in_register(IntVec value) {
 #if defined(__aarch64__)
   asm volatile("" : "+w"(value));
-#elif defined(__x86_64__) && !defined(LORAKEET_WIDE)
+#elif defined(__x86_64__)
   asm volatile("" : "+v"(value));
 #endif
   return value;

@@ -39,6 +39,10 @@ INSTRUCTION = re.compile(r'asm(?: volatile)?\("(?:%\{vex%\} )?(v\w+) ([%\d, ]+)"
 OPERAND = re.compile(r'"[^"]+"\((.+?)\)\s*(?=[,:]\s*"|$)')
 
 
+class CompileError(Exception):
+    """It holds the compiler's messages."""
+
+
 class EmulatedBuilds:
     """Compiles each file once, in a folder that the test processes share."""
 
@@ -130,7 +134,8 @@ def _has_header(name):
 
 def _run(command):
     done = subprocess.run(command, capture_output=True)
-    assert done.returncode == 0, done.stderr.decode()
+    if done.returncode != 0:
+        raise CompileError(done.stderr.decode())
     return done.stdout
 
 

@@ -83,6 +83,10 @@ void vdpbf16ps(Floats& sum, Pairs a, OtherPairs b) {
 
 }  // namespace emulated
 
+// SIMDe 0.7.4 gives this alias two arguments too many.
+#undef _mm512_madd_epi16
+#define _mm512_madd_epi16 simde_mm512_madd_epi16
+
 // A later SIMDe has some of these.
 #undef _mm256_dpbusd_avx_epi32
 #undef _mm512_cvtps_epi32
