@@ -107,7 +107,7 @@ void run_task(const Task& task, const Code& code) {
 InputForm input_form(const BlockMatrix& matrix) {
   InputForm form;
   with_code(matrix, [&]<class Code>(const Code&) {
-    form = {.spans = Code::SPANS, .lift = Code::LIFT, .sums_in_halves = Code::NARROW && SUMS_IN_HALVES};
+    form = {.spans = Code::SPANS, .lift = Code::LIFT, .narrow = Code::NARROW};
   });
   return form;
 }

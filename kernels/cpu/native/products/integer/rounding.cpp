@@ -1,5 +1,7 @@
 #include "rounding.h"
 
+#include <functional>
+
 #include "../../threads.h"
 
 namespace {
@@ -23,6 +25,8 @@ INLINE QuadVec fold(IntVec lanes, Combine combine) {
   return quads[0];
 }
 
+INLINE int32_t total(QuadVec four) { return four[0] + four[1] + four[2] + four[3]; }
+
 // The largest size in a block. Sizes are compared by their bits, so that a NaN wins and reaches the output.
 INLINE float peak_of(const float* x) {
   const auto larger_bits = [](auto a, auto b) { return a > b ? a : b; };
@@ -35,10 +39,10 @@ INLINE float peak_of(const float* x) {
 }
 
 // `by_place` has the sum of the bytes at each place of a span's quads.
-INLINE int32_t start_of_sum(QuadVec by_place, InputForm form) {
+INLINE int32_t start_of_lifted_sum(QuadVec by_place, InputForm form) {
   const int32_t first_half = -form.lift * (by_place[0] + by_place[1]);
   const int32_t second_half = -form.lift * (by_place[2] + by_place[3]);
-  if (form.sums_in_halves) {
+  if (form.narrow && SUMS_IN_HALVES) {
     return (uint16_t)first_half | (uint32_t)second_half << 16;
   }
   return first_half + second_half;
@@ -54,16 +58,22 @@ INLINE void round_block(const float* x, float peak, InputForm form, RoundedBlock
   const float inverse_scale = 1 / block.scale;
   UNROLL for (int span = 0; span < SPANS; span++) {
     IntVec sums{};
+    IntVec negative_sums{};
     UNROLL for (int v = span * SPAN_VECS; v < (span + 1) * SPAN_VECS; v++) {
       const Vec shifted = load(x + v * LANES) * inverse_scale + ROUNDER;
       const IntVec steps = (IntVec)((BitsVec)shifted << 24) >> 24;
       const ByteVec bytes = low_bytes(steps);
       std::memcpy((int8_t*)block.quads + v * LANES, &bytes, sizeof bytes);
       sums += steps;
+      negative_sums += steps < 0 ? steps : 0;
     }
     const QuadVec by_place = fold(sums, std::plus());
-    block.starts[span] = start_of_sum(by_place, form);
-    block.sums[span] = block.scale * (by_place[0] + by_place[1] + by_place[2] + by_place[3]);
+    block.sums[span] = block.scale * total(by_place);
+    if (BYTE_FORM == ByteForm::COMPLEMENTED && !form.narrow) {
+      block.starts[span] = -total(fold(negative_sums, std::plus()));
+    } else {
+      block.starts[span] = start_of_lifted_sum(by_place, form);
+    }
   }
 }
 

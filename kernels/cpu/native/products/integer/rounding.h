@@ -10,7 +10,7 @@
 struct RoundedBlock {
   int32_t quads[BLOCK_QUADS];
   float scale;
-  int32_t starts[MOST_SPANS];  // where a span's sum starts, so as to take off what the weights' lift adds
+  int32_t starts[MOST_SPANS];  // where a span's sum starts, to make up for a lift or a complement
   float sums[MOST_SPANS];      // of a span's rounded inputs, which its offset multiplies
 };
 
@@ -18,7 +18,7 @@ struct RoundedBlock {
 struct InputForm {
   int spans;
   int lift;
-  bool sums_in_halves;
+  bool narrow;
 };
 
 // It lasts until the next one is made. A chunk's blocks lie together, token after token, as tiles read them.

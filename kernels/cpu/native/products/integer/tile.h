@@ -56,10 +56,9 @@ template <int ROWS, int SPANS, class Values>
 INLINE void sum_span(IntVec (&sums)[ROWS][BAND_VECS], const RoundedBlock* x, const Values& values, int block,
                      int span) {
   constexpr int SPAN_QUADS = BLOCK_QUADS / SPANS;
-  constexpr bool IS_LIFTED = Values::NARROW || LIFTS_BYTES;
   UNROLL for (int r = 0; r < ROWS; r++) {
     UNROLL for (int v = 0; v < BAND_VECS; v++) {
-      sums[r][v] = IS_LIFTED ? splat_integer(x[r * CHUNK_BLOCKS].starts[span]) : IntVec{};
+      sums[r][v] = splat_integer(x[r * CHUNK_BLOCKS].starts[span]);
     }
   }
   UNROLL for (int quad = span * SPAN_QUADS; quad < (span + 1) * SPAN_QUADS; quad++) {

@@ -4,10 +4,11 @@
 #include <immintrin.h>
 
 #include "../../../simd.h"
+#include "byte_form.h"
 
 constexpr int INTEGER_ROWS = 2;
 constexpr bool SUMS_IN_HALVES = true;
-constexpr bool LIFTS_BYTES = false;
+constexpr ByteForm BYTE_FORM = ByteForm::COMPLEMENTED;
 
 INLINE void add_narrow(IntVec& sums, IntVec weights, IntVec inputs) {
   const __m256i pairs = _mm256_maddubs_epi16((__m256i)weights, (__m256i)inputs);
@@ -16,11 +17,11 @@ INLINE void add_narrow(IntVec& sums, IntVec weights, IntVec inputs) {
 
 INLINE IntVec whole_sums(IntVec sums) { return (IntVec)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1)); }
 
-// A pair of lifted weights' products would saturate. So each weight's sign moves to its input.
+// A pair of lifted weights' products would saturate. A complement is cheaper than a negation.
 INLINE void add_bytes(IntVec& sums, IntVec weights, IntVec inputs) {
-  const __m256i sizes = _mm256_abs_epi8((__m256i)weights);
-  const __m256i signed_inputs = _mm256_sign_epi8((__m256i)inputs, (__m256i)weights);
-  sums = in_register(sums + whole_sums((IntVec)_mm256_maddubs_epi16(sizes, signed_inputs)));
+  const __m256i sizes = _mm256_abs_epi8((__m256i)inputs);
+  const IntVec flipped = weights ^ (IntVec)((SignedBytes)inputs < 0);
+  sums = in_register(sums + whole_sums((IntVec)_mm256_maddubs_epi16(sizes, (__m256i)flipped)));
 }
 
 INLINE IntVec look_up_bytes(IntVec table, IntVec places) {
