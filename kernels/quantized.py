@@ -16,6 +16,7 @@ INT8_MAX = 127
 NIBBLE_BITS = 4
 LOW_NIBBLE = 0x0F
 TABLE_LENGTH = 16
+WIDENED_AT_ONCE = 1 << 20  # values
 UNITS = ("scale_units", "minimum_units")
 PADDING = -1  # in Scaling.order, a column that multiplies no input
 
@@ -122,15 +123,14 @@ class Quantized:
         return replace(self, values=self.values[outputs][:, inputs], groups=self.groups[inputs], **factors)
 
     def widen(self) -> Tensor:
-        """Returns the weights as float32."""
-        wide = widen_values(self.values, self.code) if self.table is None else _look_up(self.values, self.table)
-        if self.zeros is not None:
-            wide -= self.zeros[:, self.groups]
-        if self.minimums is not None:
-            wide -= self.code.lowest
-        wide *= self.scales[:, self.groups]
-        if self.minimums is not None:
-            wide += self.minimums[:, self.groups]
+        """Returns the weights as float32. It works on a few rows at a time, so no other copy of the whole is made."""
+        rows_at_once = ceil_div(WIDENED_AT_ONCE, len(self.groups))
+        if len(self) <= rows_at_once:
+            return self._widen_at_once()
+        wide = torch.empty(self.values.shape, device=self.values.device)
+        for first in range(0, len(self), rows_at_once):
+            rows = slice(first, first + rows_at_once)
+            wide[rows] = self[rows, :]._widen_at_once()
         return wide
 
     def is_like(self, other: object) -> bool:
@@ -183,6 +183,17 @@ class Quantized:
         if self.zeros is not None and self.zeros.any():
             return -self.zeros * self.scales
         return None
+
+    def _widen_at_once(self) -> Tensor:
+        wide = widen_values(self.values, self.code) if self.table is None else _look_up(self.values, self.table)
+        if self.zeros is not None:
+            wide -= self.zeros[:, self.groups]
+        if self.minimums is not None:
+            wide -= self.code.lowest
+        wide *= self.scales[:, self.groups]
+        if self.minimums is not None:
+            wide += self.minimums[:, self.groups]
+        return wide
 
     def _only_groups(self, kept: Tensor) -> "Quantized":
         """Drops the other groups' factors. The units stay only if what is left are whole super-blocks."""

@@ -52,16 +52,15 @@ class Weights:
         return self.architecture.directory_index[module.name]
 
     def linear(self, unit: Unit) -> list[Product]:
-        """A fused layer's modules are stacked into one product, unless they are quantized in different ways."""
-        modules = members(unit)
-        matrices = [self._own_share(module) for module in modules]
-        stacked = _stack(matrices)
-        if stacked is not None:
-            return [self._product(stacked, modules, widths=[len(matrix) for matrix in matrices])]
-        return [
-            self._product(matrix, [module], widths=[len(matrix)])
-            for module, matrix in zip(modules, matrices, strict=True)
-        ]
+        """A fused layer's modules are stacked into one product, but for neighbours that are stored in different ways."""
+        runs: list[dict[Module, Matrix]] = []
+        for module in members(unit):
+            matrix = self._own_share(module)
+            if runs and _are_alike(matrix, next(iter(runs[-1].values()))):
+                runs[-1][module] = matrix
+            else:
+                runs.append({module: matrix})
+        return [self._product(list(run), list(run.values())) for run in runs]
 
     def token_table(self, module: Module) -> Weight:
         """This rank's rows of an embedding or of the head."""
@@ -112,28 +111,30 @@ class Weights:
         cut = self.shard.cut(module)
         return self._matrix(module)[cut.outputs, cut.inputs]
 
-    def _product(self, matrix: Matrix, modules: Sequence[Module], widths: Sequence[int]) -> Product:
+    def _product(self, modules: Sequence[Module], matrices: Sequence[Matrix]) -> Product:
         biases = [
             self.checkpoint.bias(module)[self.shard.cut(module).outputs]
             for module in modules
             if module.has_bias and self.shard.adds_bias(module)
         ]
-        weight = self.kernels.pack(matrix, torch.cat(biases) if biases else None)
-        return Product(weight, Slices(self.directory_index(modules[0]), tuple(widths)))
+        weight = self.kernels.pack(_stack(matrices), torch.cat(biases) if biases else None)
+        widths = tuple(len(matrix) for matrix in matrices)
+        return Product(weight, Slices(self.directory_index(modules[0]), widths))
 
 
 def _is_shuffled(matrix: Quantized) -> bool:
     return not matrix.groups.equal(matrix.groups.sort().values)
 
 
-def _stack(matrices: Sequence[Matrix]) -> Matrix | None:
-    """One matrix with all their rows, if they are stored alike."""
+def _are_alike(one: Matrix, other: Matrix) -> bool:
+    return one.is_like(other) if isinstance(one, Quantized) else isinstance(other, Tensor)
+
+
+def _stack(matrices: Sequence[Matrix]) -> Matrix:
+    """One matrix with all their rows. They must be alike."""
     if len(matrices) == 1:
         return matrices[0]
-    plain = [matrix for matrix in matrices if isinstance(matrix, Tensor)]
     quantized = [matrix for matrix in matrices if isinstance(matrix, Quantized)]
-    if not quantized:
-        return torch.cat(plain)
-    if all(quantized[0].is_like(matrix) for matrix in matrices):
+    if quantized:
         return Quantized.stack(quantized)
-    return None
+    return torch.cat([matrix for matrix in matrices if isinstance(matrix, Tensor)])
