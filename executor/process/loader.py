@@ -1,5 +1,6 @@
 """From a shard of a model and the operator's choices to a runner that is ready."""
 
+import ctypes
 import logging
 
 import torch
@@ -36,6 +37,7 @@ def load_runner(
     model = _load_model(spec, parallel, kernels, options)
     if isinstance(kernels, NativeKernels):
         torch.set_num_threads(1)  # A second pool would spin on the kernels' cores.
+    _give_back_freed_memory()
     runner = Runner(model, kernels, fit_capacity(model, kernels, options))
     warm_up(runner)
     return runner
@@ -63,6 +65,13 @@ def _load_model(spec: ModelSpec, parallel: Parallel, kernels: Kernels, options: 
             on_module=progress.update,
         )
         return Model(weights, draft)
+
+
+def _give_back_freed_memory() -> None:
+    """glibc would keep the hundreds of megabytes that loading's temporaries took. Other C libraries need no asking."""
+    malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+    if malloc_trim is not None:
+        malloc_trim(0)
 
 
 def _open_checkpoint(spec: ModelSpec, shard: Shard, kernels: Kernels, options: RunnerOptions) -> Checkpoint:

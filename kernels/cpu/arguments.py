@@ -138,7 +138,8 @@ def _block_matrix(weight: BlockWeight | None) -> object:
     fields = {
         "values": weight.data,
         "code": weight.code,
-        "blocks": weight.data.shape[1],
+        "stream_planes": weight.data.shape[1],
+        "blocks": weight.blocks,
         "group": weight.group,
         "groups": weight.scales.data.shape[1],
         "scales": weight.scales,

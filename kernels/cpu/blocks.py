@@ -4,9 +4,11 @@ Rows come in bands of BAND, and columns in blocks of BLOCK. Both are padded. A q
 a plane has one 32-bit word for each row of a band. So one dot product instruction multiplies a quad of inputs by a
 vector of rows, and no sum crosses lanes.
 
-The values are [bands, blocks, bits, BAND] words: a block has a plane for each bit of its code. At 8 bits, each plane
-is a quad. Narrower values count up from their code's lowest. Their low nibbles fill four planes, two quads to a plane,
-and their other bits fill the rest in the same way.
+A block has a plane for each bit of its code. At 8 bits, each plane is a quad. Narrower values count up from their
+code's lowest. Their low nibbles fill four planes, two quads to a plane, and their other bits fill the rest likewise.
+
+The values are [bits, bands * blocks, BAND] words. So each of a block's planes lies in a stream of its own,
+because a core reads several runs of memory faster than one.
 
 Scales and minimums are [bands, groups, BAND], in the smallest form that holds them exactly.
 """
@@ -28,9 +30,13 @@ BAND: int = constants.BAND
 BLOCK: int = constants.BLOCK
 CHUNK: int = constants.CHUNK
 HALF_BLOCK_CODES = (Code.INT4, Code.INT6)  # Their groups may be half a block.
+QUAD = 4
 BYTE_BITS = 8
 IN_EACH_BYTE = 0x01010101
 VALUES_AT_ONCE = 1 << 20
+# Streams that start a multiple of this many planes apart would compete for the same cache sets, so they are padded.
+ALIASING_PLANES = 512
+STREAM_PADDING = 5
 
 
 @dataclass(frozen=True)
@@ -44,6 +50,7 @@ class Factors:
 @dataclass(frozen=True, kw_only=True)
 class BlockWeight(Weight):
     code: Code
+    blocks: int  # in a row
     group: int  # columns that share a scale: a power of two, up to CHUNK
     scales: Factors
     minimums: Factors | None
@@ -80,6 +87,7 @@ def pack_blocks(regular: Regular, inputs: int, bias: Tensor | None, allocate: Al
         outputs=len(matrix),
         inputs=inputs,
         code=matrix.code,
+        blocks=padded_columns // BLOCK,
         group=group,
         scales=pack_factors(matrix.scales, matrix.scale_units),
         minimums=None if minimums is None else pack_factors(minimums, matrix.minimum_units),
@@ -99,34 +107,41 @@ def _pack_values(values: Tensor, code: Code, allocate: Allocator) -> Tensor:
     """It works on a few bands at a time, so no other copy of the whole is made."""
     rows, columns = values.shape
     blocks = ceil_div(columns, BLOCK)
-    packed = allocate((ceil_div(rows, BAND), blocks, code.bits, BAND), torch.int32)
+    planes = ceil_div(rows, BAND) * blocks
+    padding = STREAM_PADDING if planes % ALIASING_PLANES == 0 else 0
+    streams = allocate((code.bits, planes + padding, BAND), torch.int32)
     bands_at_once = ceil_div(VALUES_AT_ONCE, BAND * columns)
-    for source, target in zip(values.split(bands_at_once * BAND), packed.split(bands_at_once), strict=True):
-        padded = functional.pad(source, (0, blocks * BLOCK - columns, 0, len(target) * BAND - len(source)))
-        words = padded.contiguous().view(torch.int32).view(len(target), BAND, blocks, -1)
-        quads = words.permute(0, 2, 3, 1)
-        if code.bits == BYTE_BITS:
-            target.copy_(quads)
-        else:
-            _join_narrow(quads.contiguous(), code, target)
-    return packed
+    targets = streams[:, :planes].split(bands_at_once * blocks, dim=1)
+    for source, target in zip(values.split(bands_at_once * BAND), targets, strict=True):
+        target.copy_(_to_planes(source, code).transpose(0, 1))
+    return streams
 
 
-def _join_narrow(quads: Tensor, code: Code, planes: Tensor) -> None:
-    """Writes [bands, blocks, 8, BAND] quads into planes that hold zeros."""
+def _to_planes(values: Tensor, code: Code) -> Tensor:
+    """Returns [bands * blocks, bits, BAND] words."""
+    rows, columns = values.shape
+    padded = functional.pad(values, (0, round_up(columns, BLOCK) - columns, 0, round_up(rows, BAND) - rows))
+    words = padded.contiguous().view(torch.int32).unflatten(0, (-1, BAND)).unflatten(2, (-1, BLOCK // QUAD))
+    quads = words.permute(0, 2, 3, 1).flatten(0, 1).contiguous()
+    if code.bits == BYTE_BITS:
+        return quads
     if code is not Code.TABLE4:
         quads = quads ^ (-code.lowest * IN_EACH_BYTE)  # Flipping the sign bit counts up from the lowest value.
-    _join_bits(quads, NIBBLE_BITS, planes[:, :, :NIBBLE_BITS])
-    if code.bits > NIBBLE_BITS:
-        _join_bits(quads >> NIBBLE_BITS, code.bits - NIBBLE_BITS, planes[:, :, NIBBLE_BITS:])
+    low = _join_bits(quads, NIBBLE_BITS)
+    if code.bits == NIBBLE_BITS:
+        return low
+    high = _join_bits(quads >> NIBBLE_BITS, code.bits - NIBBLE_BITS)
+    return torch.cat([low, high], dim=1)
 
 
-def _join_bits(quads: Tensor, bits: int, planes: Tensor) -> None:
-    """Puts the low `bits` of each byte into the planes, with neighbouring quads sharing their bytes."""
+def _join_bits(quads: Tensor, bits: int) -> Tensor:
+    """Returns planes with the low `bits` of each byte, in which neighbouring quads share their bytes."""
     fields = quads & (((1 << bits) - 1) * IN_EACH_BYTE)
     quads_in_plane = BYTE_BITS // bits
-    for place in range(quads_in_plane):
-        planes |= fields[:, :, place::quads_in_plane] << (place * bits)
+    planes = fields[:, ::quads_in_plane]
+    for place in range(1, quads_in_plane):
+        planes = planes | (fields[:, place::quads_in_plane] << (place * bits))
+    return planes
 
 
 def _pack_factors(factors: Tensor, units: Tensor | None, chunk_groups: int, allocate: Allocator) -> Factors:

@@ -114,6 +114,7 @@ typedef struct {
 typedef struct {
   const void* values;
   Dtype code;
+  int64_t stream_planes;
   int64_t blocks;  // in a row
   int64_t group;
   int64_t groups;

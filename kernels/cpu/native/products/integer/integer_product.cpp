@@ -1,7 +1,5 @@
 // The driver of the integer products, which is the same for every instruction set.
-//
-// A task goes along its band a chunk at a time. The first token unpacks the chunk as it multiplies, which is all that
-// a lone token needs. The others follow in tiles, and read what it has left unpacked.
+// A task goes along its band a chunk at a time.
 #include "integer_product.h"
 
 #include "tile.h"
@@ -9,9 +7,6 @@
 namespace {
 
 constexpr int64_t MOST_TASK_ROWS = 64;
-
-// How far ahead of its use a weight is fetched, if each is used only once.
-constexpr int64_t LEAD_BYTES = 2048;
 
 // Some tokens by one band.
 struct Task {
@@ -22,18 +17,6 @@ struct Task {
   int64_t band;
   Memory to_fetch;
 };
-
-template <class Code>
-Fetches fetches_of(const Task& task) {
-  const BlockMatrix& matrix = task.call.blocks;
-  constexpr int64_t BLOCK_BYTES = Code::BITS * sizeof(Plane);
-  const char* values = (const char*)ChunkPlace{.band = task.band, .chunk = 0}.planes(matrix, Code::BITS);
-  const int64_t lead = task.rows == 1 ? LEAD_BYTES : CHUNK_BLOCKS * BLOCK_BYTES + LEAD_BYTES;
-  return {
-      .weights = {.at = values + lead, .step = ceil_div(BLOCK_BYTES, task.rows)},
-      .adapters = {.at = task.to_fetch.start, .step = ceil_div(task.to_fetch.bytes, task.rows * matrix.blocks)},
-  };
-}
 
 template <int SPANS, class Values>
 void add_remainders(const Task& task, int64_t chunk, const Values& values, const ChunkFactors& factors,
@@ -47,36 +30,55 @@ void add_remainders(const Task& task, int64_t chunk, const Values& values, const
   }
 }
 
+// A lone token is bound by memory. It unpacks each weight in a register, and fetches just ahead of itself.
 template <class Code>
-void multiply_band(const Task& task, const Code& code, Totals* totals) {
-  constexpr int SPANS = Code::SPANS;
+void multiply_lone_token(const Task& task, const Code& code, Totals* totals) {
   const BlockMatrix& matrix = task.call.blocks;
   ChunkFactors factors(matrix);
+  for (int64_t chunk = 0; chunk * CHUNK_BLOCKS < matrix.blocks; chunk++) {
+    const ChunkPlace place{.band = task.band, .chunk = chunk};
+    const Streaming<Code> values{.code = code, .planes = place.planes(matrix)};
+    factors.read<Code>(place);
+
+    const RoundedBlock* x = task.inputs.blocks(chunk, task.first_row);
+    lone_tile(x, values, factors, place.blocks(matrix), totals);
+    add_remainders<Code::SPANS>(task, chunk, values, factors, totals);
+  }
+}
+
+// Several tokens are bound by arithmetic. The first tile leaves a chunk unpacked for the others, and between them they
+// fetch the next chunk.
+template <class Code>
+void multiply_tokens(const Task& task, const Code& code, Totals* totals) {
+  constexpr int FIRST_ROWS = std::min(2, INTEGER_ROWS);
+  const BlockMatrix& matrix = task.call.blocks;
+  const int64_t tiles = 1 + ceil_div(task.rows - FIRST_ROWS, INTEGER_ROWS);
+  const int planes_for_tile = ceil_div(Code::BITS, tiles);
+  Stream adapters{.at = task.to_fetch.start, .step = ceil_div(task.to_fetch.bytes, task.rows * matrix.blocks)};
+  ChunkFactors factors(matrix);
   Plane kept[CHUNK_BLOCKS * BLOCK_QUADS];
-  Fetches fetches = fetches_of<Code>(task);
 
   for (int64_t chunk = 0; chunk * CHUNK_BLOCKS < matrix.blocks; chunk++) {
     const ChunkPlace place{.band = task.band, .chunk = chunk};
     const int blocks = place.blocks(matrix);
-    const Plane* planes = place.planes(matrix, Code::BITS);
-    const RoundedBlock* x = task.inputs.blocks(chunk, task.first_row);
+    const Planes planes = place.planes(matrix);
+    const Unpacking<Code> unpacking{.code = code, .planes = planes, .kept = kept};
+    const Unpacked<Code::NARROW> unpacked{kept};
+    const Planes next_chunk{.start = planes.start + blocks, .stream_planes = planes.stream_planes};
+    Fetches fetches{.next_chunk = next_chunk, .first_plane = 0, .end_plane = planes_for_tile, .adapters = adapters};
     factors.read<Code>(place);
 
-    if (task.rows == 1) {
-      const Packed<Code, /*KEEPS=*/false> packed{code, planes, nullptr};
-      integer_tile<1, SPANS>(x, packed, factors, blocks, totals, fetches);
-      add_remainders<SPANS>(task, chunk, packed, factors, totals);
-      continue;
-    }
-    const Packed<Code, /*KEEPS=*/true> packed{code, planes, kept};
-    const Unpacked<Code::NARROW> unpacked{kept};
-    integer_tile<1, SPANS>(x, packed, factors, blocks, totals, fetches);
-    for (int row = 1; row < task.rows; row += INTEGER_ROWS) {
+    const RoundedBlock* x = task.inputs.blocks(chunk, task.first_row);
+    integer_tile<FIRST_ROWS, Code::SPANS>(x, unpacking, factors, blocks, totals, fetches);
+    for (int row = FIRST_ROWS; row < task.rows; row += INTEGER_ROWS) {
+      fetches.first_plane = fetches.end_plane;
+      fetches.end_plane = std::min(Code::BITS, fetches.end_plane + planes_for_tile);
       with_rows<INTEGER_ROWS>(std::min(INTEGER_ROWS, task.rows - row), [&]<int ROWS>() {
-        integer_tile<ROWS, SPANS>(x + row * CHUNK_BLOCKS, unpacked, factors, blocks, totals + row, fetches);
+        integer_tile<ROWS, Code::SPANS>(x + row * CHUNK_BLOCKS, unpacked, factors, blocks, totals + row, fetches);
       });
     }
-    add_remainders<SPANS>(task, chunk, unpacked, factors, totals);
+    add_remainders<Code::SPANS>(task, chunk, unpacked, factors, totals);
+    adapters = fetches.adapters;
   }
 }
 
@@ -100,7 +102,11 @@ template <class Code>
 void run_task(const Task& task, const Code& code) {
   Totals totals[MOST_TASK_ROWS];
   std::fill_n(totals, task.rows, Totals{});
-  multiply_band(task, code, totals);
+  if (task.rows == 1) {
+    multiply_lone_token(task, code, totals);
+  } else {
+    multiply_tokens(task, code, totals);
+  }
   write_outputs(task, totals);
 }
 

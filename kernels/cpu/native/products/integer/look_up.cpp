@@ -11,12 +11,12 @@ void widen_row(const BlockMatrix& matrix, const Code& code, int64_t row, float* 
   ChunkFactors factors(matrix);
   for (int64_t first = 0; first < width; first += CHUNK) {
     const ChunkPlace place{.band = row / BAND, .chunk = first / CHUNK};
-    const Plane* planes = place.planes(matrix, Code::BITS);
+    const Planes planes = place.planes(matrix);
     const int columns = std::min<int64_t>(CHUNK, width - first);
     factors.read<Code>(place);
 
     for (int column = 0; column < columns; column += QUAD) {
-      const int32_t quad = code.unpack(planes + column / BLOCK * Code::BITS, column % BLOCK / QUAD, v)[lane];
+      const int32_t quad = code.unpack(planes, column / BLOCK, column % BLOCK / QUAD, v)[lane];
       const float scale = factors.scales(column)[v][lane];
       const float offset = factors.has_offsets() ? factors.offsets(column)[v][lane] : 0;
       for (int i = 0; i < std::min(QUAD, columns - column); i++) {

@@ -22,34 +22,47 @@ struct Unpacked {
   INLINE IntVec weights(int block, int quad, int v) const { return planes[block * BLOCK_QUADS + quad].vectors[v]; }
 };
 
-// A chunk's values as they are stored. If KEEPS, reading them leaves them unpacked in `kept`.
-template <class Code, bool KEEPS>
-struct Packed {
+// A chunk's values as they are stored. Reading them leaves them unpacked in `kept`.
+template <class Code>
+struct Unpacking {
   static constexpr bool NARROW = Code::NARROW;
 
   Code code;
-  const Plane* planes;
+  Planes planes;
   Plane* kept;
 
   INLINE IntVec weights(int block, int quad, int v) const {
-    const IntVec bytes = code.unpack(planes + block * Code::BITS, quad, v);
-    if constexpr (KEEPS) {
-      kept[block * BLOCK_QUADS + quad].vectors[v] = bytes;
-    }
+    const IntVec bytes = code.unpack(planes, block, quad, v);
+    kept[block * BLOCK_QUADS + quad].vectors[v] = bytes;
     return bytes;
   }
 };
 
-// What to fetch while multiplying. Each stream moves on by one step for each block of each token.
-struct Fetches {
-  Stream weights;
-  Stream adapters;
+// A chunk's values as they are stored, for one use. Reading them fetches later ones, a line at a time: a burst of
+// fetches would hold up the loads behind it.
+template <class Code>
+struct Streaming {
+  static constexpr bool NARROW = Code::NARROW;
+
+  Code code;
+  Planes planes;
+
+  INLINE IntVec weights(int block, int quad, int v) const {
+    const bool starts_line = v * sizeof(IntVec) % CACHE_LINE == 0;
+    if (starts_line && quad < Code::BITS) {
+      prefetch_line((const char*)&planes.at(block, quad).vectors[v] + LEAD_BYTES);
+    }
+    return code.unpack(planes, block, quad, v);
+  }
 };
 
-INLINE void fetch_for_block(Stream& stream, int rows) {
-  prefetch(stream.at, rows * stream.step);
-  stream.at += rows * stream.step;
-}
+// What a tile fetches for each block that it multiplies: some planes of the next chunk, and some of an adapter.
+struct Fetches {
+  Planes next_chunk;
+  int first_plane;
+  int end_plane;
+  Stream adapters;  // It moves on by one step for each token.
+};
 
 // Sums one span of one block. `x` is the first row's block.
 template <int ROWS, int SPANS, class Values>
@@ -63,7 +76,11 @@ INLINE void sum_span(IntVec (&sums)[ROWS][BAND_VECS], const RoundedBlock* x, con
   }
   UNROLL for (int quad = span * SPAN_QUADS; quad < (span + 1) * SPAN_QUADS; quad++) {
     const auto inputs = [&](int r) { return splat_integer(x[r * CHUNK_BLOCKS].quads[quad]); };
-    const auto weights = [&](int v) { return in_register(values.weights(block, quad, v)); };
+    const auto weights = [&](int v) {
+      const IntVec bytes = values.weights(block, quad, v);
+      const bool is_complemented = !Values::NARROW && BYTE_FORM == ByteForm::COMPLEMENTED;
+      return is_complemented ? bytes : in_register(bytes);  // A complement can read them from memory.
+    };
     outer_product<Values::NARROW ? add_narrow : add_bytes>(sums, inputs, weights);
   }
 }
@@ -107,15 +124,27 @@ INLINE void multiply_block(const RoundedBlock* x, const Values& values, const Ch
 // Adds the first `blocks` blocks of a chunk to ROWS tokens' totals.
 template <int ROWS, int SPANS, class Values>
 TILE_FUNCTION void integer_tile(const RoundedBlock* x, const Values values, const ChunkFactors& factors, int blocks,
-                                Totals* totals, Fetches& progress) {
-  Fetches fetches = progress;  // A copy can stay in registers.
+                                Totals* totals, Fetches& fetches) {
   for (int block = 0; block < blocks; block++) {
     asm volatile("" ::: "memory");  // Otherwise GCC holds totals in the registers that the sums need.
-    fetch_for_block(fetches.weights, ROWS);
-    fetch_for_block(fetches.adapters, ROWS);
+    for (int plane = fetches.first_plane; plane < fetches.end_plane; plane++) {
+      prefetch(&fetches.next_chunk.at(block, plane), sizeof(Plane));
+    }
+    prefetch(fetches.adapters.at, ROWS * fetches.adapters.step);
+    fetches.adapters.at += ROWS * fetches.adapters.step;
     multiply_block<ROWS, SPANS>(x + block, values, factors, block, totals);
   }
-  progress = fetches;
+}
+
+// As integer_tile, for a lone token. Its totals stay in registers.
+template <class Code>
+TILE_FUNCTION void lone_tile(const RoundedBlock* x, const Streaming<Code> values, const ChunkFactors& factors,
+                             int blocks, Totals* totals) {
+  Totals held = *totals;
+  for (int block = 0; block < blocks; block++) {
+    multiply_block<1, Code::SPANS>(x + block, values, factors, block, &held);
+  }
+  *totals = held;
 }
 
 // Adds the blocks of a chunk that have a bit in `chosen` to one token's totals.

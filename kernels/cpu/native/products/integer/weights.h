@@ -13,9 +13,20 @@ constexpr int BAND_VECS = BAND / LANES;
 // A span is the columns whose products are summed as integers: a block, or half of one.
 constexpr int MOST_SPANS = 2;
 
+// How far ahead of its use a stream is fetched, if memory sets the pace. Further ahead is slower on Zen 3.
+constexpr int64_t LEAD_BYTES = 512;
+
 // One quad for each output of a band.
 struct Plane {
   IntVec vectors[BAND_VECS];
+};
+
+// The planes of some neighbouring blocks.
+struct Planes {
+  const Plane* start;
+  int64_t stream_planes;
+
+  const Plane& at(int block, int plane) const { return start[plane * stream_planes + block]; }
 };
 
 INLINE IntVec in_each_byte(int byte) { return (IntVec)(BitsVec{} + (uint32_t)byte * 0x01010101u); }
@@ -37,15 +48,15 @@ struct NarrowCode {
   static constexpr bool NARROW = true;
   static constexpr int LIFT = 1 << (BITS - 1);
 
-  INLINE IntVec unpack(const Plane* block, int quad, int v) const {
+  INLINE IntVec unpack(const Planes& planes, int block, int quad, int v) const {
     constexpr int NIBBLE_PLANES = BLOCK_QUADS / 2;
     constexpr int HIGH_BITS = BITS - 4;
-    const IntVec low = move_bits(block[quad / 2].vectors[v], quad % 2 * 4, 4, 0);
+    const IntVec low = move_bits(planes.at(block, quad / 2).vectors[v], quad % 2 * 4, 4, 0);
     if constexpr (HIGH_BITS == 0) {
       return low;
     }
     const int place = quad * HIGH_BITS;
-    return low | move_bits(block[NIBBLE_PLANES + place / 8].vectors[v], place % 8, HIGH_BITS, 4);
+    return low | move_bits(planes.at(block, NIBBLE_PLANES + place / 8).vectors[v], place % 8, HIGH_BITS, 4);
   }
 };
 
@@ -55,8 +66,8 @@ struct ByteCode {
   static constexpr bool NARROW = false;
   static constexpr int LIFT = BYTE_FORM == ByteForm::LIFTED ? 128 : 0;
 
-  INLINE IntVec unpack(const Plane* block, int quad, int v) const {
-    return block[quad].vectors[v] ^ in_each_byte(LIFT);
+  INLINE IntVec unpack(const Planes& planes, int block, int quad, int v) const {
+    return planes.at(block, quad).vectors[v] ^ in_each_byte(LIFT);
   }
 };
 
@@ -75,8 +86,8 @@ class TableCode {
     table_ ^= in_each_byte(LIFT);
   }
 
-  INLINE IntVec unpack(const Plane* block, int quad, int v) const {
-    return look_up_bytes(table_, NarrowCode<BITS>().unpack(block, quad, v));
+  INLINE IntVec unpack(const Planes& planes, int block, int quad, int v) const {
+    return look_up_bytes(table_, NarrowCode<BITS>().unpack(planes, block, quad, v));
   }
 
  private:
@@ -110,8 +121,9 @@ struct ChunkPlace {
     return std::min<int64_t>(CHUNK_BLOCKS, matrix.blocks - chunk * CHUNK_BLOCKS);
   }
 
-  const Plane* planes(const BlockMatrix& matrix, int bits) const {
-    return static_cast<const Plane*>(matrix.values) + (band * matrix.blocks + chunk * CHUNK_BLOCKS) * bits;
+  Planes planes(const BlockMatrix& matrix) const {
+    const Plane* start = static_cast<const Plane*>(matrix.values) + band * matrix.blocks + chunk * CHUNK_BLOCKS;
+    return {.start = start, .stream_planes = matrix.stream_planes};
   }
 };
 
@@ -141,7 +153,7 @@ class ChunkFactors {
   }
 
  private:
-  // Gives `keep` each of the chunk's vectors, and starts to fetch those of the next chunk but one.
+  // Gives `keep` each of the chunk's vectors, and starts to fetch those that are LEAD_BYTES further on.
   template <class Keep>
   INLINE void widen(const Factors& factors, ChunkPlace place, Keep keep) const {
     const int64_t chunk_groups = CHUNK >> group_shift_;
@@ -150,8 +162,10 @@ class ChunkFactors {
 
     const auto for_each = [&]<class T>(T, auto times_unit) {
       const T* stored = static_cast<const T*>(factors.data) + (place.band * matrix_.groups + first_group) * BAND;
-      prefetch(stored + 2 * chunk_groups * BAND, groups * BAND * sizeof(T));
       for (int group = 0; group < groups; group++) {
+        UNROLL for (size_t at = 0; at < BAND * sizeof(T); at += CACHE_LINE) {
+          prefetch_line((const char*)(stored + group * BAND) + LEAD_BYTES + at);
+        }
         UNROLL for (int v = 0; v < BAND_VECS; v++) {
           keep(group, v, times_unit(load(stored + group * BAND + v * LANES), v));
         }
@@ -164,7 +178,7 @@ class ChunkFactors {
 
     const int64_t chunks = ceil_div(matrix_.blocks, CHUNK_BLOCKS);
     const Half* stored_units = static_cast<const Half*>(factors.units) + (place.band * chunks + place.chunk) * BAND;
-    prefetch(stored_units + 2 * BAND, BAND * sizeof(Half));
+    prefetch_line((const char*)stored_units + LEAD_BYTES);
     Row units;
     UNROLL for (int v = 0; v < BAND_VECS; v++) {
       units[v] = load(stored_units + v * LANES);
