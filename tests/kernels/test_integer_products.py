@@ -89,7 +89,7 @@ def test_inputs_that_need_no_rounding_give_the_exact_product(rounding, form):
     weight = rounding.pack(matrix, bias)
     assert isinstance(weight, BlockWeight)
     for tokens in (1, 12, 70):
-        x = exact_inputs(tokens, weight.inputs)
+        x = exact_inputs(tokens, weight.inputs, matrix.code)
         error = product(rounding, x, weight) - (x @ wide.T + bias)
         assert (error.abs() <= 1e-5 * (x.abs() @ wide.abs().T + bias.abs())).all()
     if "shuffled" not in FORMS[form][-1]:
@@ -119,6 +119,15 @@ def test_an_outlier_does_not_cost_its_neighbours_their_precision(rounding, form)
     x[:, 300] = 200  # One rounding would turn most of its block to zeros, and the error would be 10%.
     error = product(rounding, x, rounding.pack(matrix)) - x @ wide.T
     assert error.norm() < 0.01 * ordinary.norm()
+
+
+def test_the_largest_weights_and_inputs_saturate_no_sum(rounding):
+    matrix = random_matrix("Q8_0")
+    matrix.scales.fill_(1)
+    x = torch.rand(9, 576).double() + 2
+    x[::2] *= -1
+    y = product(rounding, x, rounding.pack(matrix))
+    torch.testing.assert_close(y[:, 1:3], (x @ matrix.widen().double().T)[:, 1:3], rtol=2e-3, atol=0)
 
 
 def test_a_token_that_is_not_finite_spoils_only_its_own_outputs(rounding):
@@ -152,7 +161,7 @@ def test_nf4_loses_no_more_to_its_table_of_bytes_than_rounding_to_bytes_must(rou
     matrix = round_to_nf4(torch.randn(OUTPUTS, 512), double_quantization=False)
     wide = matrix.widen().double()
     weight = rounding.pack(matrix)
-    x = exact_inputs(8, 512)
+    x = exact_inputs(8, 512, matrix.code)
     step = wide.unflatten(1, (-1, 64)).abs().amax(2).square().mean().sqrt() / 127
     assert (product(rounding, x, weight) - x @ wide.T).std() < 1.1 * step / math.sqrt(12) * x.norm(dim=1).mean()
 

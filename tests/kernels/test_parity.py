@@ -38,12 +38,16 @@ def rounded(kernels, *shape, scale=1.0):
     return (torch.randn(shape) * scale).to(kernels.dtype).double()
 
 
-def exact_inputs(tokens, width):
+def exact_inputs(tokens, width, code):
     """Whole numbers, half of them 127 in size, so that rounding a block of them to bytes changes nothing."""
     x = torch.randint(-127, 128, (tokens, width))
     x = torch.where(torch.rand(tokens, width) < 0.5, x, 127 * torch.where(x < 0, -1, 1))
     x[1:2] = 127  # These two give the largest sums.
     x[2:3] = -127
+    if code in (Code.INT8, Code.TABLE4):  # For these, some builds also keep the sum of each two neighbours within 127.
+        first = x[:, 0 : width - 1 : 2]
+        second = x[:, 1::2]
+        second.copy_((first + second).clamp(-127, 127) - first)
     return x.double()
 
 
@@ -172,7 +176,7 @@ def test_quantized_linear(kernels, code, tokens, group, zeros, shuffled):
     scales = torch.rand(outputs, 8) / top
     points = torch.randint(-top, top, (outputs, 8)).float() * zeros * (code is not Code.FP8)
     matrix = (exact - points[:, groups]) * scales[:, groups]
-    x = exact_inputs(tokens, inputs) / 64
+    x = exact_inputs(tokens, inputs, code) / 64
     bias, a, b = (rounded(kernels, *shape) for shape in ((outputs,), (2, inputs), (2, outputs)))
 
     weight = kernels.pack(Quantized(code, values, scales, groups, points, table), bias.to(kernels.dtype))

@@ -27,19 +27,31 @@ INLINE QuadVec fold(IntVec lanes, Combine combine) {
 
 INLINE int32_t total(QuadVec four) { return four[0] + four[1] + four[2] + four[3]; }
 
-// The largest size in a block. Sizes are compared by their bits, so that a NaN wins and reaches the output.
-INLINE float peak_of(const float* x) {
+// Gives each lane the sum of itself and its neighbour.
+INLINE Vec pair_sums(Vec x) {
+  using PairVec = uint64_t __attribute__((vector_size(sizeof(Vec))));
+  return x + (Vec)((PairVec)x << 32 | (PairVec)x >> 32);
+}
+
+// The size in a block that is to become LARGEST_BYTE. Where pairs saturate, their sums count too: that coarsens the
+// step a little, and saves a third of the product's instructions.
+// Sizes are compared by their bits, so that a NaN wins and reaches the output.
+INLINE float peak_of(const float* x, InputForm form) {
   const auto larger_bits = [](auto a, auto b) { return a > b ? a : b; };
   IntVec peaks{};
   UNROLL for (int v = 0; v < BLOCK_VECS; v++) {
-    peaks = larger_bits(peaks, (IntVec)load(x + v * LANES) & INT32_MAX);
+    const Vec values = load(x + v * LANES);
+    peaks = larger_bits(peaks, (IntVec)values & INT32_MAX);
+    if (PAIRS_SATURATE && !form.narrow) {
+      peaks = larger_bits(peaks, (IntVec)pair_sums(values) & INT32_MAX);
+    }
   }
   const QuadVec four = fold(peaks, larger_bits);
   return std::bit_cast<float>(larger_bits(larger_bits(four[0], four[1]), larger_bits(four[2], four[3])));
 }
 
 // `by_place` has the sum of the bytes at each place of a span's quads.
-INLINE int32_t start_of_lifted_sum(QuadVec by_place, InputForm form) {
+INLINE int32_t start_of_sum(QuadVec by_place, InputForm form) {
   const int32_t first_half = -form.lift * (by_place[0] + by_place[1]);
   const int32_t second_half = -form.lift * (by_place[2] + by_place[3]);
   if (form.narrow && SUMS_IN_HALVES) {
@@ -58,22 +70,16 @@ INLINE void round_block(const float* x, float peak, InputForm form, RoundedBlock
   const float inverse_scale = 1 / block.scale;
   UNROLL for (int span = 0; span < SPANS; span++) {
     IntVec sums{};
-    IntVec negative_sums{};
     UNROLL for (int v = span * SPAN_VECS; v < (span + 1) * SPAN_VECS; v++) {
       const Vec shifted = load(x + v * LANES) * inverse_scale + ROUNDER;
       const IntVec steps = (IntVec)((BitsVec)shifted << 24) >> 24;
       const ByteVec bytes = low_bytes(steps);
       std::memcpy((int8_t*)block.quads + v * LANES, &bytes, sizeof bytes);
       sums += steps;
-      negative_sums += steps < 0 ? steps : 0;
     }
     const QuadVec by_place = fold(sums, std::plus());
     block.sums[span] = block.scale * total(by_place);
-    if (BYTE_FORM == ByteForm::COMPLEMENTED && !form.narrow) {
-      block.starts[span] = -total(fold(negative_sums, std::plus()));
-    } else {
-      block.starts[span] = start_of_lifted_sum(by_place, form);
-    }
+    block.starts[span] = start_of_sum(by_place, form);
   }
 }
 
@@ -83,7 +89,7 @@ void round_remainder(const float* x, const RoundedBlock& rounded, InputForm form
   for (int i = 0; i < BLOCK; i += LANES) {
     store(left_over + i, load(x + i) - rounded.scale * load((const int8_t*)rounded.quads + i));
   }
-  round_block<SPANS>(left_over, peak_of(left_over), form, remainder);
+  round_block<SPANS>(left_over, peak_of(left_over, form), form, remainder);
 }
 
 // Returns a token's inputs in the order of the matrix's columns, and padded with zeros to whole blocks.
@@ -132,7 +138,7 @@ void RoundedInputs::round_token(const float* x, int64_t block_count, int64_t tok
   float* peaks = scratch.get(block_count);
   float sum_of_squares = 0;
   for (int64_t block = 0; block < block_count; block++) {
-    peaks[block] = peak_of(x + block * BLOCK);
+    peaks[block] = peak_of(x + block * BLOCK, form);
     sum_of_squares += peaks[block] * peaks[block];
   }
   const float outlier_peak = std::sqrt(OUTLIER_RATIO * sum_of_squares / block_count);

@@ -10,7 +10,7 @@
 struct RoundedBlock {
   int32_t quads[BLOCK_QUADS];
   float scale;
-  int32_t starts[MOST_SPANS];  // where a span's sum starts, to make up for a lift or a complement
+  int32_t starts[MOST_SPANS];  // where a span's sum starts, so as to take off what the weights' lift adds
   float sums[MOST_SPANS];      // of a span's rounded inputs, which its offset multiplies
 };
 

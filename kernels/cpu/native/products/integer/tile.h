@@ -76,11 +76,7 @@ INLINE void sum_span(IntVec (&sums)[ROWS][BAND_VECS], const RoundedBlock* x, con
   }
   UNROLL for (int quad = span * SPAN_QUADS; quad < (span + 1) * SPAN_QUADS; quad++) {
     const auto inputs = [&](int r) { return splat_integer(x[r * CHUNK_BLOCKS].quads[quad]); };
-    const auto weights = [&](int v) {
-      const IntVec bytes = values.weights(block, quad, v);
-      const bool is_complemented = !Values::NARROW && BYTE_FORM == ByteForm::COMPLEMENTED;
-      return is_complemented ? bytes : in_register(bytes);  // A complement can read them from memory.
-    };
+    const auto weights = [&](int v) { return in_register(values.weights(block, quad, v)); };
     outer_product<Values::NARROW ? add_narrow : add_bytes>(sums, inputs, weights);
   }
 }

@@ -64,7 +64,7 @@ struct ByteCode {
   static constexpr int BITS = 8;
   static constexpr int SPANS = 1;
   static constexpr bool NARROW = false;
-  static constexpr int LIFT = BYTE_FORM == ByteForm::LIFTED ? 128 : 0;
+  static constexpr int LIFT = LIFTS_BYTES ? 128 : 0;
 
   INLINE IntVec unpack(const Planes& planes, int block, int quad, int v) const {
     return planes.at(block, quad).vectors[v] ^ in_each_byte(LIFT);

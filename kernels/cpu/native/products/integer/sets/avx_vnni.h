@@ -4,11 +4,11 @@
 #include <immintrin.h>
 
 #include "../../../simd.h"
-#include "byte_form.h"
 
 constexpr int INTEGER_ROWS = 3;
 constexpr bool SUMS_IN_HALVES = false;
-constexpr ByteForm BYTE_FORM = ByteForm::LIFTED;
+constexpr bool LIFTS_BYTES = true;
+constexpr bool PAIRS_SATURATE = false;
 
 INLINE void add_bytes(IntVec& sums, IntVec weights, IntVec inputs) {
   sums = in_register((IntVec)_mm256_dpbusd_avx_epi32((__m256i)sums, (__m256i)weights, (__m256i)inputs));

@@ -4,11 +4,11 @@
 #include <arm_neon.h>
 
 #include "../../../simd.h"
-#include "byte_form.h"
 
 constexpr int INTEGER_ROWS = 3;
 constexpr bool SUMS_IN_HALVES = false;
-constexpr ByteForm BYTE_FORM = ByteForm::SIGNED;
+constexpr bool LIFTS_BYTES = false;
+constexpr bool PAIRS_SATURATE = false;
 
 INLINE void add_bytes(IntVec& sums, IntVec weights, IntVec inputs) {
   sums = in_register((IntVec)vdotq_s32((int32x4_t)sums, (int8x16_t)weights, (int8x16_t)inputs));

@@ -4,7 +4,6 @@
 #pragma once
 
 #include "../../../simd.h"
-#include "byte_form.h"
 
 // The rows of the tallest tile.
 constexpr int INTEGER_ROWS = 1;
@@ -12,7 +11,11 @@ constexpr int INTEGER_ROWS = 1;
 // Whether add_narrow keeps a lane's sum in two halves of 16 bits, one for each half of the quad. They may wrap round.
 constexpr bool SUMS_IN_HALVES = true;
 
-constexpr ByteForm BYTE_FORM = ByteForm::SIGNED;
+// Whether add_bytes wants each weight plus 128, as an unsigned byte.
+constexpr bool LIFTS_BYTES = false;
+
+// Whether add_bytes needs the two inputs of each half of a quad to add up to no more than 128 in size.
+constexpr bool PAIRS_SATURATE = false;
 
 using SignedHalves = int16_t __attribute__((vector_size(sizeof(IntVec))));
 using UnsignedHalves = uint16_t __attribute__((vector_size(sizeof(IntVec))));
