@@ -5,7 +5,7 @@
 
 #include "../../../simd.h"
 
-constexpr int INTEGER_ROWS = 3;
+constexpr int INTEGER_ROWS = 2;
 constexpr bool SUMS_IN_HALVES = false;
 constexpr bool LIFTS_BYTES = false;
 constexpr bool PAIRS_SATURATE = false;
