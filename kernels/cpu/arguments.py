@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lorakeet.kernels.cpu.blocks import BlockWeight, Factors
 from lorakeet.kernels.cpu.calls import constants, ffi
-from lorakeet.kernels.cpu.panels import PairWeight
+from lorakeet.kernels.cpu.pairs import PairWeight
 from lorakeet.kernels.interface import FP8_CACHE, Activation
 from lorakeet.kernels.pool import PagedPool
 from lorakeet.kernels.quantized import Code, Scaling
@@ -22,7 +22,7 @@ DTYPES: dict[torch.dtype | Code | type[PairWeight], int] = {
     torch.float32: constants.FLOAT32,
     torch.float16: constants.FLOAT16,
     torch.bfloat16: constants.BFLOAT16,
-    PairWeight: constants.BFLOAT16_PAIRS,
+    PairWeight: constants.PAIRS,
     FP8_CACHE: constants.FP8,
     Code.FP8: constants.FP8,
     Code.INT8: constants.INT8,

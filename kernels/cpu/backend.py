@@ -1,4 +1,4 @@
-"""The native kernels. Weights keep their own type, and activations are float32.
+"""The native kernels. Weights keep their own size, and activations are float32.
 
 Unless the dtype is float32, a base product may round its inputs, token by token, to use the processor's dot products.
 """
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lorakeet.kernels.cpu import blocks, calls, panels
+from lorakeet.kernels.cpu import blocks, calls, pairs, panels
 from lorakeet.kernels.cpu.arguments import Struct, struct_taken_by
 from lorakeet.kernels.cpu.memory import Slabs, Workspace
 from lorakeet.kernels.cpu.recording import Recording
@@ -20,7 +20,6 @@ from lorakeet.kernels.sizes import round_up
 from lorakeet.kernels.step import PAGE_TOKENS, Segments, Step, StepShape, make_segments
 
 QUERY_ROWS = 30  # query heads that attend together: their scores stay in the L2 cache
-BUILD_WITH_PAIRS = "avx512_bf16"
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 
 
@@ -52,14 +51,16 @@ class NativeKernels(Kernels):
             bias = bias.to(torch.float32, copy=True)
         if isinstance(matrix, Quantized):
             return self._pack_quantized(matrix, bias)
-        if self.dtype == torch.bfloat16 and self.name == BUILD_WITH_PAIRS:
-            return panels.pack_pairs(matrix, bias, self.allocate)
+        if self.dtype == torch.bfloat16 and self.name in pairs.DTYPE_OF_BUILD:
+            return pairs.pack_pairs(matrix, bias, pairs.DTYPE_OF_BUILD[self.name], self.allocate)
         dtype = self.dtype
         if dtype == torch.float32 and matrix.dtype in HALF_DTYPES:
             dtype = matrix.dtype  # The kernels widen exactly, so a float32 copy would only take room.
         return panels.pack_floats(matrix, bias, dtype, self.allocate)
 
     def lookup(self, weight: Weight, ids: Tensor) -> Tensor:
+        if isinstance(weight, pairs.PairWeight):
+            return pairs.read_rows(weight, ids)
         if not isinstance(weight, blocks.BlockWeight):
             return panels.read_rows(weight, ids)
         rows = torch.empty(len(ids), weight.inputs)
@@ -276,12 +277,14 @@ class NativeKernels(Kernels):
 
 def _weight_fields(weight: Weight) -> dict[str, Any]:
     """Returns the fields of a LinearCall that describe its matrix."""
+    absent = dict.fromkeys(("blocks", "weight", "scaling", "steps"))
     if isinstance(weight, blocks.BlockWeight):
-        return {"blocks": weight, "weight": None, "dtype": weight.code, "scaling": None}
-    if isinstance(weight, panels.PairWeight):
-        return {"blocks": None, "weight": weight.data, "dtype": panels.PairWeight, "scaling": None}
-    dtype = weight.data.dtype if weight.scaling is None else weight.scaling.code
-    return {"blocks": None, "weight": weight.data, "dtype": dtype, "scaling": weight.scaling}
+        return absent | {"blocks": weight, "dtype": weight.code}
+    if isinstance(weight, pairs.PairWeight):
+        return absent | {"weight": weight.data, "dtype": pairs.PairWeight, "steps": weight.steps}
+    if weight.scaling is not None:
+        return absent | {"weight": weight.data, "dtype": weight.scaling.code, "scaling": weight.scaling}
+    return absent | {"weight": weight.data, "dtype": weight.data.dtype}
 
 
 def _state_fields(state: Tensor, step: Step) -> dict[str, Any]:

@@ -24,10 +24,6 @@ NIBBLES_AT_ONCE = 1 << 22
 Allocator = Callable[[tuple[int, ...], torch.dtype], Tensor]
 
 
-class PairWeight(Weight):
-    """A bfloat16 matrix for a processor that multiplies two terms at once. Its data are [panels, pairs, PANEL, 2]."""
-
-
 def to_panels(matrix: Tensor, dtype: torch.dtype, allocate: Allocator, width: int = PANEL) -> Tensor:
     """Returns [panels, inputs, width]. It makes no other copy of the matrix on the way."""
     rows, inputs = matrix.shape
@@ -45,14 +41,6 @@ def pack_floats(matrix: Tensor, bias: Tensor | None, dtype: torch.dtype, allocat
     return Weight(data=to_panels(matrix, dtype, allocate), bias=bias, outputs=outputs, inputs=inputs)
 
 
-def pack_pairs(matrix: Tensor, bias: Tensor | None, allocate: Allocator) -> PairWeight:
-    outputs, inputs = matrix.shape
-    even = functional.pad(matrix, (0, 1)) if inputs % 2 else matrix
-    words = even.to(torch.bfloat16).contiguous().view(torch.int32)
-    data = to_panels(words, torch.int32, allocate).view(torch.bfloat16).unflatten(2, (PANEL, 2))
-    return PairWeight(data=data, bias=bias, outputs=outputs, inputs=inputs)
-
-
 def pack_quantized(regular: Regular, inputs: int, bias: Tensor | None, allocate: Allocator) -> Weight:
     values = regular.matrix.values
     scaling = regular.scaling()
@@ -68,8 +56,6 @@ def read_rows(weight: Weight, ids: Tensor) -> Tensor:
     panels = ids // PANEL
     places = ids % PANEL
     scaling = weight.scaling
-    if isinstance(weight, PairWeight):
-        return weight.data[panels, :, places].flatten(1)[:, : weight.inputs].float()
     if scaling is None:
         return weight.data[panels, :, places].float()
     if scaling.code.is_nibble:

@@ -11,6 +11,10 @@
 #define BLOCK 32
 #define CHUNK 256
 
+// The runs of memory that a matrix of pairs lies in, and the greatest length of a chunk of its integers: see pairs.py.
+#define PAIR_STREAMS 4
+#define LONGEST_CHUNK 46000
+
 // A delta rule's matrix is padded to a multiple of this many columns, which is a whole number of strips in any build.
 #define WIDEST_STRIP 64
 
@@ -63,7 +67,7 @@ typedef struct {
 } RowSpan;
 
 // Python finds the members of an enum by their names.
-typedef enum { FLOAT32, FLOAT16, BFLOAT16, BFLOAT16_PAIRS, FP8, INT8, INT6, INT5, INT4, TABLE4 } Dtype;
+typedef enum { FLOAT32, FLOAT16, BFLOAT16, PAIRS, FP8, INT8, INT6, INT5, INT4, TABLE4 } Dtype;
 typedef enum { SILU, GELU, GELU_TANH, SIGMOID } Activation;
 
 // Activations, with one row for each token. An absent matrix is all zeros.
@@ -127,11 +131,12 @@ typedef struct {
 typedef struct {
   Matrix x;
   Matrix y;
-  BlockMatrix blocks;  // in place of the next two fields and `scaling`
+  BlockMatrix blocks;  // in place of `weight` and what describes it
   const void* weight;  // [panels, inputs, PANEL]
   Dtype dtype;
   const float* bias;
   Scaling scaling;
+  const float* steps;  // [panels, chunks, PANEL], for pairs of integers
   int64_t first_module;
   int64_t widths[MAX_SLICES];  // 0 after the last slice
   Segments segments;

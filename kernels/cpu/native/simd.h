@@ -23,6 +23,9 @@ using ShortVec = uint16_t __attribute__((vector_size(2 * LANES)));
 using ByteVec = int8_t __attribute__((vector_size(LANES)));
 using SignedBytes = int8_t __attribute__((vector_size(4 * LANES)));
 
+// Adding it to a small float leaves the nearest integer in the low bits.
+constexpr float ROUNDER = 0x1.8p23f;
+
 // `value` in every lane. Subtracting 0 changes no float, not even -0, so the compiler only broadcasts.
 INLINE Vec splat(float value) { return value - Vec{}; }
 

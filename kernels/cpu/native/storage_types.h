@@ -12,11 +12,6 @@ struct BFloat {
   uint16_t bits;
 };
 
-// Two neighbouring terms of a sum. A tile moves them about as the bits of one float.
-struct BFloatPair {
-  BFloat terms[2];
-};
-
 struct Half {
   uint16_t bits;
 };

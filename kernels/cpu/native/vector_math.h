@@ -22,7 +22,6 @@ INLINE Vec exp(Vec x) {
   constexpr float LOG2_E = 1.44269504f;
   constexpr float LN2_HIGH = 0.693359375f;  // It has so few bits that n times it is exact.
   constexpr float LN2_EXCESS = 2.12194440e-4f;
-  constexpr float ROUNDER = 0x1.8p23f;  // Adding it leaves the nearest integer in a float's low bits.
   constexpr int EXPONENT_BIAS = 127;
   constexpr int MANTISSA_BITS = 23;
   constexpr float TAYLOR[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f};

@@ -89,6 +89,7 @@ void vdpbf16ps(Floats& sum, Pairs a, OtherPairs b) {
 
 // A later SIMDe has some of these.
 #undef _mm256_dpbusd_avx_epi32
+#undef _mm256_dpwssd_avx_epi32
 #undef _mm512_cvtps_epi32
 #undef _mm512_cvtepi32_ps
 #undef _mm512_cvtph_ps
@@ -100,6 +101,7 @@ void vdpbf16ps(Floats& sum, Pairs a, OtherPairs b) {
 #undef _mm512_cvtepi32_epi16
 #undef _mm512_dpbf16_ps
 #define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
+#define _mm256_dpwssd_avx_epi32 simde_mm256_dpwssd_epi32
 #define _mm512_cvtps_epi32 emulated::cvtps_epi32
 #define _mm512_cvtepi32_ps emulated::cvtepi32_ps
 #define _mm512_cvtph_ps emulated::cvtph_ps

@@ -1,86 +1,15 @@
 #include "float_product.h"
 
 #include <numeric>
-#include <type_traits>
 
 #include "../threads.h"
+#include "packed_weight.h"
 
-namespace {
-
-// A matrix of floats, as a right-hand side of panel_product.
-template <class T>
-struct PackedWeight {
-  const T* data;
-  int64_t inputs;
-  Stream adapters;
-
-  static constexpr int64_t stride = std::is_same_v<T, Nibbles> ? PANEL / 2 : PANEL;
-
-  static constexpr int64_t spans() { return 1; }
-  int64_t length(int64_t) const { return inputs; }
-  const T* at(int64_t, int64_t panel) const { return data + panel * inputs * stride; }
-
-  // One pass reads just ahead of itself. Several passes fetch the next panels between them.
-  Lookahead lookahead(int64_t panel, int64_t panels, int64_t passes) const {
-    constexpr int64_t TERM_BYTES = stride * sizeof(T);
-    constexpr int64_t LEAD_BYTES = 1024;
-    Stream weights;
-    if (passes == 1) {
-      weights = {.at = (const char*)at(0, panel) + LEAD_BYTES, .step = 2 * TERM_BYTES};
-    } else {
-      weights = {.at = (const char*)at(0, panel + panels), .step = ceil_div(2 * TERM_BYTES, passes)};
-    }
-    return {.weights = weights, .adapters = adapters, .panel_bytes = inputs * TERM_BYTES};
-  }
-};
-
-// A quantized matrix, whose spans are the groups of columns that share a scale.
-template <class T>
-struct QuantizedWeight : PackedWeight<T> {
-  const float* scales;
-  const float* offsets;
-  int64_t group;
-  int64_t groups;
-
-  int64_t spans() const { return groups; }
-  int64_t length(int64_t span) const { return std::min(group, this->inputs - span * group); }
-  const T* at(int64_t span, int64_t panel) const { return PackedWeight<T>::at(0, panel) + span * group * this->stride; }
-
-  Lookahead lookahead(int64_t panel, int64_t panels, int64_t passes) const {
-    const float* next_scales = scales + (panel + panels) * groups * PANEL;
-    prefetch(next_scales, panels * groups * PANEL * sizeof(float));
-    return PackedWeight<T>::lookahead(panel, panels, passes);
-  }
-};
-
-struct TableWeight : QuantizedWeight<Nibbles> {
-  const float* table;
-};
-
-#if defined(__AVX512BF16__)
-struct PairWeight : PackedWeight<BFloatPair> {
-  static constexpr auto add = add_pair_product;
-};
+#if defined(__AVX2__)
+#include "pairs.h"
 #endif
 
-// Rounds x to bfloat16. Each float of the result has the bits of a pair.
-Matrix rounded_pairs(const LinearCall& call) {
-  static Scratch<BFloat> scratch;
-  const int64_t tokens = *call.segments.token_count;
-  const int64_t width = call.x.width;
-  const int64_t pairs = ceil_div(width, 2);
-  const int64_t stride = odd_stride(pairs);
-  BFloat* rounded = scratch.get(2 * tokens * stride);
-  for_each_token(tokens, [&](int64_t token) {
-    const float* from = row_of(call.x, token);
-    BFloat* to = rounded + 2 * token * stride;
-    to[2 * pairs - 1] = {};  // An odd width leaves half a pair.
-    for (int64_t column = 0; column < width; column++) {
-      narrow(from[column], to + column);
-    }
-  });
-  return {.data = reinterpret_cast<float*>(rounded), .stride = stride, .width = pairs};
-}
+namespace {
 
 // Copies one token's inputs into the order of the packed matrix's columns.
 void order_inputs(const Scaling& scaling, const float* from, float* to) {
@@ -125,9 +54,11 @@ void add_bias(const LinearCall& call, const OutputBlock& block) {
 
 // Returns x as the packed matrix reads it. The result lasts until the next call.
 Matrix base_input(const LinearCall& call) {
-  if (call.dtype == BFLOAT16_PAIRS) {
+#if defined(__AVX2__)
+  if (call.dtype == PAIRS) {
     return rounded_pairs(call);
   }
+#endif
   const Scaling& scaling = call.scaling;
   if (!scaling.order && !scaling.offsets) {
     return call.x;
@@ -169,9 +100,9 @@ void multiply_base(const LinearCall& call, const Matrix& x, const OutputBlock& b
     multiply(TableWeight{quantized(Nibbles{}), call.scaling.table});
   } else if (call.dtype == FP8) {
     multiply(quantized(Fp8{}));
-#if defined(__AVX512BF16__)
-  } else if (call.dtype == BFLOAT16_PAIRS) {
-    multiply(PairWeight{packed(BFloatPair{})});
+#if defined(__AVX2__)
+  } else if (call.dtype == PAIRS) {
+    multiply(pair_weight(call, adapters));
 #endif
   } else {
     with_float_type(call.dtype, [&](auto type) { multiply(packed(type)); });

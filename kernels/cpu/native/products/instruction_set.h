@@ -11,10 +11,6 @@
 #include "portable.h"
 #endif
 
-#if defined(__AVX512BF16__)
-#include "avx512_bf16.h"
-#endif
-
 INLINE Vec to_floats(IntVec integers) { return __builtin_convertvector(integers, Vec); }
 
 INLINE Vec load(const int8_t* from) { return to_floats(load_bytes(from)); }

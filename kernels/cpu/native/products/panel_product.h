@@ -11,6 +11,8 @@
 // The concepts below name what else the class may have.
 #pragma once
 
+#include <type_traits>
+
 #include "../cache_lines.h"
 #include "tile.h"
 
@@ -21,6 +23,10 @@ concept MayAdd = requires(const Right& right) { right.adds_to_output; };
 // Each span has `scales`, and `offsets` unless that is null.
 template <class Right>
 concept Quantized = requires(const Right& right) { right.scales; };
+
+// The sums are integers, and each row of x ends with its own scale for each span.
+template <class Right>
+concept IntegerSums = Right::has_integer_sums;
 
 // The values are places in `table`, which has the 16 numbers that they stand for.
 template <class Right>
@@ -51,10 +57,13 @@ struct Lookahead {
 };
 
 // Fetches what is due for two terms of a tile.
-template <int ROWS, int PANELS>
+template <int ROWS, int PANELS, int TERM_BYTES>
 INLINE void fetch_next(Lookahead& ahead) {
   UNROLL for (int p = 0; p < PANELS; p++) {
     prefetch_line(ahead.weights.at + p * ahead.panel_bytes);
+    if constexpr (TERM_BYTES == CACHE_LINE && PANELS > 1) {
+      prefetch_line(ahead.weights.at + p * ahead.panel_bytes + CACHE_LINE);
+    }
   }
   ahead.weights.at += ahead.weights.step;
   if constexpr (ROWS > 2) {
@@ -64,23 +73,27 @@ INLINE void fetch_next(Lookahead& ahead) {
 }
 
 // Scales one span's sums, adds them to the output of the earlier spans, and clears them for the next span.
-template <int ROWS, int VECS, Quantized Right>
-INLINE void flush_scaled(Vec (&sums)[ROWS][VECS], const float* x, int64_t x_stride, const Right& right, int64_t panel,
+template <class Sum, int ROWS, int VECS, Quantized Right>
+INLINE void flush_scaled(Sum (&sums)[ROWS][VECS], const float* x, int64_t x_stride, const Right& right, int64_t panel,
                          int64_t span, float* out, int64_t out_stride) {
   UNROLL for (int v = 0; v < VECS; v++) {
     const int64_t own_panel = panel + v / PANEL_VECS;
     const int64_t scale_index = (own_panel * right.spans() + span) * PANEL + v % PANEL_VECS * LANES;
     UNROLL for (int r = 0; r < ROWS; r++) {
+      Vec sum = __builtin_convertvector(sums[r][v], Vec);
+      if constexpr (IntegerSums<Right>) {
+        sum *= x[r * x_stride + right.inputs + span];
+      }
       float* to = out + r * out_stride + v * LANES;
       Vec total = span != 0 ? load(to) : Vec{};
-      add_product(total, sums[r][v], load(right.scales + scale_index));
+      add_product(total, sum, load(right.scales + scale_index));
       if (right.offsets) {
         // With offsets, each row of x ends with its sum over each span.
         const float input_sum = x[r * x_stride + right.inputs + span];
         add_product(total, load(right.offsets + scale_index), splat(input_sum));
       }
       store(to, total);
-      sums[r][v] = Vec{};
+      sums[r][v] = Sum{};
     }
   }
 }
@@ -101,10 +114,11 @@ TILE_FUNCTION void panel_tile(const float* x, int64_t x_stride, const Right& rig
   if constexpr (Tabled<Right>) {
     table = load_table(right.table);
   }
-  Vec sums[ROWS][VECS];
+  using Sum = std::conditional_t<IntegerSums<Right>, IntVec, Vec>;
+  Sum sums[ROWS][VECS];
   UNROLL for (int r = 0; r < ROWS; r++) {
     UNROLL for (int v = 0; v < VECS; v++) {
-      sums[r][v] = adds ? load(out + r * out_stride + v * LANES) : Vec{};
+      sums[r][v] = adds ? (Sum)load(out + r * out_stride + v * LANES) : Sum{};
     }
   }
 
@@ -138,7 +152,7 @@ TILE_FUNCTION void panel_tile(const float* x, int64_t x_stride, const Right& rig
     int64_t terms_left = right.length(span);
     for (; terms_left >= 2; terms_left -= 2) {
       if constexpr (Prefetched<Right>) {
-        fetch_next<ROWS, PANELS>(ahead);
+        fetch_next<ROWS, PANELS, Right::stride * sizeof(*terms[0])>(ahead);
       }
       add_term();
       add_term();

@@ -22,26 +22,26 @@ INLINE void with_rows(int rows, Body body) {
 }
 
 // ADD(sums[r][c], right(c), left(r)). The shorter side is held in registers while the other goes by.
-template <auto ADD = add_product, class V, int ROWS, int COLUMNS, class Left, class Right>
-INLINE void outer_product(V (&sums)[ROWS][COLUMNS], Left left, Right right) {
+template <auto ADD = add_product, class Sum, int ROWS, int COLUMNS, class Left, class Right>
+INLINE void outer_product(Sum (&sums)[ROWS][COLUMNS], Left left, Right right) {
   if constexpr (ROWS < COLUMNS) {
-    V held[ROWS];
+    decltype(left(0)) held[ROWS];
     UNROLL for (int r = 0; r < ROWS; r++) {
       held[r] = left(r);
     }
     UNROLL for (int c = 0; c < COLUMNS; c++) {
-      const V passing = right(c);
+      const auto passing = right(c);
       UNROLL for (int r = 0; r < ROWS; r++) {
         ADD(sums[r][c], passing, held[r]);
       }
     }
   } else {
-    V held[COLUMNS];
+    decltype(right(0)) held[COLUMNS];
     UNROLL for (int c = 0; c < COLUMNS; c++) {
       held[c] = right(c);
     }
     UNROLL for (int r = 0; r < ROWS; r++) {
-      const V passing = left(r);
+      const auto passing = left(r);
       UNROLL for (int c = 0; c < COLUMNS; c++) {
         ADD(sums[r][c], held[c], passing);
       }

@@ -63,7 +63,6 @@ INLINE int32_t start_of_sum(QuadVec by_place, InputForm form) {
 template <int SPANS>
 INLINE void round_block(const float* x, float peak, InputForm form, RoundedBlock& block) {
   constexpr float SMALLEST_PEAK = 1e-30f;  // Its inverse is finite.
-  constexpr float ROUNDER = 0x1.8p23f;     // Adding it leaves the nearest integer in a float's low bits.
   constexpr int SPAN_VECS = BLOCK_VECS / SPANS;
 
   block.scale = std::max(peak, SMALLEST_PEAK) / LARGEST_BYTE;
