@@ -34,7 +34,7 @@ class Weights:
     _: KW_ONLY
     fp8_cache: bool = False
     draft_tokens: int = 0
-    on_module: Callable[[], object] = lambda: None  # for a progress bar
+    on_module: Callable[[], object] = lambda: None  # It is called before each module is read.
 
     @property
     def shard(self) -> Shard:
@@ -52,7 +52,7 @@ class Weights:
         return self.architecture.directory_index[module.name]
 
     def linear(self, unit: Unit) -> list[Product]:
-        """A fused layer's modules are stacked into one product, but for neighbours that are stored in different ways."""
+        """A fused layer's modules are stacked into one product, but for neighbours that are stored differently."""
         runs: list[dict[Module, Matrix]] = []
         for module in members(unit):
             matrix = self._own_share(module)

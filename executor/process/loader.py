@@ -1,6 +1,7 @@
 """From a shard of a model and the operator's choices to a runner that is ready."""
 
 import ctypes
+import itertools
 import logging
 
 import torch
@@ -24,6 +25,9 @@ from lorakeet.loading.spec import ModelSpec
 from lorakeet.models.sharding import Shard
 
 log = logging.getLogger(__name__)
+
+# Memory that is given back must be faulted in again, so that is not done for every module.
+MODULES_BETWEEN_TRIMS = 16
 
 
 def load_runner(
@@ -56,13 +60,20 @@ def _load_model(spec: ModelSpec, parallel: Parallel, kernels: Kernels, options: 
     _report_unused(spec, checkpoint, options)
     total = len(loaded_modules(parallel.shard))
     with tqdm(total=total, desc="Loading weights", leave=False, disable=None, delay=2) as progress:
+        started = itertools.count(1)
+
+        def start_module() -> None:
+            if next(started) % MODULES_BETWEEN_TRIMS == 0:
+                _give_back_freed_memory()
+            progress.update()
+
         weights = Weights(
             checkpoint,
             kernels,
             parallel,
             fp8_cache=options.fp8_cache,
             draft_tokens=options.draft_tokens,
-            on_module=progress.update,
+            on_module=start_module,
         )
         return Model(weights, draft)
 

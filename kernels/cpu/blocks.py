@@ -122,7 +122,7 @@ def _to_planes(values: Tensor, code: Code) -> Tensor:
     rows, columns = values.shape
     padded = functional.pad(values, (0, round_up(columns, BLOCK) - columns, 0, round_up(rows, BAND) - rows))
     words = padded.contiguous().view(torch.int32).unflatten(0, (-1, BAND)).unflatten(2, (-1, BLOCK // QUAD))
-    quads = words.permute(0, 2, 3, 1).flatten(0, 1).contiguous()
+    quads: Tensor = words.permute(0, 2, 3, 1).flatten(0, 1).contiguous()
     if code.bits == BYTE_BITS:
         return quads
     if code is not Code.TABLE4:

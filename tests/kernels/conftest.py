@@ -48,8 +48,22 @@ def emulated_library(emulated_builds):
         yield open_library
 
 
+@pytest.fixture
+def native_kernels(request, monkeypatch):
+    """Returns the function that opens a build with a dtype, emulated if need be."""
+
+    def open_kernels(build, dtype):
+        if build not in calls.runnable_builds():
+            library = request.getfixturevalue("emulated_library")(build)
+            open_build = calls.open_build
+            monkeypatch.setattr(calls, "open_build", lambda name: library if name == build else open_build(name))
+        return NativeKernels(dtype, threads=3, build=build)
+
+    return open_kernels
+
+
 @pytest.fixture(params=[f"{back_end}-{dtype}" for back_end in BACK_ENDS for dtype in DTYPES])
-def kernels(request, monkeypatch):
+def kernels(request, native_kernels):
     back_end, dtype = request.param.split("-")
     if back_end == "reference":
         return ReferenceKernels(torch.device("cpu"), DTYPES[dtype])
@@ -59,8 +73,4 @@ def kernels(request, monkeypatch):
         from lorakeet.kernels.gpu.backend import TritonKernels
 
         return TritonKernels(torch.device("cuda" if GPU else "cpu"), DTYPES[dtype])
-    if back_end not in calls.runnable_builds():
-        library = request.getfixturevalue("emulated_library")(back_end)
-        open_build = calls.open_build
-        monkeypatch.setattr(calls, "open_build", lambda name: library if name == back_end else open_build(name))
-    return NativeKernels(DTYPES[dtype], threads=3, build=back_end)
+    return native_kernels(back_end, DTYPES[dtype])

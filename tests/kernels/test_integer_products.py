@@ -8,6 +8,7 @@ import torch
 
 from lorakeet.kernels.cpu.backend import NativeKernels
 from lorakeet.kernels.cpu.blocks import BlockWeight
+from lorakeet.kernels.cpu.calls import BUILDS
 from lorakeet.kernels.interface import Slices
 from lorakeet.kernels.pool import Field, PagedPool
 from lorakeet.kernels.quantized import Code, Quantized
@@ -40,11 +41,9 @@ def _seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture
-def rounding(kernels):
-    if not isinstance(kernels, NativeKernels) or kernels.dtype != torch.float16:
-        pytest.skip("only the native kernels round, and they do so alike in both 16-bit types")
-    return kernels
+@pytest.fixture(params=BUILDS)
+def rounding(request, native_kernels):
+    return native_kernels(request.param, torch.bfloat16)
 
 
 def random_matrix(form, outputs=OUTPUTS):

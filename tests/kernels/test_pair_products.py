@@ -9,12 +9,10 @@ from lorakeet.kernels.cpu.pairs import DTYPE_OF_BUILD, PairWeight
 from tests.kernels.test_integer_products import product, relative_error
 
 
-@pytest.fixture
-def pairing(kernels):
-    if kernels.name not in DTYPE_OF_BUILD or kernels.dtype != torch.bfloat16:
-        pytest.skip("only some native builds multiply pairs, and only in bfloat16")
+@pytest.fixture(params=list(DTYPE_OF_BUILD))
+def pairing(request, native_kernels):
     torch.manual_seed(0)
-    return kernels
+    return native_kernels(request.param, torch.bfloat16)
 
 
 @pytest.mark.parametrize("inputs", [1, 255, 577])

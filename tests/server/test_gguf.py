@@ -7,8 +7,9 @@ from types import SimpleNamespace
 import pytest
 
 from scripts.server import Server
-from tests.server.test_four_bits import assert_serves_together
+from tests.server.test_four_bits import PROMPT, assert_serves_together
 from tests.support import gguf_files, tiny
+from tests.support.calls import SCORED, ask_together, errors
 from tests.support.fake_hub import FakeHub, Repository
 
 # Each of two ranks has half a super-block of o_proj's inputs, and one and a half of down_proj's.
@@ -59,6 +60,22 @@ def test_block_types_on_two_ranks(tmp_path, kinds):
     with Server(model.contents.write(tmp_path / "model.gguf"), *model.flags, "--tensor-parallel", 2) as server:
         assert_serves_together(server, model.oracles)
         assert "widened at load" not in server.log
+
+
+@pytest.mark.parametrize(
+    ("kinds", "ranks"), [(USUAL, 1), (USUAL, 2), (OTHERS, 1)], ids=["usual", "two ranks", "others"]
+)
+def test_the_integer_products_stay_near_the_widened_weights(tmp_path, kinds, ranks):
+    model = save(tmp_path, kinds)
+    shutil.copy(model.base / "tokenizer.json", tmp_path)
+    flags = ["--adapter-dir", tmp_path / "adapters", "--tensor-parallel", ranks, "--device", "cpu"]
+    calls = [(PROMPT, SCORED | {"adapter": name, "max_tokens": 6}) for name in model.oracles]
+    with Server(model.contents.write(tmp_path / "model.gguf"), *flags) as server:
+        answers = ask_together(server, calls)
+    for answer, name in zip(answers, model.oracles, strict=True):
+        mean_errors = {other: errors(answer, PROMPT, oracle).mean() for other, oracle in model.oracles.items()}
+        own_error = mean_errors.pop(name)
+        assert own_error < min(mean_errors.values()) / 25  # Rounding does far less than an adapter does.
 
 
 def test_a_split_model_from_the_hub_and_then_from_the_cache(tmp_path):
