@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 #include "common.h"
 
@@ -26,8 +27,12 @@ using SignedBytes = int8_t __attribute__((vector_size(4 * LANES)));
 // Adding it to a small float leaves the nearest integer in the low bits.
 constexpr float ROUNDER = 0x1.8p23f;
 
-// `value` in every lane. Subtracting 0 changes no float, not even -0, so the compiler only broadcasts.
-INLINE Vec splat(float value) { return value - Vec{}; }
+// `value` in every lane. No arithmetic touches it, so it may hold the bits of a pair of integers.
+INLINE Vec splat(float value) {
+  return [&]<size_t... LANE>(std::index_sequence<LANE...>) ALWAYS_INLINE {
+    return Vec{((void)LANE, value)...};
+  }(std::make_index_sequence<LANES>());
+}
 
 INLINE IntVec splat_integer(int32_t value) { return value + IntVec{}; }
 

@@ -20,14 +20,6 @@ template <class Whole, class Half, class Operand, class Instruction>
   return __builtin_bit_cast(Whole, results);
 }
 
-inline __m512i cvtps_epi32(__m512 floats) {
-  return by_halves<__m512i, __m256>(floats, [](__m256 half) { return _mm256_cvtps_epi32(half); });
-}
-
-inline __m512 cvtepi32_ps(__m512i integers) {
-  return by_halves<__m512, __m256i>(integers, [](__m256i half) { return _mm256_cvtepi32_ps(half); });
-}
-
 inline __m512 cvtph_ps(__m256i halves) {
   return by_halves<__m512, __m128i>(halves, [](__m128i half) { return _mm256_cvtph_ps(half); });
 }
@@ -37,22 +29,12 @@ template <class From, class To, class Result, class Operand>
   return (Result) __builtin_convertvector((Lanes<From, 16>)operand, Lanes<To, 16>);
 }
 
-// The instructions that the kernels write as assembly. The operands are in Intel's order.
-
+// The kernels write this one as assembly. Its operands are in Intel's order.
 template <class Floats>
 [[gnu::noinline]] void vfmadd231ps(Floats& sum, Floats a, Floats b) {
   for (unsigned half = 0; half < sizeof sum / sizeof(__m256); half++) {
     __m256& part = ((__m256*)&sum)[half];
     part = _mm256_fmadd_ps(((__m256*)&a)[half], ((__m256*)&b)[half], part);
-  }
-}
-
-template <class Sums, class Unsigned, class Signed>
-void vpdpbusd(Sums& sum, Unsigned a, Signed b) {
-  if constexpr (sizeof sum == sizeof(__m512i)) {
-    sum = (Sums)simde_mm512_dpbusd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
-  } else {
-    sum = (Sums)simde_mm256_dpbusd_epi32((__m256i)sum, (__m256i)a, (__m256i)b);
   }
 }
 
@@ -76,9 +58,12 @@ template <class Pairs, class OtherPairs>
   return sum;
 }
 
-template <class Floats, class Pairs, class OtherPairs>
-void vdpbf16ps(Floats& sum, Pairs a, OtherPairs b) {
-  sum = dpbf16_ps(sum, a, b);
+// It rounds to the nearest even, takes subnormal numbers for zero, and makes a NaN quiet.
+[[gnu::noinline]] inline __m256bh cvtneps_pbh(__m512 floats) {
+  const auto bits = (Lanes<uint32_t, 16>)flush_subnormals(floats);
+  const auto rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  const auto halves = (bits & 0x7fffffff) > 0x7f800000 ? bits >> 16 | 0x40 : rounded;
+  return __builtin_bit_cast(__m256bh, __builtin_convertvector(halves, Lanes<uint16_t, 16>));
 }
 
 }  // namespace emulated
@@ -90,25 +75,15 @@ void vdpbf16ps(Floats& sum, Pairs a, OtherPairs b) {
 // A later SIMDe has some of these.
 #undef _mm256_dpbusd_avx_epi32
 #undef _mm256_dpwssd_avx_epi32
-#undef _mm512_cvtps_epi32
-#undef _mm512_cvtepi32_ps
 #undef _mm512_cvtph_ps
 #undef _mm512_cvtepi8_epi32
-#undef _mm512_cvtepu8_epi32
-#undef _mm512_cvtepi16_epi32
 #undef _mm512_cvtepu16_epi32
-#undef _mm512_cvtepi32_epi8
-#undef _mm512_cvtepi32_epi16
+#undef _mm512_cvtneps_pbh
 #undef _mm512_dpbf16_ps
 #define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
 #define _mm256_dpwssd_avx_epi32 simde_mm256_dpwssd_epi32
-#define _mm512_cvtps_epi32 emulated::cvtps_epi32
-#define _mm512_cvtepi32_ps emulated::cvtepi32_ps
 #define _mm512_cvtph_ps emulated::cvtph_ps
 #define _mm512_cvtepi8_epi32 emulated::convert<int8_t, int32_t, __m512i, __m128i>
-#define _mm512_cvtepu8_epi32 emulated::convert<uint8_t, int32_t, __m512i, __m128i>
-#define _mm512_cvtepi16_epi32 emulated::convert<int16_t, int32_t, __m512i, __m256i>
 #define _mm512_cvtepu16_epi32 emulated::convert<uint16_t, int32_t, __m512i, __m256i>
-#define _mm512_cvtepi32_epi8 emulated::convert<int32_t, int8_t, __m128i, __m512i>
-#define _mm512_cvtepi32_epi16 emulated::convert<int32_t, int16_t, __m256i, __m512i>
+#define _mm512_cvtneps_pbh emulated::cvtneps_pbh
 #define _mm512_dpbf16_ps emulated::dpbf16_ps

@@ -43,10 +43,10 @@ struct PairWeight : DealtPairs {
   }
 
   static void round(const float* x, int64_t width, float* pairs) {
-    for (int64_t column = 0; column < width + width % 2; column++) {
-      BFloat rounded;
-      narrow(column < width ? x[column] : 0, &rounded);
-      std::memcpy((char*)pairs + column * sizeof rounded, &rounded, sizeof rounded);
+    for (int64_t column = 0; column < width; column += LANES) {
+      const Vec values = load_some(x + column, width - column);
+      const __m256bh rounded = _mm512_cvtneps_pbh((__m512)values);
+      std::memcpy(pairs + column / 2, &rounded, sizeof rounded);
     }
   }
 };
@@ -120,7 +120,9 @@ inline Matrix rounded_pairs(const LinearCall& call) {
   const int64_t pairs = ceil_div(call.x.width, 2);
   const int64_t stride = odd_stride(pairs + ceil_div(call.x.width, CHUNK));
   const Matrix x{.data = scratch.get(tokens * stride), .stride = stride, .width = pairs};
-  for_each_token(tokens, [&](int64_t token) { PairWeight::round(row_of(call.x, token), call.x.width, row_of(x, token)); });
+  for_each_token(tokens, [&](int64_t token) {
+    PairWeight::round(row_of(call.x, token), call.x.width, row_of(x, token));
+  });
   return x;
 }
 

@@ -26,7 +26,9 @@ class RoundedInputs {
  public:
   RoundedInputs(const LinearCall& call, InputForm form);
 
-  const RoundedBlock* blocks(int64_t chunk, int64_t token) const { return blocks_ + index(chunk, token) * CHUNK_BLOCKS; }
+  const RoundedBlock* blocks(int64_t chunk, int64_t token) const {
+    return blocks_ + index(chunk, token) * CHUNK_BLOCKS;
+  }
 
   // As `blocks`, but only the refined ones have been written.
   const RoundedBlock* remainders(int64_t chunk, int64_t token) const {
