@@ -170,13 +170,17 @@ class Kernels(ABC):
         gate, up = gate_up.chunk(2, dim=1)
         return self.gate(up, gate, activation, segments)
 
+    def pack_table(self, matrix: Tensor | Quantized) -> Weight:
+        """As `pack`, for a matrix whose rows are also looked up, and must then be the very ones that were stored."""
+        return self.pack(matrix)
+
     @abstractmethod
     def pack(self, matrix: Tensor | Quantized, bias: Tensor | None = None) -> Weight:
         """Copies a matrix [outputs, inputs] and its bias to the device, in this back end's layout."""
 
     @abstractmethod
     def lookup(self, weight: Weight, ids: Tensor) -> Tensor:
-        """Returns rows of a packed matrix as activations, so that a tied embedding and head are one copy."""
+        """Returns rows of a packed table as activations, so that a tied embedding and head are one copy."""
 
     @abstractmethod
     def linear(self, x: Tensor, weight: Weight, slices: Slices, segments: Segments) -> Tensor:

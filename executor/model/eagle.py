@@ -34,7 +34,7 @@ class Eagle:
         self._state_norms = [self._load_norm(module) for module in draft.state_norms]
         self._projection = self._load_matrix(draft.projection)
 
-        self._embedding = target_embedding or self._load_matrix(draft.embedding)
+        self._embedding = target_embedding or self._load_table(draft.embedding)
         self._embedding_norm = self._load_norm(draft.embedding_norm.module(layer))
         self._hidden_norm = self._load_norm(draft.hidden_norm)
         self._qkv = self._load_matrix(draft.qkv)
@@ -90,6 +90,9 @@ class Eagle:
     def _load_norm(self, module: Module) -> Norm:
         weight = self._tensors[module.weight_name].tensor().to(self._kernels.device, torch.float32, copy=True)
         return Norm(weight, None, self._draft.final_norm.eps, ANY_ENTRY)
+
+    def _load_table(self, module: Module) -> Weight:
+        return self._kernels.pack_table(self._tensors[module.weight_name].tensor())
 
     def _load_matrix(self, unit: Unit) -> Weight:
         modules = members(unit)

@@ -91,4 +91,4 @@ class Model:
     def _whole_embedding(self, weights: Weights) -> Weight:
         if self.embed and weights.shard.size == 1:
             return self.embed.table
-        return weights.kernels.pack(weights.checkpoint.weight(self.architecture.embedding))
+        return weights.kernels.pack_table(weights.checkpoint.weight(self.architecture.embedding))

@@ -67,9 +67,11 @@ class Weights:
         matrix = self._matrix(module)
         ids = self.shard.token_ids(len(matrix))
         matrix = matrix[ids.start : ids.stop, :]
-        if isinstance(matrix, Quantized) and module.kind is Kind.EMBEDDING and _is_shuffled(matrix):
+        if module.kind is not Kind.EMBEDDING:
+            return self.kernels.pack(matrix)
+        if isinstance(matrix, Quantized) and _is_shuffled(matrix):
             matrix = matrix.widen()  # Its rows are looked up, which needs their columns in order.
-        return self.kernels.pack(matrix)
+        return self.kernels.pack_table(matrix)
 
     def norm(self, module: Module, eps: float) -> Norm:
         weight = self.vector(module) + module.offset

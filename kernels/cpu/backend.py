@@ -35,6 +35,7 @@ class NativeKernels(Kernels):
         self._may_round = dtype != torch.float32
         self.keeps_scales_compact = self._may_round
         self.name = build or calls.usable_builds()[-1]
+        self._pair_dtype = pairs.DTYPE_OF_BUILD.get(self.name) if dtype == torch.bfloat16 else None
         self._library = calls.open_build(self.name)
         self._library.start_threads(threads, list(processors) or calls.ffi.NULL)
         self._structs: dict[str, Struct] = {}  # by the name of the kernel that takes each
@@ -51,12 +52,17 @@ class NativeKernels(Kernels):
             bias = bias.to(torch.float32, copy=True)
         if isinstance(matrix, Quantized):
             return self._pack_quantized(matrix, bias)
-        if self.dtype == torch.bfloat16 and self.name in pairs.DTYPE_OF_BUILD:
-            return pairs.pack_pairs(matrix, bias, pairs.DTYPE_OF_BUILD[self.name], self.allocate)
+        if self._pair_dtype is not None:
+            return pairs.pack_pairs(matrix, bias, self._pair_dtype, self.allocate)
         dtype = self.dtype
         if dtype == torch.float32 and matrix.dtype in HALF_DTYPES:
             dtype = matrix.dtype  # The kernels widen exactly, so a float32 copy would only take room.
         return panels.pack_floats(matrix, bias, dtype, self.allocate)
+
+    def pack_table(self, matrix: Tensor | Quantized) -> Weight:
+        if isinstance(matrix, Tensor) and self._pair_dtype is torch.int16:
+            return panels.pack_floats(matrix, bias=None, dtype=self.dtype, allocate=self.allocate)
+        return self.pack(matrix)
 
     def lookup(self, weight: Weight, ids: Tensor) -> Tensor:
         if isinstance(weight, pairs.PairWeight):

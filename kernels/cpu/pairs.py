@@ -66,14 +66,13 @@ def pack_pairs(matrix: Tensor, bias: Tensor | None, dtype: torch.dtype, allocate
 
 
 def read_rows(weight: PairWeight, ids: Tensor) -> Tensor:
-    """Returns the chosen rows, as float32."""
+    """Returns the chosen rows of bfloat16 pairs, as float32."""
+    if weight.steps is not None:
+        raise TypeError("pairs of integers are not the stored rows; a table is packed by pack_table")
     panels = ids // PANEL
     places = ids % PANEL
     pairs = weight.data[panels % STREAMS, panels // STREAMS, :, places]
-    rows = pairs.flatten(1)[:, : weight.inputs].float()
-    if weight.steps is not None:
-        rows *= weight.steps[panels, :, places].repeat_interleave(CHUNK, dim=1)[:, : weight.inputs]
-    return rows
+    return pairs.flatten(1)[:, : weight.inputs].float()
 
 
 def _round_to_integers(rows: Tensor) -> tuple[Tensor, Tensor]:

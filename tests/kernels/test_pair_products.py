@@ -45,6 +45,12 @@ def test_a_token_has_the_same_bits_in_any_batch(pairing):
         assert torch.cat([product(pairing, piece, weight) for piece in x[:14].split(size)]).equal(together[:14])
 
 
+def test_only_a_table_can_be_looked_up(native_kernels):
+    kernels = native_kernels("avx2", torch.bfloat16)
+    with pytest.raises(TypeError, match="pack_table"):
+        kernels.lookup(kernels.pack(torch.randn(4, 8)), torch.tensor([0]))
+
+
 def test_what_is_not_finite_spoils_only_its_own_outputs(pairing):
     matrix = torch.randn(20, 300)
     matrix[3, 280] = math.nan

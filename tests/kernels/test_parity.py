@@ -145,14 +145,13 @@ def test_linear(kernels, inputs, widths, counts):
     weight = kernels.pack(matrix.to(kernels.dtype), bias.to(kernels.dtype))
     segments = make_segments(make_pool(kernels, adapters), slots, rank=35)
     y = kernels.linear(columns(kernels, x), weight, Slices(1, widths), segments)
-    ids = torch.tensor([0, len(matrix) - 1, 17])
-    rows = kernels.lookup(weight, ids.to(kernels.device)).cpu().double()
     if weight.data.dtype is torch.int16:  # Its inputs and weights are rounded: see test_pair_products.py.
         torch.testing.assert_close(y.double(), expected, atol=2e-4 * expected.abs().max().item(), rtol=0)
-        torch.testing.assert_close(rows, matrix[ids], atol=2e-4 * inputs**-0.5, rtol=0)
     else:
         assert_close(kernels, y, expected)
-        assert rows.equal(matrix[ids])
+    ids = torch.tensor([0, len(matrix) - 1, 17])
+    table = kernels.pack_table(matrix.to(kernels.dtype))
+    assert kernels.lookup(table, ids.to(kernels.device)).cpu().double().equal(matrix[ids])
 
 
 @pytest.mark.parametrize(("tokens", "inputs", "outputs"), [(1, 104, 3), (19, 1, 72), (40, 35, 151)])

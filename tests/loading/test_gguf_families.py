@@ -75,7 +75,7 @@ def test_reordered_value_heads_stay_quantized_and_in_the_kernels_order(base_of, 
     for name in families.DELTA_PROJECTIONS:
         matrix = checkpoint.matrix(spec.architecture.modules[f"model.layers.0.linear_attn.{name}"])
         assert isinstance(matrix, Quantized)
-        assert matrix.regular().scaling.order is None
+        assert matrix.regular().order is None
 
 
 def test_value_heads_that_share_a_block(tmp_path):
