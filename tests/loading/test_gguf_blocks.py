@@ -8,7 +8,6 @@ import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
 
-from lorakeet.kernels.quantized import SUPER_BLOCK
 from lorakeet.loading.gguf_file import blocks
 from lorakeet.loading.gguf_file.conversions import Conversion
 from tests.support.gguf_files import HALVES, random_blocks
@@ -58,7 +57,7 @@ def test_the_factors_of_a_super_block_are_bytes_times_its_units(kind):
     if matrix.minimums is not None:
         pairs.append((matrix.minimums, matrix.minimum_units))
     for factors, units in pairs:
-        assert (units.dtype, units.shape) == (torch.float16, (SHAPE[0], SHAPE[1] // SUPER_BLOCK))
+        assert (units.dtype, units.shape) == (torch.float16, (SHAPE[0], SHAPE[1] // gguf.QK_K))
         ratios = factors.view(*units.shape, -1) / units[..., None].float()
         assert ratios.equal(ratios.to(torch.int8).float())
 
