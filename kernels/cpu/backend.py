@@ -32,8 +32,7 @@ class NativeKernels(Kernels):
         """`processors` has one for each thread to stay on. Without it, the system places the threads."""
         super().__init__(torch.device("cpu"), dtype)
         self.activation_dtype = torch.float32
-        self._may_round = dtype != torch.float32
-        self.keeps_scales_compact = self._may_round
+        self.keeps_scales_compact = dtype != torch.float32  # Only the integer products do, and they round.
         self.name = build or calls.usable_builds()[-1]
         self._pair_dtype = pairs.DTYPE_OF_BUILD.get(self.name) if dtype == torch.bfloat16 else None
         self._library = calls.open_build(self.name)
@@ -246,7 +245,7 @@ class NativeKernels(Kernels):
     def _pack_quantized(self, matrix: Quantized, bias: Tensor | None) -> Weight:
         regular = matrix.regular()
         inputs = len(matrix.groups)
-        if self._may_round and blocks.has_block_form(regular):
+        if self.keeps_scales_compact and blocks.has_block_form(regular):
             return blocks.pack_blocks(regular, inputs, bias, self.allocate)
         return panels.pack_quantized(regular, inputs, bias, self.allocate)
 
