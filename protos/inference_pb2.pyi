@@ -19,6 +19,33 @@ else:
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
+class _ToolChoice:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _ToolChoiceEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_ToolChoice.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    TOOL_CHOICE_UNSPECIFIED: _ToolChoice.ValueType  # 0
+    """As TOOL_CHOICE_AUTO."""
+    TOOL_CHOICE_AUTO: _ToolChoice.ValueType  # 1
+    """The model may answer, call tools, or do both. With a constraint, it gives either calls or a text that fits."""
+    TOOL_CHOICE_NONE: _ToolChoice.ValueType  # 2
+    """The prompt shows the tools, but all that the model writes is text."""
+    TOOL_CHOICE_REQUIRED: _ToolChoice.ValueType  # 3
+    """The reply is one call or more, and their arguments fit the tools' schemas."""
+
+class ToolChoice(_ToolChoice, metaclass=_ToolChoiceEnumTypeWrapper): ...
+
+TOOL_CHOICE_UNSPECIFIED: ToolChoice.ValueType  # 0
+"""As TOOL_CHOICE_AUTO."""
+TOOL_CHOICE_AUTO: ToolChoice.ValueType  # 1
+"""The model may answer, call tools, or do both. With a constraint, it gives either calls or a text that fits."""
+TOOL_CHOICE_NONE: ToolChoice.ValueType  # 2
+"""The prompt shows the tools, but all that the model writes is text."""
+TOOL_CHOICE_REQUIRED: ToolChoice.ValueType  # 3
+"""The reply is one call or more, and their arguments fit the tools' schemas."""
+global___ToolChoice = ToolChoice
+
 class _FinishReason:
     ValueType = typing.NewType("ValueType", builtins.int)
     V: typing_extensions.TypeAlias = ValueType
@@ -30,6 +57,8 @@ class _FinishReasonEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._E
     """An end-of-sequence token, a stop token or a stop string."""
     FINISH_REASON_LENGTH: _FinishReason.ValueType  # 2
     """`max_tokens`, or the end of the context."""
+    FINISH_REASON_TOOL_CALLS: _FinishReason.ValueType  # 3
+    """As FINISH_REASON_STOP, for a reply that has called a tool."""
 
 class FinishReason(_FinishReason, metaclass=_FinishReasonEnumTypeWrapper): ...
 
@@ -38,6 +67,8 @@ FINISH_REASON_STOP: FinishReason.ValueType  # 1
 """An end-of-sequence token, a stop token or a stop string."""
 FINISH_REASON_LENGTH: FinishReason.ValueType  # 2
 """`max_tokens`, or the end of the context."""
+FINISH_REASON_TOOL_CALLS: FinishReason.ValueType  # 3
+"""As FINISH_REASON_STOP, for a reply that has called a tool."""
 global___FinishReason = FinishReason
 
 class _Pooling:
@@ -107,8 +138,12 @@ class Prompt(google.protobuf.message.Message):
     CHAT_FIELD_NUMBER: builtins.int
     EMBEDDINGS_FIELD_NUMBER: builtins.int
     IMAGES_FIELD_NUMBER: builtins.int
+    ADD_SPECIAL_TOKENS_FIELD_NUMBER: builtins.int
+    TRUNCATION_FIELD_NUMBER: builtins.int
     text: builtins.str
     """Tokenized as it stands, with the special tokens that the tokenizer adds."""
+    add_special_tokens: builtins.bool
+    """Whether the tokenizer adds its own tokens, such as BOS. Unset: only to `text` that has no images."""
     @property
     def tokens(self) -> global___TokenIds:
         """Run exactly as given: no special tokens are added."""
@@ -125,6 +160,10 @@ class Prompt(google.protobuf.message.Message):
     def images(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
         """Encoded images, one for each `<image>` in `text`. As in the model's processor, no special tokens are then added."""
 
+    @property
+    def truncation(self) -> global___Truncation:
+        """If set, a prompt that has too many tokens is cut, where it would be refused. It must have no images."""
+
     def __init__(
         self,
         *,
@@ -133,12 +172,37 @@ class Prompt(google.protobuf.message.Message):
         chat: global___Chat | None = ...,
         embeddings: global___Tensor | None = ...,
         images: collections.abc.Iterable[builtins.bytes] | None = ...,
+        add_special_tokens: builtins.bool | None = ...,
+        truncation: global___Truncation | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["chat", b"chat", "embeddings", b"embeddings", "input", b"input", "text", b"text", "tokens", b"tokens"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["chat", b"chat", "embeddings", b"embeddings", "images", b"images", "input", b"input", "text", b"text", "tokens", b"tokens"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_add_special_tokens", b"_add_special_tokens", "add_special_tokens", b"add_special_tokens", "chat", b"chat", "embeddings", b"embeddings", "input", b"input", "text", b"text", "tokens", b"tokens", "truncation", b"truncation"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_add_special_tokens", b"_add_special_tokens", "add_special_tokens", b"add_special_tokens", "chat", b"chat", "embeddings", b"embeddings", "images", b"images", "input", b"input", "text", b"text", "tokens", b"tokens", "truncation", b"truncation"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_add_special_tokens", b"_add_special_tokens"]) -> typing.Literal["add_special_tokens"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["input", b"input"]) -> typing.Literal["text", "tokens", "chat", "embeddings"] | None: ...
 
 global___Prompt = Prompt
+
+@typing.final
+class Truncation(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MAX_TOKENS_FIELD_NUMBER: builtins.int
+    KEEP_START_FIELD_NUMBER: builtins.int
+    max_tokens: builtins.int
+    """The most tokens that are kept. At least 1."""
+    keep_start: builtins.bool
+    """Keeps the first tokens, and not the last."""
+    def __init__(
+        self,
+        *,
+        max_tokens: builtins.int = ...,
+        keep_start: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["keep_start", b"keep_start", "max_tokens", b"max_tokens"]) -> None: ...
+
+global___Truncation = Truncation
 
 @typing.final
 class TokenIds(google.protobuf.message.Message):
@@ -166,15 +230,35 @@ class Chat(google.protobuf.message.Message):
     TEMPLATE_ARGUMENTS_FIELD_NUMBER: builtins.int
     CONTINUE_FINAL_MESSAGE_FIELD_NUMBER: builtins.int
     ADD_GENERATION_PROMPT_FIELD_NUMBER: builtins.int
+    TOOLS_FIELD_NUMBER: builtins.int
+    TOOL_CHOICE_FIELD_NUMBER: builtins.int
+    REQUIRED_TOOL_FIELD_NUMBER: builtins.int
+    PARALLEL_TOOL_CALLS_FIELD_NUMBER: builtins.int
+    SEPARATE_REASONING_FIELD_NUMBER: builtins.int
     template_arguments: builtins.str
     """More variables for the chat template, as a JSON object, such as {"enable_thinking": false}."""
     continue_final_message: builtins.bool
     """Leaves the last message open, so that the model continues it and does not start a new one."""
     add_generation_prompt: builtins.bool
     """Ends the prompt with the start of an assistant's message. Unset: true, unless `continue_final_message` is set."""
+    tool_choice: global___ToolChoice.ValueType
+    """Whether the model must call one of `tools`."""
+    required_tool: builtins.str
+    """The one tool that the model must call, once. `tool_choice` must then be unspecified or required."""
+    parallel_tool_calls: builtins.bool
+    """Whether a reply may have several calls. Unset: true."""
+    separate_reasoning: builtins.bool
+    """Returns the model's thinking in `reasoning`, and starts a constraint after it. Unset: true if there are tools."""
     @property
     def messages(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Message]:
         """The conversation so far, oldest first."""
+
+    @property
+    def tools(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The functions that the model may call. Each is a JSON object, which the chat template gets as it is written:
+        {"type": "function", "function": {"name": "f", "description": "...", "parameters": SCHEMA, "strict": true}}.
+        Only the name is needed. With "strict", a call's arguments always fit the schema.
+        """
 
     def __init__(
         self,
@@ -183,12 +267,48 @@ class Chat(google.protobuf.message.Message):
         template_arguments: builtins.str = ...,
         continue_final_message: builtins.bool = ...,
         add_generation_prompt: builtins.bool | None = ...,
+        tools: collections.abc.Iterable[builtins.str] | None = ...,
+        tool_choice: global___ToolChoice.ValueType = ...,
+        required_tool: builtins.str = ...,
+        parallel_tool_calls: builtins.bool | None = ...,
+        separate_reasoning: builtins.bool | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "add_generation_prompt", b"add_generation_prompt"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "add_generation_prompt", b"add_generation_prompt", "continue_final_message", b"continue_final_message", "messages", b"messages", "template_arguments", b"template_arguments"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_parallel_tool_calls", b"_parallel_tool_calls", "_separate_reasoning", b"_separate_reasoning", "add_generation_prompt", b"add_generation_prompt", "parallel_tool_calls", b"parallel_tool_calls", "separate_reasoning", b"separate_reasoning"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_parallel_tool_calls", b"_parallel_tool_calls", "_separate_reasoning", b"_separate_reasoning", "add_generation_prompt", b"add_generation_prompt", "continue_final_message", b"continue_final_message", "messages", b"messages", "parallel_tool_calls", b"parallel_tool_calls", "required_tool", b"required_tool", "separate_reasoning", b"separate_reasoning", "template_arguments", b"template_arguments", "tool_choice", b"tool_choice", "tools", b"tools"]) -> None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_add_generation_prompt", b"_add_generation_prompt"]) -> typing.Literal["add_generation_prompt"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls"]) -> typing.Literal["parallel_tool_calls"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_separate_reasoning", b"_separate_reasoning"]) -> typing.Literal["separate_reasoning"] | None: ...
 
 global___Chat = Chat
+
+@typing.final
+class ToolCall(google.protobuf.message.Message):
+    """The model's call of a function."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    ARGUMENTS_FIELD_NUMBER: builtins.int
+    id: builtins.str
+    """The server makes one for each call. The message that has the call's result gives it as `tool_call_id`."""
+    name: builtins.str
+    """The name of one of the chat's tools."""
+    arguments: builtins.str
+    """A JSON object."""
+    def __init__(
+        self,
+        *,
+        id: builtins.str = ...,
+        name: builtins.str = ...,
+        arguments: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["arguments", b"arguments", "id", b"id", "name", b"name"]) -> None: ...
+
+global___ToolCall = ToolCall
 
 @typing.final
 class Message(google.protobuf.message.Message):
@@ -200,15 +320,23 @@ class Message(google.protobuf.message.Message):
     PARTS_FIELD_NUMBER: builtins.int
     NAME_FIELD_NUMBER: builtins.int
     REASONING_FIELD_NUMBER: builtins.int
+    TOOL_CALLS_FIELD_NUMBER: builtins.int
+    TOOL_CALL_ID_FIELD_NUMBER: builtins.int
     role: builtins.str
-    """Such as "system", "user" or "assistant". It must not be empty."""
+    """Such as "system", "user", "assistant" or "tool". It must not be empty."""
     name: builtins.str
     """The speaker's name, for a chat template that shows it."""
     reasoning: builtins.str
     """What the model thought before it wrote this message. The chat template gets it as `reasoning_content`."""
+    tool_call_id: builtins.str
+    """In a message of the role "tool": the call whose result it holds."""
     @property
     def parts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Part]:
         """The content, in order. A template that reads it as one string gets the texts with a newline between them."""
+
+    @property
+    def tool_calls(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ToolCall]:
+        """The calls that an assistant's message made."""
 
     def __init__(
         self,
@@ -217,8 +345,10 @@ class Message(google.protobuf.message.Message):
         parts: collections.abc.Iterable[global___Part] | None = ...,
         name: builtins.str = ...,
         reasoning: builtins.str = ...,
+        tool_calls: collections.abc.Iterable[global___ToolCall] | None = ...,
+        tool_call_id: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["name", b"name", "parts", b"parts", "reasoning", b"reasoning", "role", b"role"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "parts", b"parts", "reasoning", b"reasoning", "role", b"role", "tool_call_id", b"tool_call_id", "tool_calls", b"tool_calls"]) -> None: ...
 
 global___Message = Message
 
@@ -286,6 +416,7 @@ class GenerateRequest(google.protobuf.message.Message):
     JSON_SCHEMA_FIELD_NUMBER: builtins.int
     REGEX_FIELD_NUMBER: builtins.int
     CHOICES_FIELD_NUMBER: builtins.int
+    GRAMMAR_FIELD_NUMBER: builtins.int
     adapter: builtins.str
     """A registered name. With neither this nor `blend`, the base model answers."""
     logprobs: builtins.int
@@ -295,11 +426,13 @@ class GenerateRequest(google.protobuf.message.Message):
     tenant: builtins.str
     """Whose fair share this request counts against. Defaults to the adapter's name. An API key's tenant replaces it."""
     request_id: builtins.str
-    """Shown in logs. The server makes one up if it is empty."""
+    """Shown in logs, and returned in the reply's header. The server makes one up if it is empty."""
     json_schema: builtins.str
     """A JSON Schema, as JSON."""
     regex: builtins.str
     """Matched by the whole output. The syntax is that of Rust's regex crate."""
+    grammar: builtins.str
+    """A context-free grammar, in llguidance's Lark or in llama.cpp's GBNF."""
     @property
     def prompt(self) -> global___Prompt:
         """What the model continues or answers."""
@@ -335,13 +468,14 @@ class GenerateRequest(google.protobuf.message.Message):
         json_schema: builtins.str = ...,
         regex: builtins.str = ...,
         choices: global___Choices | None = ...,
+        grammar: builtins.str = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "choices", b"choices", "constraint", b"constraint", "json_schema", b"json_schema", "logprobs", b"logprobs", "prompt", b"prompt", "regex", b"regex", "sampling", b"sampling", "stopping", b"stopping"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "adapter", b"adapter", "blend", b"blend", "choices", b"choices", "constraint", b"constraint", "json_schema", b"json_schema", "logprobs", b"logprobs", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "regex", b"regex", "request_id", b"request_id", "sampling", b"sampling", "stopping", b"stopping", "tenant", b"tenant"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "choices", b"choices", "constraint", b"constraint", "grammar", b"grammar", "json_schema", b"json_schema", "logprobs", b"logprobs", "prompt", b"prompt", "regex", b"regex", "sampling", b"sampling", "stopping", b"stopping"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "adapter", b"adapter", "blend", b"blend", "choices", b"choices", "constraint", b"constraint", "grammar", b"grammar", "json_schema", b"json_schema", "logprobs", b"logprobs", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "regex", b"regex", "request_id", b"request_id", "sampling", b"sampling", "stopping", b"stopping", "tenant", b"tenant"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_logprobs", b"_logprobs"]) -> typing.Literal["logprobs"] | None: ...
     @typing.overload
-    def WhichOneof(self, oneof_group: typing.Literal["constraint", b"constraint"]) -> typing.Literal["json_schema", "regex", "choices"] | None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["constraint", b"constraint"]) -> typing.Literal["json_schema", "regex", "choices", "grammar"] | None: ...
 
 global___GenerateRequest = GenerateRequest
 
@@ -482,6 +616,7 @@ class Stopping(google.protobuf.message.Message):
     STOP_TOKEN_IDS_FIELD_NUMBER: builtins.int
     IGNORE_EOS_FIELD_NUMBER: builtins.int
     KEEP_SPECIAL_TOKENS_FIELD_NUMBER: builtins.int
+    KEEP_STOP_STRING_FIELD_NUMBER: builtins.int
     max_tokens: builtins.int
     """Unset: up to the end of the context. 0 with `prompt_logprobs`: scoring only."""
     min_tokens: builtins.int
@@ -490,6 +625,8 @@ class Stopping(google.protobuf.message.Message):
     """An end-of-sequence token can still be sampled, but does not end the request."""
     keep_special_tokens: builtins.bool
     """Keeps special tokens in `text`."""
+    keep_stop_string: builtins.bool
+    """The returned text ends after the stop string, and not before it."""
     @property
     def stop(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The returned text ends before the first of these. One may hold a special token's whole spelling, shown or not."""
@@ -507,16 +644,17 @@ class Stopping(google.protobuf.message.Message):
         stop_token_ids: collections.abc.Iterable[builtins.int] | None = ...,
         ignore_eos: builtins.bool = ...,
         keep_special_tokens: builtins.bool = ...,
+        keep_stop_string: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_max_tokens", b"_max_tokens", "max_tokens", b"max_tokens"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_max_tokens", b"_max_tokens", "ignore_eos", b"ignore_eos", "keep_special_tokens", b"keep_special_tokens", "max_tokens", b"max_tokens", "min_tokens", b"min_tokens", "stop", b"stop", "stop_token_ids", b"stop_token_ids"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_max_tokens", b"_max_tokens", "ignore_eos", b"ignore_eos", "keep_special_tokens", b"keep_special_tokens", "keep_stop_string", b"keep_stop_string", "max_tokens", b"max_tokens", "min_tokens", b"min_tokens", "stop", b"stop", "stop_token_ids", b"stop_token_ids"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_max_tokens", b"_max_tokens"]) -> typing.Literal["max_tokens"] | None: ...
 
 global___Stopping = Stopping
 
 @typing.final
 class GenerateResponse(google.protobuf.message.Message):
-    """Every repeated field, and `text`, holds only what is new since the previous message."""
+    """Every repeated field, `text` and `reasoning` hold only what is new since the previous message."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -527,10 +665,15 @@ class GenerateResponse(google.protobuf.message.Message):
     FINISH_REASON_FIELD_NUMBER: builtins.int
     USAGE_FIELD_NUMBER: builtins.int
     ADAPTER_DIGESTS_FIELD_NUMBER: builtins.int
+    REASONING_FIELD_NUMBER: builtins.int
+    TOOL_CALLS_FIELD_NUMBER: builtins.int
+    HEADER_FIELD_NUMBER: builtins.int
     text: builtins.str
     """Always whole characters, and never part of a stop string. Special tokens are left out unless asked for."""
     finish_reason: global___FinishReason.ValueType
     """Why the request ended. Unspecified in every message but the last."""
+    reasoning: builtins.str
+    """The model's thinking, without its markers, if the chat asks for it apart. All of it comes before `text`."""
     @property
     def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Every sampled token, including the one that ends the request."""
@@ -551,6 +694,14 @@ class GenerateResponse(google.protobuf.message.Message):
     def adapter_digests(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """In the last message: the version of each adapter that answered, in the request's order."""
 
+    @property
+    def tool_calls(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ToolCall]:
+        """Each call comes whole, as soon as it is complete. One that is malformed or cut short comes as `text`."""
+
+    @property
+    def header(self) -> global___ReplyHeader:
+        """In the first message."""
+
     def __init__(
         self,
         *,
@@ -561,11 +712,38 @@ class GenerateResponse(google.protobuf.message.Message):
         finish_reason: global___FinishReason.ValueType = ...,
         usage: global___Usage | None = ...,
         adapter_digests: collections.abc.Iterable[builtins.str] | None = ...,
+        reasoning: builtins.str = ...,
+        tool_calls: collections.abc.Iterable[global___ToolCall] | None = ...,
+        header: global___ReplyHeader | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["adapter_digests", b"adapter_digests", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "text", b"text", "token_ids", b"token_ids", "usage", b"usage"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["header", b"header", "usage", b"usage"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["adapter_digests", b"adapter_digests", "finish_reason", b"finish_reason", "header", b"header", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "reasoning", b"reasoning", "text", b"text", "token_ids", b"token_ids", "tool_calls", b"tool_calls", "usage", b"usage"]) -> None: ...
 
 global___GenerateResponse = GenerateResponse
+
+@typing.final
+class ReplyHeader(google.protobuf.message.Message):
+    """Says what a reply answers, and who answers it."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REQUEST_ID_FIELD_NUMBER: builtins.int
+    ADAPTER_DIGESTS_FIELD_NUMBER: builtins.int
+    request_id: builtins.str
+    """The request's own, or the one that the server made up."""
+    @property
+    def adapter_digests(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The version of each adapter that answers, in the request's order. None for the base model."""
+
+    def __init__(
+        self,
+        *,
+        request_id: builtins.str = ...,
+        adapter_digests: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapter_digests", b"adapter_digests", "request_id", b"request_id"]) -> None: ...
+
+global___ReplyHeader = ReplyHeader
 
 @typing.final
 class TokenLogprob(google.protobuf.message.Message):
@@ -584,7 +762,9 @@ class TokenLogprob(google.protobuf.message.Message):
     token: builtins.bytes
     """The token's own bytes, which may be part of a character."""
     text_offset: builtins.int
-    """For a generated token: where it starts in the reply's text, in code points. A stop string may end the text sooner."""
+    """For a generated token: where it starts in the reply's text, in code points. A stop string may end the text sooner.
+    Reasoning, tool calls and their markers count too, although `text` leaves them out.
+    """
     text_length: builtins.int
     """For a generated token: how many code points it writes all or part of. 0 for a token that the text leaves out."""
     @property
@@ -612,20 +792,24 @@ class Usage(google.protobuf.message.Message):
     PROMPT_TOKENS_FIELD_NUMBER: builtins.int
     CACHED_PROMPT_TOKENS_FIELD_NUMBER: builtins.int
     GENERATED_TOKENS_FIELD_NUMBER: builtins.int
+    REASONING_TOKENS_FIELD_NUMBER: builtins.int
     prompt_tokens: builtins.int
     """The length of the prompt, with the tokens that stand for its images. For Embed, of all the inputs."""
     cached_prompt_tokens: builtins.int
     """The part of `prompt_tokens` that came from the prefix cache."""
     generated_tokens: builtins.int
     """Every sampled token, including the one that ends the request."""
+    reasoning_tokens: builtins.int
+    """The part of `generated_tokens` that was thinking, with its markers. 0 unless reasoning is returned apart."""
     def __init__(
         self,
         *,
         prompt_tokens: builtins.int = ...,
         cached_prompt_tokens: builtins.int = ...,
         generated_tokens: builtins.int = ...,
+        reasoning_tokens: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cached_prompt_tokens", b"cached_prompt_tokens", "generated_tokens", b"generated_tokens", "prompt_tokens", b"prompt_tokens"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cached_prompt_tokens", b"cached_prompt_tokens", "generated_tokens", b"generated_tokens", "prompt_tokens", b"prompt_tokens", "reasoning_tokens", b"reasoning_tokens"]) -> None: ...
 
 global___Usage = Usage
 
@@ -639,6 +823,7 @@ class EmbedRequest(google.protobuf.message.Message):
     NORMALIZE_FIELD_NUMBER: builtins.int
     TENANT_FIELD_NUMBER: builtins.int
     BLEND_FIELD_NUMBER: builtins.int
+    REQUEST_ID_FIELD_NUMBER: builtins.int
     adapter: builtins.str
     """A registered name. With neither this nor `blend`, the base model runs."""
     pooling: global___Pooling.ValueType
@@ -647,6 +832,8 @@ class EmbedRequest(google.protobuf.message.Message):
     """Scales each vector to a Euclidean length of 1."""
     tenant: builtins.str
     """Whose fair share this call counts against. Defaults to the adapter's name. An API key's tenant replaces it."""
+    request_id: builtins.str
+    """Shown in logs, and returned in the reply's header. The server makes one up if it is empty."""
     @property
     def inputs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Prompt]:
         """From 1 to 2,048 prompts. Each gives one vector, and counts as one request against the queue's limits."""
@@ -664,8 +851,9 @@ class EmbedRequest(google.protobuf.message.Message):
         normalize: builtins.bool = ...,
         tenant: builtins.str = ...,
         blend: collections.abc.Iterable[global___WeightedAdapter] | None = ...,
+        request_id: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["adapter", b"adapter", "blend", b"blend", "inputs", b"inputs", "normalize", b"normalize", "pooling", b"pooling", "tenant", b"tenant"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapter", b"adapter", "blend", b"blend", "inputs", b"inputs", "normalize", b"normalize", "pooling", b"pooling", "request_id", b"request_id", "tenant", b"tenant"]) -> None: ...
 
 global___EmbedRequest = EmbedRequest
 
@@ -675,6 +863,7 @@ class EmbedResponse(google.protobuf.message.Message):
 
     EMBEDDINGS_FIELD_NUMBER: builtins.int
     USAGE_FIELD_NUMBER: builtins.int
+    HEADER_FIELD_NUMBER: builtins.int
     @property
     def embeddings(self) -> global___Tensor:
         """Shaped [inputs, hidden size]."""
@@ -683,14 +872,19 @@ class EmbedResponse(google.protobuf.message.Message):
     def usage(self) -> global___Usage:
         """Summed over the inputs."""
 
+    @property
+    def header(self) -> global___ReplyHeader:
+        """The request's id, and the adapters that answered."""
+
     def __init__(
         self,
         *,
         embeddings: global___Tensor | None = ...,
         usage: global___Usage | None = ...,
+        header: global___ReplyHeader | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["embeddings", b"embeddings", "usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["embeddings", b"embeddings", "usage", b"usage"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["embeddings", b"embeddings", "header", b"header", "usage", b"usage"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["embeddings", b"embeddings", "header", b"header", "usage", b"usage"]) -> None: ...
 
 global___EmbedResponse = EmbedResponse
 
@@ -803,6 +997,7 @@ class GetServerInfoResponse(google.protobuf.message.Message):
     PROMPT_TOKENS_FIELD_NUMBER: builtins.int
     GENERATED_TOKENS_FIELD_NUMBER: builtins.int
     EXECUTOR_RESTARTS_FIELD_NUMBER: builtins.int
+    SERVED_MODEL_NAMES_FIELD_NUMBER: builtins.int
     version: builtins.str
     """The release of Lorakeet."""
     model: builtins.str
@@ -827,6 +1022,10 @@ class GetServerInfoResponse(google.protobuf.message.Message):
     def replicas(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ReplicaInfo]:
         """The copies of the model that are ready."""
 
+    @property
+    def served_model_names(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The names that --served-model-name gives the base model, or else `model`. The first is the one to show."""
+
     def __init__(
         self,
         *,
@@ -840,8 +1039,9 @@ class GetServerInfoResponse(google.protobuf.message.Message):
         prompt_tokens: builtins.int = ...,
         generated_tokens: builtins.int = ...,
         executor_restarts: builtins.int = ...,
+        served_model_names: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["executor_restarts", b"executor_restarts", "executors", b"executors", "generated_tokens", b"generated_tokens", "max_context_tokens", b"max_context_tokens", "model", b"model", "prompt_tokens", b"prompt_tokens", "replicas", b"replicas", "running_requests", b"running_requests", "version", b"version", "waiting_requests", b"waiting_requests"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["executor_restarts", b"executor_restarts", "executors", b"executors", "generated_tokens", b"generated_tokens", "max_context_tokens", b"max_context_tokens", "model", b"model", "prompt_tokens", b"prompt_tokens", "replicas", b"replicas", "running_requests", b"running_requests", "served_model_names", b"served_model_names", "version", b"version", "waiting_requests", b"waiting_requests"]) -> None: ...
 
 global___GetServerInfoResponse = GetServerInfoResponse
 
