@@ -12,7 +12,6 @@ from functools import lru_cache
 from multiprocessing.connection import Connection
 
 from lorakeet.common.errors import InvalidArgumentError, ResourceExhaustedError, UnavailableError
-from lorakeet.protos import inference_pb2 as pb
 from lorakeet.scheduler.decoding.fork_servers import ForkServer
 from lorakeet.scheduler.decoding.messages import COMPILE_SECONDS, MASK_SECONDS, MATCHER_MEMORY, Mask, Refusal, Rule
 from lorakeet.scheduler.policy.request import End, Request, StepOutput
@@ -20,7 +19,6 @@ from lorakeet.scheduler.text.vocabulary import Vocabulary
 from lorakeet.scheduler.workers.pool import Workers
 from lorakeet.scheduler.workers.turns import Turns, current_tenant
 
-MAX_CHARACTERS = 256 << 10
 CACHED_VOCABULARIES = 8
 
 PROCESSES = 512
@@ -32,27 +30,6 @@ COMPILING_PER_TENANT = 2
 ORDINARY_MEMORY = 8 << 20
 MEMORY_BUDGET = 2 << 30
 MEMORY_BUDGET_PER_TENANT = 1 << 30
-
-
-def rule_of(message: pb.GenerateRequest, end_tokens: list[int], drops_first_space: bool) -> Rule:
-    field = message.WhichOneof("constraint")
-    assert field is not None
-    if field != "choices":
-        text = getattr(message, field)
-        _check_size(len(text))
-        return Rule(field, [text], end_tokens, drops_first_space)
-
-    options = message.choices.options
-    _check_size(len(options))  # Too many are refused unread.
-    _check_size(len(options) + sum(map(len, options)))
-    if not options or not all(options):
-        raise InvalidArgumentError("choices needs at least one option, and none may be empty")
-    return Rule(field, list(options), end_tokens, drops_first_space)
-
-
-def _check_size(size: int) -> None:
-    if size > MAX_CHARACTERS:
-        raise InvalidArgumentError(f"the constraint has at least {size} characters, past the limit of {MAX_CHARACTERS}")
 
 
 class Constraint:
@@ -147,11 +124,16 @@ class Constraints:
         self._starters = Workers("grammar", COMPILING, COMPILING_PER_TENANT)
         self._memory_by_tenant: Counter[str] = Counter()
 
-    async def open(self, rule: Rule, vocabulary: Vocabulary, vocab_size: int) -> Constraint:
-        """Compiles a rule in the current tenant's turn. Its process ends when the calling task does."""
+    async def open(
+        self, rule: Rule, vocabulary: Vocabulary, vocab_size: int, marker_ids: frozenset[int] = frozenset()
+    ) -> Constraint:
+        """Compiles a rule in the current tenant's turn. Its process ends when the calling task does.
+
+        The grammar takes `marker_ids` for special tokens, so it can name them and no text matches them.
+        """
         _when_task_ends(await self._processes.acquire())
         async with self._compiling.take():
-            fork_server = self._fork_server_of(vocabulary, vocab_size)
+            fork_server = self._fork_server_of(vocabulary, vocab_size, marker_ids)
             connection = await self._starters.run(lambda: fork_server.start_matcher(rule))
             constraint = Constraint(rule.field, connection, self._memory_by_tenant)
             _when_task_ends(constraint.close)

@@ -17,9 +17,10 @@ COMMAND = (sys.executable, "-P", "-m", "lorakeet.scheduler.decoding.matcher_proc
 class ForkServer:
     """Serves one vocabulary. Its process starts with the first request, and ends when this object is dropped."""
 
-    def __init__(self, vocabulary: Vocabulary, vocab_size: int) -> None:
+    def __init__(self, vocabulary: Vocabulary, vocab_size: int, marker_ids: frozenset[int] = frozenset()) -> None:
         self._vocabulary = vocabulary
         self._vocab_size = vocab_size
+        self._marker_ids = marker_ids
         self._running: _Process | None = None
         self._lock = threading.Lock()
 
@@ -29,7 +30,7 @@ class ForkServer:
             ours, theirs = Pipe()
             with theirs, self._lock:
                 if self._running is None or self._running.has_ended:
-                    self._running = _Process(self._vocabulary, self._vocab_size)
+                    self._running = _Process(self._vocabulary, self._vocab_size, self._marker_ids)
                 self._running.fork(theirs)
             ours.send(rule)
         except (OSError, EOFError) as error:
@@ -38,14 +39,14 @@ class ForkServer:
 
 
 class _Process:
-    def __init__(self, vocabulary: Vocabulary, vocab_size: int) -> None:
+    def __init__(self, vocabulary: Vocabulary, vocab_size: int, marker_ids: frozenset[int]) -> None:
         self._socket, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(COMMAND, stdin=theirs.fileno(), start_new_session=True)
         stop = weakref.finalize(self, _stop, self._process, self._socket)
         stop.atexit = False  # The socket closes by itself then.
         with Connection(self._socket.dup().detach()) as setup:
-            setup.send((vocabulary, vocab_size))
+            setup.send((vocabulary, vocab_size, marker_ids))
             setup.recv()
 
     @property

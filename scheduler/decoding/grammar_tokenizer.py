@@ -7,8 +7,9 @@ from lorakeet.scheduler.text.vocabulary import Vocabulary
 MAX_TOKEN_BYTES = 32  # of the tokens that are tried when text is spelled greedily
 
 
-def grammar_tokenizer(vocabulary: Vocabulary, vocab_size: int) -> LLTokenizer:
-    return LLTokenizer(TokenizerWrapper(_GrammarVocabulary(vocabulary, vocab_size)))
+def grammar_tokenizer(vocabulary: Vocabulary, vocab_size: int, marker_ids: frozenset[int] = frozenset()) -> LLTokenizer:
+    """`marker_ids` count as special tokens, whatever the vocabulary says of them."""
+    return LLTokenizer(TokenizerWrapper(_GrammarVocabulary(vocabulary, vocab_size, marker_ids)))
 
 
 class _GrammarVocabulary:
@@ -18,7 +19,7 @@ class _GrammarVocabulary:
     past the model's tokens.
     """
 
-    def __init__(self, vocabulary: Vocabulary, vocab_size: int) -> None:
+    def __init__(self, vocabulary: Vocabulary, vocab_size: int, marker_ids: frozenset[int]) -> None:
         self.bos_token_id = None
         self.eos_token_id = vocab_size
         self.tokens: list[bytes] = []
@@ -26,11 +27,12 @@ class _GrammarVocabulary:
         self._vocabulary = vocabulary
         self._token_of: dict[bytes, int] = {}  # for the ordinary tokens, by their bytes
 
+        special_ids = vocabulary.special_ids | marker_ids
         spellings = [vocabulary.token_bytes(token) for token in range(vocab_size)]
         spellings.append(b"")  # the end token
         for token, spelling in enumerate(spellings):
             self.tokens.append(spelling or f"<{token}>".encode())
-            if spelling and token not in vocabulary.special_ids:
+            if spelling and token not in special_ids:
                 self._token_of[spelling] = token
             else:
                 self.special_token_ids.append(token)

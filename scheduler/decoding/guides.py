@@ -6,8 +6,9 @@ from lorakeet.loading.eagle import read_draft
 from lorakeet.loading.spec import ModelSpec
 from lorakeet.protos import inference_pb2 as pb
 from lorakeet.scheduler.chat.messages import opens_reply
-from lorakeet.scheduler.decoding.constraints import Constraints, rule_of
+from lorakeet.scheduler.decoding.constraints import Constraints
 from lorakeet.scheduler.decoding.drafts import MAX_DRAFT, ModelDrafter, NgramDrafter
+from lorakeet.scheduler.decoding.rules import rule_of
 from lorakeet.scheduler.engine.streams import DecodingGuide
 from lorakeet.scheduler.policy.request import Request
 from lorakeet.scheduler.text.tokenizer import Tokenizer
