@@ -7,7 +7,7 @@ import click
 from lorakeet.cli import options
 from lorakeet.cli.options import Command, file, size, together
 from lorakeet.cli.settings import key_of
-from lorakeet.common.config import ROUNDINGS, SchedulerConfig
+from lorakeet.common.config import REASONING_FORMATS, ROUNDINGS, TOOL_CALL_FORMATS, SchedulerConfig
 
 
 def count(flag: str, help_text: str) -> Callable[[Command], Command]:
@@ -59,6 +59,21 @@ _model = together(
     size("--image-memory", "Cached image features on the device. Default: fitted to the machine."),
     # Only tests set this flag. It is hidden because every flag in --help must be kept in later releases.
     click.option("--plans-in-flight", type=click.IntRange(1, 2), default=2, hidden=True),
+)
+
+_formats = together(
+    click.option(
+        "--tool-call-format",
+        type=click.Choice(("auto", "none", *TOOL_CALL_FORMATS)),
+        default="auto",
+        help="How the base model writes a tool call. auto goes by its chat template.",
+    ),
+    click.option(
+        "--reasoning-format",
+        type=click.Choice(("auto", "none", *REASONING_FORMATS)),
+        default="auto",
+        help="How the base model marks its thinking. auto goes by its chat template.",
+    ),
 )
 
 _adapters = together(
@@ -131,7 +146,7 @@ _limits = together(
     seconds("--stall-timeout", "After which a client that has stopped reading loses its request."),
 )
 
-scheduler_options = together(_model, _adapters, _replicas, _access, _limits)
+scheduler_options = together(_model, _formats, _adapters, _replicas, _access, _limits)
 
 executor_options = together(
     _executor_secret,

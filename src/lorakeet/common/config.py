@@ -9,6 +9,8 @@ LOAD_FORMATS = ("safetensors", "bin", "mistral", "gguf")
 NF4_ROUNDINGS = ("nf4", "nf4-double")
 ROUNDINGS = ("int8", *NF4_ROUNDINGS)  # the choices of --quantize
 KERNELS = ("native", "triton", "reference")
+TOOL_CALL_FORMATS = ("hermes", "qwen3.5", "llama3", "mistral", "mistral-array", "granite", "gemma4", "lfm2")
+REASONING_FORMATS = ("think", "mistral", "gemma4")
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,10 @@ class SchedulerConfig(Limits):
     adapters: dict[str, str] = field(default_factory=dict)
     adapter_dirs: tuple[Path, ...] = ()
     allow_hub_adapters: bool = False
+
+    # How the base model writes calls and thinking. "auto" goes by its chat template, and "none" looks for nothing.
+    tool_call_format: str = "auto"
+    reasoning_format: str = "auto"
 
     # How the model is run.
     revision: str | None = None
