@@ -20,6 +20,7 @@ from lorakeet.clients.gateway.channels import Channels
 from lorakeet.clients.gateway.errors import EXPECTED_ERRORS, error_response
 from lorakeet.clients.gateway.garbage import collect_less_often
 from lorakeet.clients.gateway.middleware import Door
+from lorakeet.clients.gateway.receipts import DIGEST_HEADER, REQUEST_ID_HEADER
 from lorakeet.clients.gateway.routes import ROUTES
 from lorakeet.common.errors import StartupError
 from lorakeet.protos import inference_pb2 as pb
@@ -78,7 +79,13 @@ def build_app(connection: Connection, allowed_origins: Sequence[str]) -> ASGIApp
     for error_class in EXPECTED_ERRORS:
         app.add_exception_handler(error_class, error_response)
     # This is outermost, so that a preflight needs no key, and a web page can read every refusal.
-    return CORSMiddleware(Door(app), allow_origins=allowed_origins, allow_methods=("GET", "POST"), allow_headers=("*",))
+    return CORSMiddleware(
+        Door(app),
+        allow_origins=allowed_origins,
+        allow_methods=("GET", "POST"),
+        allow_headers=("*",),
+        expose_headers=(REQUEST_ID_HEADER, DIGEST_HEADER),
+    )
 
 
 def _allow_many_connections() -> None:

@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 from pydantic import Field
 
 from lorakeet.clients.gateway.batch import MAX_CHOICES, Batch
+from lorakeet.clients.gateway.blends import Addressed
 from lorakeet.clients.gateway.chats import Message
 from lorakeet.clients.gateway.constraints import Constrained
 from lorakeet.clients.gateway.errors import BadRequestError
@@ -26,7 +27,7 @@ class StreamOptions(Body):
     include_usage: bool = False
 
 
-class Generation(Constrained):
+class Generation(Addressed, Constrained):
     """The fields that chats and completions share."""
 
     neutral_values: ClassVar[NeutralValues] = {
@@ -52,7 +53,6 @@ class Generation(Constrained):
     }
 
     # These are OpenAI's.
-    model: Name = ""
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     stream: bool = False
     stream_options: StreamOptions | None = None
@@ -75,10 +75,12 @@ class Generation(Constrained):
     skip_special_tokens: bool = True
 
     def _batch_of(self, prompts: list[pb.Prompt], echo: bool = False) -> Batch:
+        request = generate_request(pb.Prompt(), self._options() | self.constraint())
+        request.blend.extend(self.weighted_adapters())
         return Batch(
             model=self.model,
             prompts=prompts,
-            request=generate_request(pb.Prompt(), self._options() | self.constraint()),
+            request=request,
             n=self.n,
             seed=self.seed,
             stream=self.stream,
@@ -176,7 +178,7 @@ class EmbedCall(NamedTuple):
     dimensions: int | None
 
 
-class Embeddings(Body):
+class Embeddings(Addressed):
     """The body of /v1/embeddings."""
 
     neutral_values: ClassVar[NeutralValues] = {
@@ -187,7 +189,6 @@ class Embeddings(Body):
         "priority": (0,),
     }
 
-    model: Name = ""
     input: Texts
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
@@ -195,6 +196,7 @@ class Embeddings(Body):
     def call(self) -> EmbedCall:
         prompts = _as_prompts("input", self.input, MAX_EMBEDDING_INPUTS)
         request = embed_request(prompts, adapter="", normalize=True)
+        request.blend.extend(self.weighted_adapters())
         return EmbedCall(self.model, request, self.encoding_format, self.dimensions)
 
 

@@ -11,6 +11,7 @@ from starlette.exceptions import HTTPException
 
 from lorakeet.clients.gateway.channels import Channels, connect, is_connected
 from lorakeet.clients.gateway.garbage import Garbage
+from lorakeet.clients.gateway.receipts import Receipt
 from lorakeet.clients.gateway.shared_call import SharedCall
 from lorakeet.protos import inference_pb2 as pb
 from lorakeet.protos.inference_pb2_grpc import InferenceServiceStub
@@ -38,7 +39,7 @@ class Caller:
         self.channel: grpc.aio.Channel | None = None  # None until the server has accepted the key
         self.open_requests = 0
         self.held = 0  # bytes
-        self.key_check: SharedCall[str] = SharedCall()
+        self.key_check: SharedCall[pb.GetServerInfoResponse] = SharedCall()
         self.adapter_check: SharedCall[bool] = SharedCall()
         self.parsing = asyncio.Lock()  # With one body of each key in the parser's queue, keys take turns there.
         self.starting = asyncio.Lock()  # One request starts all its calls before the next starts any.
@@ -63,16 +64,16 @@ class Callers:
         self._known_keys: dict[str, None] = {}  # those that the server has accepted, the latest last
 
     @asynccontextmanager
-    async def admit(self, authorization: str) -> AsyncIterator["Visit"]:
+    async def admit(self, authorization: str, receipt: Receipt) -> AsyncIterator["Visit"]:
         """Opens a request, or raises the server's refusal of its key."""
         with self._open(authorization) as caller:
-            base_model = await caller.key_check.answer(lambda: self._check_key(caller))
+            server = await caller.key_check.answer(lambda: self._check_key(caller))
             if caller.channel is None:
                 caller.channel = self._channels.borrow()
             if not is_connected(caller.channel):
                 await connect(caller.channel)
 
-            visit = Visit(self, caller, caller.channel, base_model)
+            visit = Visit(self, caller, caller.channel, server, receipt)
             try:
                 visit.hold(REQUEST_BYTES)
                 await caller.wait_for_turn()
@@ -100,15 +101,15 @@ class Callers:
         if caller.channel is not None:
             self._channels.give_back(caller.channel)
 
-    async def _check_key(self, caller: Caller) -> str:
-        """Returns the base model's name. A known key asks on its own channel, where no wrong keys are in its way."""
+    async def _check_key(self, caller: Caller) -> pb.GetServerInfoResponse:
+        """Returns the server's report. A known key asks on its own channel, where no wrong keys are in its way."""
         channel = caller.channel
         if channel is None or not is_connected(channel):
             channel = self._channels.public
         inference = cast("InferenceServiceAsyncStub", InferenceServiceStub(channel))
         info = await inference.GetServerInfo(pb.GetServerInfoRequest(), metadata=caller.metadata, timeout=CHECK_TIMEOUT)
         self._remember(caller.authorization)
-        return info.model
+        return info
 
     def _remember(self, authorization: str) -> None:
         self._known_keys.pop(authorization, None)
@@ -121,10 +122,18 @@ class Callers:
 class Visit:
     """One HTTP request whose key the server has accepted."""
 
-    def __init__(self, callers: Callers, caller: Caller, channel: grpc.aio.Channel, base_model: str) -> None:
+    def __init__(
+        self,
+        callers: Callers,
+        caller: Caller,
+        channel: grpc.aio.Channel,
+        server: pb.GetServerInfoResponse,
+        receipt: Receipt,
+    ) -> None:
         self.caller = caller
         self.channel = channel
-        self.base_model = base_model
+        self.server = server
+        self.receipt = receipt
         self.body = b""
         self._callers = callers
         self._held = 0  # bytes

@@ -9,6 +9,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from lorakeet.clients.gateway.callers import Callers, Visit
 from lorakeet.clients.gateway.errors import EXPECTED_ERRORS, error_response
+from lorakeet.clients.gateway.receipts import Receipt
 from lorakeet.clients.gateway.routes import HEALTH_PATH
 from lorakeet.clients.gateway.shape import Shape, check_size
 
@@ -30,10 +31,12 @@ class Door:
 
         incoming = Incoming(receive)
         request = Request(scope, incoming.receive)
+        receipt = Receipt(request.headers)
+        send = receipt.stamping(send)
         callers: Callers = request.state.callers
         try:
             _check_content_type(request)
-            async with callers.admit(_authorization(request)) as visit:
+            async with callers.admit(_authorization(request), receipt) as visit:
                 visit.body = await _read_body(request, visit)
                 request.state.visit = visit
                 await self._answer_unless_disconnected(scope, receive, send)

@@ -1,7 +1,6 @@
 """Runs the requests of one chat or completion, and answers with one JSON object or with server-sent events."""
 
 import json
-import secrets
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing
@@ -38,11 +37,10 @@ class Reply:
         self._batch = batch
         self._model = model
         self._choices = choices
-        self._id = f"{kind.id_prefix}-{secrets.token_hex(12)}"
         self._created = int(time.time())
 
     async def respond(self, upstream: Upstream) -> Response:
-        self._batch.request.request_id = self._id
+        self._id = f"{self._kind.id_prefix}-{upstream.receipt.request_id}"
         responses = upstream.generate(self._batch)
         if not self._batch.stream:
             return JSONResponse(await self._whole(responses))

@@ -45,10 +45,10 @@ async def chat(request: Request) -> Response:
     batch = await visit.parse_body(lambda body: bodies.Chat.parse(body).batch())
     visit.hold(batch.size)
     upstream = Upstream(visit)
-    batch.request.adapter = await upstream.adapter_for(batch.model)
+    model = await upstream.address(batch.request, batch.model)
 
     choices = [ChatChoice(index, has_logprobs=batch.has_logprobs) for index in range(batch.n)]
-    return await Reply(CHAT, batch, batch.model or upstream.base_model, choices).respond(upstream)
+    return await Reply(CHAT, batch, model, choices).respond(upstream)
 
 
 async def complete(request: Request) -> Response:
@@ -56,7 +56,7 @@ async def complete(request: Request) -> Response:
     batch = await visit.parse_body(lambda body: bodies.Completion.parse(body).batch())
     visit.hold(batch.size)
     upstream = Upstream(visit)
-    batch.request.adapter = await upstream.adapter_for(batch.model)
+    model = await upstream.address(batch.request, batch.model)
 
     choices: list[TextChoice] = []
     for prompt in batch.prompts:
@@ -65,14 +65,14 @@ async def complete(request: Request) -> Response:
             echo = await _echo_of(prompt, batch.request.adapter, upstream)
         for _ in range(batch.n):
             choices.append(TextChoice(index=len(choices), has_logprobs=batch.has_logprobs, echo=echo))
-    return await Reply(COMPLETION, batch, batch.model or upstream.base_model, choices).respond(upstream)
+    return await Reply(COMPLETION, batch, model, choices).respond(upstream)
 
 
 async def embed(request: Request) -> Response:
     visit: Visit = request.state.visit
     call = await visit.parse_body(lambda body: bodies.Embeddings.parse(body).call())
     upstream = Upstream(visit)
-    call.request.adapter = await upstream.adapter_for(call.model)
+    model = await upstream.address(call.request, call.model)
     response = await upstream.embed(call.request)
 
     width = response.embeddings.shape[1]
@@ -82,7 +82,7 @@ async def embed(request: Request) -> Response:
     vectors = encode(response)
     data = [{"object": "embedding", "index": index, "embedding": vector} for index, vector in enumerate(vectors)]
     usage = {"prompt_tokens": response.usage.prompt_tokens, "total_tokens": response.usage.prompt_tokens}
-    return JSONResponse({"object": "list", "data": data, "model": call.model, "usage": usage})
+    return JSONResponse({"object": "list", "data": data, "model": model, "usage": usage})
 
 
 async def load_adapter(request: Request) -> Response:

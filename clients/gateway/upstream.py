@@ -11,7 +11,9 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from lorakeet.clients.gateway.batch import Batch
+from lorakeet.clients.gateway.blends import spelled_blend
 from lorakeet.clients.gateway.callers import Visit
+from lorakeet.clients.gateway.errors import BadRequestError
 from lorakeet.protos import inference_pb2 as pb
 from lorakeet.protos.inference_pb2_grpc import AdapterServiceStub, InferenceServiceStub
 
@@ -56,7 +58,10 @@ class Upstream:
     """The server, as one HTTP request sees it: the calls carry that request's API key."""
 
     def __init__(self, visit: Visit) -> None:
-        self.base_model = visit.base_model
+        self.base_names = list(visit.server.served_model_names) or [visit.server.model]
+        self.base_model = self.base_names[0]
+        self.receipt = visit.receipt
+        self.server = visit.server
         self._caller = visit.caller
         self._channel = visit.channel
         self._metadata = visit.caller.metadata
@@ -69,6 +74,20 @@ class Upstream:
     def _adapters(self) -> "AdapterServiceAsyncStub":
         return cast("AdapterServiceAsyncStub", AdapterServiceStub(self._channel))
 
+    async def address(self, request: pb.GenerateRequest | pb.EmbedRequest, model: str) -> str:
+        """Directs a request, which may have a blend, to a body's `model`. Returns the name for the reply to show."""
+        if request.blend:
+            if model not in ("", "base", self.server.model, *self.base_names):
+                raise BadRequestError("blend", "with a blend, model must name the base model, or be empty")
+            return model or self.base_model
+
+        blend = spelled_blend(model)
+        if blend and not await self._has_adapter(model):
+            request.blend.extend(blend)
+        else:
+            request.adapter = await self.adapter_for(model)
+        return model or self.base_model
+
     async def adapter_for(self, model: str) -> str:
         """Returns the adapter that a body's `model` names, or "" for the base model.
 
@@ -76,13 +95,13 @@ class Upstream:
         """
         if model != self.base_model:
             return model
-        if await self._caller.adapter_check.answer(self._has_adapter_named_like_base):
+        if await self._caller.adapter_check.answer(lambda: self._has_adapter(model)):
             return model
         return ""
 
-    async def _has_adapter_named_like_base(self) -> bool:
+    async def _has_adapter(self, name: str) -> bool:
         try:
-            await self.detokenize([], self.base_model)  # It is the cheapest call that looks up one name.
+            await self.detokenize([], name)  # It is the cheapest call that looks up one name.
         except grpc.RpcError as error:
             if error.code() in NO_USABLE_ADAPTER:
                 return False
@@ -103,6 +122,7 @@ class Upstream:
 
     async def generate(self, batch: Batch) -> AsyncGenerator[IndexedResponse]:
         """Runs all the choices at once, and yields their messages as they come. Closing it cancels them all."""
+        batch.request.request_id = self.receipt.request_id
         arrivals: Arrivals = asyncio.Queue(UNREAD_MESSAGES)
         calls = asyncio.create_task(self._run_calls(batch, arrivals))
         unfinished = batch.count
@@ -114,6 +134,7 @@ class Upstream:
                 if arrival is None:
                     unfinished -= 1
                 else:
+                    self.receipt.note(arrival.response.header)
                     yield arrival
         finally:
             calls.cancel()
@@ -157,7 +178,10 @@ class Upstream:
 
     async def embed(self, request: pb.EmbedRequest) -> pb.EmbedResponse:
         await self._wait_to_start()
-        return await self._inference.Embed(request, metadata=self._metadata)
+        request.request_id = self.receipt.request_id
+        response = await self._inference.Embed(request, metadata=self._metadata)
+        self.receipt.note(response.header)
+        return response
 
     async def tokenize(self, prompt: pb.Prompt, adapter: str) -> Sequence[int]:
         await self._wait_to_start()
