@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 
-from lorakeet.common.config import SchedulerConfig
+from lorakeet.common.config import BASE_NAME, SchedulerConfig
 from lorakeet.common.credentials import read_secret
 from lorakeet.common.errors import InvalidArgumentError, StartupError
 from lorakeet.common.lifecycle import notify, tick_seconds
@@ -19,6 +19,7 @@ from lorakeet.loading.spec import ModelSpec
 from lorakeet.models.sharding import plan_shards
 from lorakeet.protos import executor_pb2, executor_pb2_grpc, inference_pb2
 from lorakeet.scheduler.adapters.adapter_dirs import AdapterDirs
+from lorakeet.scheduler.adapters.names import BaseModel
 from lorakeet.scheduler.adapters.reader import AdapterReader
 from lorakeet.scheduler.adapters.registry import Registry
 from lorakeet.scheduler.adapters.residency.interface import Residency
@@ -155,7 +156,7 @@ class Scheduler:
             residency=ServerResidency(staging, engine),
             engine=engine,
             groups=groups,
-            overview=Overview(self._spec.name, engine, self._gate, self._stats),
+            overview=Overview(self._spec.name, config.served_model_names, engine, self._gate, self._stats),
         )
 
     async def _start_executor_service(self, core: Core) -> None:
@@ -198,9 +199,11 @@ class Scheduler:
     async def _open_registry(
         self, core: Core, state: StateFolder, adapter_dirs: AdapterDirs, tokenizers: Tokenizers
     ) -> Registry:
-        reader = AdapterReader(self._spec, self._shards, core.dtype, tokenizers, self._config.quantize or "")
-        registry = Registry(reader, adapter_dirs, state.catalog, state.blobs, core.residency)
-        await registry.open(self._config.adapters)
+        config = self._config
+        reader = AdapterReader(self._spec, self._shards, core.dtype, tokenizers, config.quantize or "")
+        base = BaseModel(names=(BASE_NAME, self._spec.name, *config.served_model_names), path=self._spec.source.path)
+        registry = Registry(reader, adapter_dirs, state.catalog, state.blobs, core.residency, base)
+        await registry.open(config.adapters)
         return registry
 
     async def _start_public_services(

@@ -18,7 +18,8 @@ from tqdm import tqdm
 from lorakeet.cli.connecting import connect, connection_options
 from lorakeet.cli.options import COUNT, FILE
 from lorakeet.clients import Client
-from scripts.load.jobs import BASE, Lengths, Traffic, parse_lengths, read_trace
+from lorakeet.common.config import BASE_NAME
+from scripts.load.jobs import Lengths, Traffic, parse_lengths, read_trace
 from scripts.load.report import draw_latencies, make_report, print_report
 from scripts.load.sending import run_jobs
 
@@ -34,7 +35,10 @@ NEW_FILE = click.Path(dir_okay=False, path_type=Path)
 @click.option("--duration", type=float, default=600, show_default=True, help="Seconds after which nothing is sent.")
 @click.option("--timeout", type=float, default=600, show_default=True, help="Each request's deadline.")
 @click.option(
-    "--adapters", default=BASE, show_default=True, help=f"Names with commas, of which one may be {BASE}; or all."
+    "--adapters",
+    default=BASE_NAME,
+    show_default=True,
+    help=f"Names with commas, of which one may be {BASE_NAME}; or all.",
 )
 @click.option("--zipf", type=click.FloatRange(0), default=0, help="The exponent of their popularity. Default: uniform.")
 @click.option(
@@ -97,7 +101,7 @@ def adapter_names(client: Client, flag: str) -> list[str]:
     if flag != "all":
         return flag.split(",")
     names = [adapter.name for adapter in client.list_adapters()]
-    return names or [BASE]
+    return names or [BASE_NAME]
 
 
 if __name__ == "__main__":

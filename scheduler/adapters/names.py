@@ -1,9 +1,12 @@
 """The names that this server answers to, in memory, so that a request never waits for the catalog."""
 
+from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
-from lorakeet.common.errors import InvalidArgumentError, NotFoundError, quoted
+from lorakeet.common.adapter_files import GGUF
+from lorakeet.common.errors import InvalidArgumentError, LorakeetError, NotFoundError, quoted
 from lorakeet.scheduler.adapters.adapter_dirs import AdapterDirs
 from lorakeet.scheduler.adapters.reader import AdapterReader
 from lorakeet.scheduler.adapters.versions import Version
@@ -15,6 +18,13 @@ MAX_NAME = 200  # characters
 class Listed(NamedTuple):
     name: str
     version: Version | None  # None for a subfolder that nothing has used
+
+
+class BaseModel(NamedTuple):
+    """The names that the base model answers to where no adapter has them, and where its own files lie."""
+
+    names: Sequence[str]
+    path: Path
 
 
 class Names:
@@ -40,6 +50,23 @@ class Names:
                 raise _unknown_name(name)
             self._used_subfolders[name] = Version(name, self._reader, partial(self._adapter_dirs.files, folder))
         return self._used_subfolders[name]
+
+    def has_adapter(self, name: str, model_path: Path) -> bool:
+        """Tells whether an adapter has this name. A subfolder may hold something else, such as the model itself."""
+        if name in self.registered:
+            return True
+        used = self._used_subfolders.get(name)
+        if used is not None and used.summary is not None:
+            return True
+        folder = self._adapter_dirs.subfolder(name)
+        if folder is None:
+            return False
+        try:
+            files = self._adapter_dirs.files(folder)
+        except (LorakeetError, OSError):
+            return False
+        # By its name alone, a model's GGUF file cannot be told from an adapter's.
+        return GGUF not in files or model_path.resolve() not in (files[GGUF], folder.resolve())
 
     async def listing(self) -> list[Listed]:
         """Returns every name, in sorted order."""

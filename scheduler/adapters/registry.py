@@ -18,7 +18,7 @@ from lorakeet.scheduler.adapters.blobs.interface import Blobs
 from lorakeet.scheduler.adapters.cancellation import UninterruptedWorkers, uninterrupted
 from lorakeet.scheduler.adapters.catalog.interface import Catalog, Record
 from lorakeet.scheduler.adapters.collector import Collector
-from lorakeet.scheduler.adapters.names import Listed, Names, check_name
+from lorakeet.scheduler.adapters.names import BaseModel, Listed, Names, check_name
 from lorakeet.scheduler.adapters.reader import AdapterReader, Loaded, Summary
 from lorakeet.scheduler.adapters.residency.interface import Lease, Residency, Source
 from lorakeet.scheduler.adapters.versions import AlreadyLoaded, Blend, Version, refusal_of
@@ -27,18 +27,27 @@ from lorakeet.scheduler.workers.turns import Turns
 
 log = logging.getLogger(__name__)
 
+HIDES_BASE = "the base model has this name too, but requests for it now get this adapter; an empty name gets the base"
+
 
 class Registry:
     """Orders the steps of every change to a name: check the adapter, store its files, commit the name."""
 
     def __init__(
-        self, reader: AdapterReader, adapter_dirs: AdapterDirs, catalog: Catalog, blobs: Blobs, residency: Residency
+        self,
+        reader: AdapterReader,
+        adapter_dirs: AdapterDirs,
+        catalog: Catalog,
+        blobs: Blobs,
+        residency: Residency,
+        base: BaseModel,
     ) -> None:
         self._reader = reader
         self._adapter_dirs = adapter_dirs
         self._catalog = catalog
         self._blobs = blobs
         self._residency = residency
+        self._base = base
         self._names = Names(reader, adapter_dirs)
         self._collector = Collector(catalog, blobs, self._names)
         # From its check to its commit, a new version is held whole in private memory.
@@ -66,6 +75,11 @@ class Registry:
                 await self._open_from_command_line(name, source)
             except LorakeetError as error:
                 raise StartupError(f"--adapter {name}={source}: {error}") from error
+        for name in dict.fromkeys(self._base.names):
+            # The others are not read until their first use, and would warn only then.
+            was_read = name in self._names.registered and self._names.registered[name].record is None
+            if not was_read and self._names.has_adapter(name, self._base.path):
+                log.warning("Adapter %r: %s.", name, HIDES_BASE)
 
     def check_command_line_fit(self) -> None:
         """Checks that each `--adapter` fits in memory. Call it once the device pool's size is known."""
@@ -92,12 +106,35 @@ class Registry:
         loaded = await asyncio.to_thread(version.load)
         self._names.registered[name] = version
         await self._residency.offer(loaded)
-        _log_warnings(version)
+        self._log_warnings(version)
 
     # Using adapters
 
     def find(self, name: str) -> Version:
         return self._names.find(name)
+
+    def means_base(self, name: str, may_use: MayRead) -> bool:
+        """Tells whether a request that gives this name is for the base model.
+
+        An adapter that has one of the base's names answers to it, but only for callers who may use that adapter.
+        The others get the base whether or not there is one, and so learn nothing.
+        """
+        if not name:
+            return True
+        if name not in self._base.names:
+            return False
+        return not may_use(name) or not self._names.has_adapter(name, self._base.path)
+
+    def warnings(self, version: Version) -> list[str]:
+        """Returns what an adapter's owner should know of its files and of its name."""
+        warnings = list(version.summary.warnings) if version.summary else []
+        if version.name in self._base.names:
+            warnings.append(HIDES_BASE)
+        return warnings
+
+    def _log_warnings(self, version: Version) -> None:
+        for warning in self.warnings(version):
+            log.warning("Adapter %r: %s.", version.name, warning)
 
     async def listing(self) -> list[Listed]:
         """Returns every name, in sorted order."""
@@ -116,7 +153,7 @@ class Registry:
                     self._names.check_still_exists(version)
                 raise
         for version in unread:
-            _log_warnings(version)
+            self._log_warnings(version)
         return lease
 
     @contextmanager
@@ -209,7 +246,7 @@ class Registry:
             version = self._adopt(record)
             version.pin = pin
         log.info("Adapter %r is now %s.", name, summary.digest)
-        _log_warnings(version)
+        self._log_warnings(version)
         return version
 
     async def _commit_pin(self, version: Version, pin: Lease | None) -> None:
@@ -303,9 +340,3 @@ class Registry:
         if version.pin is not None:
             self._residency.unpin(version.pin)
             version.pin = None
-
-
-def _log_warnings(version: Version) -> None:
-    if version.summary is not None:
-        for warning in version.summary.warnings:
-            log.warning("Adapter %r: %s.", version.name, warning)

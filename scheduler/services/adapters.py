@@ -100,7 +100,7 @@ class AdapterService:
             rank=summary.rank,
             size_bytes=summary.size,
             pinned=version.pin is not None,
-            warnings=summary.warnings,
+            warnings=self._registry.warnings(version),
             state=STATES[self._residency.locate(summary.digest)],
         )
 

@@ -13,6 +13,7 @@ from google.protobuf.message import Message
 
 from lorakeet.common.errors import LONGEST_QUOTE, InvalidArgumentError, LorakeetError, quoted
 from lorakeet.protos import inference_pb2 as pb
+from lorakeet.scheduler.adapters.registry import Registry
 from lorakeet.scheduler.engine.stats import Stats
 from lorakeet.scheduler.engine.streams import Stream
 from lorakeet.scheduler.policy.request import Request
@@ -24,18 +25,27 @@ log = logging.getLogger(__name__)
 
 MAX_TENANT = 4096  # characters
 
+InferenceRequest = pb.GenerateRequest | pb.EmbedRequest | pb.TokenizeRequest | pb.DetokenizeRequest
+
 
 class Call:
     """A context manager. Entering identifies the caller and passes the gate; leaving counts and logs the call."""
 
     def __init__(
-        self, message: pb.GenerateRequest | pb.EmbedRequest, context: Context, access: Access, overview: Overview
+        self,
+        message: pb.GenerateRequest | pb.EmbedRequest,
+        context: Context,
+        access: Access,
+        overview: Overview,
+        registry: Registry,
     ) -> None:
         self.tenant = ""
+        self.request_id = message.request_id[:LONGEST_QUOTE] or secrets.token_hex(8)
         self._message = message
         self._context = context
         self._access = access
         self._overview = overview
+        self._registry = registry
         self._requests: list[Request] = []
         self._place_in_queue = ExitStack()
         self._opened_at = time.monotonic()
@@ -43,6 +53,7 @@ class Call:
     def __enter__(self) -> Self:
         try:
             self.caller = self._access.identify(self._context)
+            clear_base_name(self._message, self.caller, self._registry)
             self.tenant = tenant_of(self.caller, self._message)
             self._place_in_queue.enter_context(self._overview.gate.admit(self.tenant, self._count_requests()))
         except LorakeetError as error:
@@ -82,18 +93,13 @@ class Call:
         self._overview.stats.statuses[status] += 1
         log.info(
             "Request %s (tenant %s, adapter %s) ended %s after %.3f s: %s.",
-            quoted(self._request_id()),
+            quoted(self.request_id),
             quoted(self.tenant),
             quoted(_adapter_label(self._message)),
             status,
             time.monotonic() - self._opened_at,
             self._describe_work(),
         )
-
-    def _request_id(self) -> str:
-        if isinstance(self._message, pb.GenerateRequest) and self._message.request_id:
-            return self._message.request_id[:LONGEST_QUOTE]
-        return secrets.token_hex(8)
 
     def _describe_work(self) -> str:
         prompt_tokens = sum(request.prompt_length for request in self._requests)
@@ -104,6 +110,12 @@ class Call:
             encoded_tiles = sum(request.progress.encoded_tiles for request in self._requests)
             description += f", {encoded_tiles} of {tiles} tiles encoded"
         return description
+
+
+def clear_base_name(message: InferenceRequest, caller: Caller, registry: Registry) -> None:
+    """Empties an `adapter` that means the base model, so that all of its names have one tenant and one label."""
+    if registry.means_base(message.adapter, caller.may_use):
+        message.adapter = ""
 
 
 def tenant_of(caller: Caller, message: Message) -> str:

@@ -17,7 +17,7 @@ from lorakeet.scheduler.engine.streams import Stream
 from lorakeet.scheduler.inputs.inputs import Inputs
 from lorakeet.scheduler.policy.request import Request, StepOutput
 from lorakeet.scheduler.services.access import Access, Caller
-from lorakeet.scheduler.services.call import Call, tenant_of
+from lorakeet.scheduler.services.call import Call, clear_base_name, tenant_of
 from lorakeet.scheduler.services.overview import Overview
 from lorakeet.scheduler.services.pooling import PoolingRule
 from lorakeet.scheduler.services.requests import build_embed_request, build_generate_request
@@ -75,7 +75,7 @@ class InferenceService:
 
     @rpc
     async def Generate(self, message: pb.GenerateRequest, context: Context) -> None:
-        with Call(message, context, self._access, self._overview) as call:
+        with Call(message, context, self._access, self._overview, self._registry) as call:
             if not self._spec.architecture.generates:
                 raise InvalidArgumentError(CANNOT_GENERATE)
             off_loop = partial(self._inputs.prompts.off_loop, count_sampling_entries(message))
@@ -102,15 +102,17 @@ class InferenceService:
                 )
                 stream = Stream(model.lease, prompt.attachment, guide)
                 with call.running(request, stream):
-                    await self._write_responses(request, stream, responder, context)
+                    await self._write_responses(request, stream, responder, _header(call, model), context)
 
     @rpc
     async def Embed(self, message: pb.EmbedRequest, context: Context) -> pb.EmbedResponse:
-        with Call(message, context, self._access, self._overview) as call:
+        with Call(message, context, self._access, self._overview, self._registry) as call:
             check_embed_fields(message)
             async with self._open_model(call.caller, call.tenant, message.adapter, message.blend) as model:
                 outputs = await self._embed_all(call, message, model)
-            return embed_response(outputs, message.normalize)
+            response = embed_response(outputs, message.normalize)
+            response.header.CopyFrom(_header(call, model))
+            return response
 
     @rpc
     async def Tokenize(self, message: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
@@ -128,12 +130,18 @@ class InferenceService:
         self._access.identify(context)
         return self._overview.describe()
 
-    async def _write_responses(self, request: Request, stream: Stream, responder: Responder, context: Context) -> None:
+    async def _write_responses(
+        self, request: Request, stream: Stream, responder: Responder, header: pb.ReplyHeader, context: Context
+    ) -> None:
+        is_first = True
         while not responder.finished:
             outputs = await stream.take()
             for response in responder.messages(outputs):
                 if responder.finished:  # A stop string ends the request here, before the planner knows.
                     self._engine.cancel(request)
+                if is_first:
+                    response.header.CopyFrom(header)
+                    is_first = False
                 await context.write(response)
 
     async def _embed_all(self, call: Call, message: pb.EmbedRequest, model: ServedModel) -> list[StepOutput]:
@@ -168,6 +176,7 @@ class InferenceService:
     ) -> AsyncIterator[ServedModel]:
         """Passes the gate and opens a model for Tokenize or Detokenize, whose messages have no blend."""
         caller = self._access.identify(context)
+        clear_base_name(message, caller, self._registry)
         tenant = tenant_of(caller, message)
         with self._overview.gate.admit(tenant):
             async with self._open_model(caller, tenant, message.adapter, blend=()) as model:
@@ -178,11 +187,13 @@ class InferenceService:
         self, caller: Caller, tenant: str, adapter: str, blend: Sequence[pb.WeightedAdapter]
     ) -> AsyncIterator[ServedModel]:
         """Checks that the caller may use an adapter or a blend, and leases it for as long as the context lasts."""
-        if not adapter and not blend:
+        # The base model has no update, so as a part of a blend it adds nothing.
+        parts = [part for part in blend if not self._registry.means_base(part.name, caller.may_use)]
+        if not adapter and not parts:
             yield self._base_model
             return
-        names = [part.name for part in blend] if blend else [adapter]
-        weights = [part.weight for part in blend]
+        names = [part.name for part in parts] if parts else [adapter]
+        weights = [part.weight for part in parts]
         for name in names:
             caller.check_use(name)
         lease = await self._registry.acquire(names, weights, tenant)
@@ -191,6 +202,10 @@ class InferenceService:
             yield ServedModel(lease, profile.tokenizer, profile.vocab_size, profile.digests)
         finally:
             lease.release()
+
+
+def _header(call: Call, model: ServedModel) -> pb.ReplyHeader:
+    return pb.ReplyHeader(request_id=call.request_id, adapter_digests=model.digests)
 
 
 async def _last_output(stream: Stream) -> StepOutput:

@@ -1,5 +1,6 @@
 """The server's state at one moment, as GetServerInfo reports it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import ceil
 
@@ -14,6 +15,7 @@ from lorakeet.scheduler.services.gate import Gate
 @dataclass(frozen=True)
 class Overview:
     model: str
+    served_names: Sequence[str]
     engine: Engine
     gate: Gate
     stats: Stats
@@ -22,6 +24,7 @@ class Overview:
         info = pb.GetServerInfoResponse(
             version=__version__,
             model=self.model,
+            served_model_names=self.served_names or [self.model],
             prompt_tokens=self.stats.prompt_tokens.total(),
             generated_tokens=self.stats.generated_tokens.total(),
             executor_restarts=self.stats.events["executor_restarts"],

@@ -12,7 +12,6 @@ import click
 
 from lorakeet.common.text_files import read_text_file
 
-BASE = "base"  # What the user calls the base model. The server calls it "".
 TRACE_FIELDS = {"prompt": str, "prompt_tokens": int, "output_tokens": int, "adapter": str, "at": int | float}
 
 Lengths = Callable[[random.Random], int]
@@ -54,11 +53,10 @@ class Traffic:
             if self.rate:
                 arrival += rng.expovariate(self.rate)
                 at = entry.get("at", arrival)
-            adapter = entry.get("adapter", drawn_adapter)
             job = Job(
                 prompt=entry.get("prompt", drawn_prompt),
                 output_tokens=entry.get("output_tokens", self.output_tokens(rng)),
-                adapter="" if adapter == BASE else adapter,
+                adapter=entry.get("adapter", drawn_adapter),
                 at=at,
             )
             jobs.append(job)

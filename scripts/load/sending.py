@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from lorakeet.clients import AsyncClient, ServerError
-from scripts.load.jobs import BASE, Job
+from lorakeet.common.config import BASE_NAME
+from scripts.load.jobs import Job
 
 
 @dataclass
@@ -83,7 +84,7 @@ class Sender:
             await self._send(job, due=self.elapsed())
 
     async def _send(self, job: Job, due: float) -> None:
-        outcome = Outcome(job.adapter or BASE)
+        outcome = Outcome(job.adapter or BASE_NAME)
         self.outcomes.append(outcome)
         responses = self._client.generate(
             job.prompt, adapter=job.adapter, max_tokens=job.output_tokens, ignore_eos=True, temperature=0

@@ -33,11 +33,26 @@ def _parse_counts(_context: click.Context, _parameter: click.Parameter, value: s
     return tuple(int(part) for part in parts)
 
 
+def _check_names(_context: click.Context, _parameter: click.Parameter, names: tuple[str, ...]) -> tuple[str, ...]:
+    for name in names:
+        if not name or not name.isprintable() or name != name.strip():
+            raise click.BadParameter(f"{name!r} is not a name: it needs printable characters, and no space at its ends")
+    return tuple(dict.fromkeys(names))
+
+
 _executor_secret = file("--executor-secret-file", "The secret that the scheduler and its executors share over TCP.")
 _grace_period = seconds("--grace-period", "For open requests to finish after SIGTERM.")
 
 _model = together(
     options.model,
+    click.option(
+        "--served-model-name",
+        "served_model_names",
+        multiple=True,
+        callback=_check_names,
+        metavar="NAME",
+        help="A name for the base model, which also answers to `base` and to --model. Repeatable; the first is shown.",
+    ),
     click.option("--revision", help="The branch, tag or commit of a Hugging Face model. Default: main."),
     options.load_format,
     options.dtype,

@@ -71,7 +71,7 @@ def _render(info: "GetServerInfoResponse", tokens_per_second: float | None = Non
     from rich.text import Text
 
     summary = (
-        f"Lorakeet {info.version}: {info.model}, context {info.max_context_tokens}\n"
+        f"Lorakeet {info.version}: {_model_label(info)}, context {info.max_context_tokens}\n"
         f"Requests: {info.running_requests} running, {info.waiting_requests} waiting. "
         f"Restarts: {info.executor_restarts}\n"
         f"Tokens: {info.prompt_tokens} in prompts, {info.generated_tokens} generated"
@@ -81,6 +81,13 @@ def _render(info: "GetServerInfoResponse", tokens_per_second: float | None = Non
     if not info.replicas:
         return Group(Text(summary), Text("No executor is ready."))
     return Group(Text(summary), _replica_table(info))
+
+
+def _model_label(info: "GetServerInfoResponse") -> str:
+    other_names = [name for name in info.served_model_names if name != info.model]
+    if not other_names:
+        return info.model
+    return f"{', '.join(other_names)} ({info.model})"
 
 
 def _replica_table(info: "GetServerInfoResponse") -> "Table":

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+BASE_NAME = "base"  # On every server it means the base model, unless an adapter has that name.
 PROTOCOL_VERSION = 3  # of executor.proto. A scheduler refuses an executor that has another.
 DTYPES = ("float32", "float16", "bfloat16")
 LOAD_FORMATS = ("safetensors", "bin", "mistral", "gguf")
@@ -34,6 +35,7 @@ class SchedulerConfig(Limits):
     model: str
     state_dir: Path
     listen: str = "127.0.0.1:50051"
+    served_model_names: tuple[str, ...] = ()  # of the base model
 
     # The adapters on offer.
     adapters: dict[str, str] = field(default_factory=dict)

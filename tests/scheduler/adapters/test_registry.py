@@ -10,6 +10,7 @@ from lorakeet.common.errors import NotFoundError, ResourceExhaustedError, Unavai
 from lorakeet.loading.spec import ModelSpec
 from lorakeet.models.sharding import plan_shards
 from lorakeet.scheduler.adapters.adapter_dirs import AdapterDirs
+from lorakeet.scheduler.adapters.names import BaseModel
 from lorakeet.scheduler.adapters.reader import AdapterReader
 from lorakeet.scheduler.adapters.registry import Registry
 from lorakeet.scheduler.adapters.state_folder import open_state_folder
@@ -52,11 +53,11 @@ def reader(tied):
 
 
 @pytest.fixture
-def world(reader, plain_adapters, tmp_path):
+def world(tied, reader, plain_adapters, tmp_path):
     with open_state_folder(tmp_path, None) as state:
         residency = RoomyResidency()
         adapter_dirs = AdapterDirs([plain_adapters], allow_hub=False)
-        registry = Registry(reader, adapter_dirs, state.catalog, state.blobs, residency)
+        registry = Registry(reader, adapter_dirs, state.catalog, state.blobs, residency, BaseModel((), tied))
 
         async def load(name, source, pinned=False):
             return await registry.load(name, source, pinned, may_read=lambda _: True)
