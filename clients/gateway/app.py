@@ -55,6 +55,14 @@ def run_gateway(
             "give it --api-keys, or accept that with --allow-unauthenticated"
         )
 
+    log.info("The gateway for %s is at http://%s:%d/v1.", server, host, bound_port)
+    serve_http(listener, connection, allowed_origins, GRACE_SECONDS)
+
+
+def serve_http(
+    listener: socket.socket, connection: Connection, allowed_origins: Sequence[str], grace_seconds: int
+) -> None:
+    """Answers on a socket that already listens, until a signal comes and the open requests have finished."""
     _allow_many_connections()
     collect_less_often()
     app = build_app(connection, allowed_origins)
@@ -63,9 +71,8 @@ def run_gateway(
         loop="asyncio",  # uvloop accepts one connection in each pass, so a burst of them would hold up the next.
         backlog=BACKLOG,
         log_level="warning",
-        timeout_graceful_shutdown=GRACE_SECONDS,
+        timeout_graceful_shutdown=grace_seconds,
     )
-    log.info("The gateway for %s is at http://%s:%d/v1.", server, host, bound_port)
     uvicorn.Server(config).run(sockets=[listener])
 
 
