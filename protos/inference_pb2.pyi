@@ -894,20 +894,30 @@ class TokenizeRequest(google.protobuf.message.Message):
 
     PROMPT_FIELD_NUMBER: builtins.int
     ADAPTER_FIELD_NUMBER: builtins.int
+    BLEND_FIELD_NUMBER: builtins.int
+    RETURN_PIECES_FIELD_NUMBER: builtins.int
     adapter: builtins.str
     """The adapter whose tokenizer and chat template to use. Empty for the base model's."""
+    return_pieces: builtins.bool
+    """Also returns `pieces`."""
     @property
     def prompt(self) -> global___Prompt:
         """The prompt, as it would be sent to Generate."""
+
+    @property
+    def blend(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___WeightedAdapter]:
+        """In place of `adapter`: a blend, whose tokenizer and chat template are those that Generate would use."""
 
     def __init__(
         self,
         *,
         prompt: global___Prompt | None = ...,
         adapter: builtins.str = ...,
+        blend: collections.abc.Iterable[global___WeightedAdapter] | None = ...,
+        return_pieces: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["prompt", b"prompt"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["adapter", b"adapter", "prompt", b"prompt"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapter", b"adapter", "blend", b"blend", "prompt", b"prompt", "return_pieces", b"return_pieces"]) -> None: ...
 
 global___TokenizeRequest = TokenizeRequest
 
@@ -916,16 +926,22 @@ class TokenizeResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     TOKEN_IDS_FIELD_NUMBER: builtins.int
+    PIECES_FIELD_NUMBER: builtins.int
     @property
     def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """With the special tokens that the tokenizer or the chat template adds."""
+
+    @property
+    def pieces(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """If asked for: each token as the tokenizer's vocabulary spells it, such as "<0x0A>"."""
 
     def __init__(
         self,
         *,
         token_ids: collections.abc.Iterable[builtins.int] | None = ...,
+        pieces: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["token_ids", b"token_ids"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["pieces", b"pieces", "token_ids", b"token_ids"]) -> None: ...
 
 global___TokenizeResponse = TokenizeResponse
 
@@ -935,19 +951,25 @@ class DetokenizeRequest(google.protobuf.message.Message):
 
     TOKEN_IDS_FIELD_NUMBER: builtins.int
     ADAPTER_FIELD_NUMBER: builtins.int
+    BLEND_FIELD_NUMBER: builtins.int
     adapter: builtins.str
     """The adapter whose tokenizer to use. Empty for the base model's."""
     @property
     def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The tokens to decode."""
 
+    @property
+    def blend(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___WeightedAdapter]:
+        """In place of `adapter`: a blend, whose tokenizer is the one that Generate would use."""
+
     def __init__(
         self,
         *,
         token_ids: collections.abc.Iterable[builtins.int] | None = ...,
         adapter: builtins.str = ...,
+        blend: collections.abc.Iterable[global___WeightedAdapter] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["adapter", b"adapter", "token_ids", b"token_ids"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapter", b"adapter", "blend", b"blend", "token_ids", b"token_ids"]) -> None: ...
 
 global___DetokenizeRequest = DetokenizeRequest
 

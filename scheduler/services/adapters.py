@@ -78,7 +78,9 @@ class AdapterService:
         page_size = min(message.page_size or MAX_PAGE_SIZE, MAX_PAGE_SIZE)
 
         listing = await self._registry.listing()
-        unsent = (listed for listed in listing if listed.name > last_sent and caller.may_use(listed.name))
+        usable = (listed for listed in listing if listed.name > last_sent and caller.may_use(listed.name))
+        # The model's own folder may lie among the adapters.
+        unsent = (listed for listed in usable if not self._registry.means_base(listed.name, caller.may_use))
         page = [self._describe(listed.name, listed.version) for listed in islice(unsent, page_size)]
         response = pb.ListAdaptersResponse(adapters=page)
         has_more = next(unsent, None) is not None

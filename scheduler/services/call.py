@@ -123,7 +123,7 @@ def tenant_of(caller: Caller, message: Message) -> str:
     if caller.tenant:
         return caller.tenant
     if isinstance(message, pb.TokenizeRequest | pb.DetokenizeRequest):
-        return message.adapter[:MAX_TENANT]
+        return _adapter_label(message)
     if not isinstance(message, pb.GenerateRequest | pb.EmbedRequest):
         return ""
     tenant = message.tenant
@@ -139,6 +139,6 @@ def record_early_end(method: str, error: BaseException, stats: Stats) -> None:
     log.info("A call of %s ended %s before it started.", method, status)
 
 
-def _adapter_label(message: pb.GenerateRequest | pb.EmbedRequest) -> str:
+def _adapter_label(message: InferenceRequest) -> str:
     label = message.adapter or "+".join(part.name for part in message.blend)
     return label[:MAX_TENANT]

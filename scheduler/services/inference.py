@@ -24,6 +24,7 @@ from lorakeet.scheduler.services.requests import build_embed_request, build_gene
 from lorakeet.scheduler.services.responses import Responder, embed_response
 from lorakeet.scheduler.services.status import Context, rpc
 from lorakeet.scheduler.services.validation import (
+    check_blend,
     check_embed_fields,
     check_generate_fields,
     count_sampling_entries,
@@ -118,7 +119,8 @@ class InferenceService:
     async def Tokenize(self, message: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
         async with self._open_model_for_text(message, context) as model:
             token_ids = await self._inputs.token_ids(message.prompt, model.tokenizer, model.vocab_size)
-            return await self._inputs.prompts.off_loop(len(token_ids), partial(_tokenize_response, token_ids))
+            respond = partial(_tokenize_response, token_ids, message.return_pieces, model)
+            return await self._inputs.prompts.off_loop(len(token_ids), respond)
 
     @rpc
     async def Detokenize(self, message: pb.DetokenizeRequest, context: Context) -> pb.DetokenizeResponse:
@@ -174,12 +176,13 @@ class InferenceService:
     async def _open_model_for_text(
         self, message: pb.TokenizeRequest | pb.DetokenizeRequest, context: Context
     ) -> AsyncIterator[ServedModel]:
-        """Passes the gate and opens a model for Tokenize or Detokenize, whose messages have no blend."""
+        """Passes the gate and opens a model for Tokenize or Detokenize."""
         caller = self._access.identify(context)
         clear_base_name(message, caller, self._registry)
+        check_blend(message)
         tenant = tenant_of(caller, message)
         with self._overview.gate.admit(tenant):
-            async with self._open_model(caller, tenant, message.adapter, blend=()) as model:
+            async with self._open_model(caller, tenant, message.adapter, message.blend) as model:
                 yield model
 
     @asynccontextmanager
@@ -218,8 +221,11 @@ async def _last_output(stream: Stream) -> StepOutput:
 # These two walk their tokens in generators. Given a whole list, protobuf would hold the interpreter's lock throughout.
 
 
-def _tokenize_response(token_ids: Sequence[int]) -> pb.TokenizeResponse:
-    return pb.TokenizeResponse(token_ids=(token for token in token_ids))
+def _tokenize_response(token_ids: Sequence[int], with_pieces: bool, model: ServedModel) -> pb.TokenizeResponse:
+    response = pb.TokenizeResponse(token_ids=(token for token in token_ids))
+    if with_pieces:
+        response.pieces.extend(model.tokenizer.vocabulary.piece(token) for token in token_ids)
+    return response
 
 
 def _detokenize(message: pb.DetokenizeRequest, model: ServedModel) -> pb.DetokenizeResponse:

@@ -99,7 +99,7 @@ def check_generate_fields(message: pb.GenerateRequest, limits: Limits) -> None:
         raise InvalidArgumentError(f"logprobs is {message.logprobs}, past the limit of {MAX_LOGPROBS} alternatives")
     _check_stop_strings(message.stopping, limits)
     _check_max_tokens(message)
-    _check_blend(message)
+    check_blend(message)
 
 
 def check_embed_fields(message: pb.EmbedRequest) -> None:
@@ -109,7 +109,7 @@ def check_embed_fields(message: pb.EmbedRequest) -> None:
         raise InvalidArgumentError(f"pooling is {message.pooling}, which is not a kind of pooling")
     for prompt in message.inputs:
         _check_text(prompt)
-    _check_blend(message)
+    check_blend(message)
 
 
 def _check_text(prompt: pb.Prompt) -> None:
@@ -154,7 +154,7 @@ def _check_max_tokens(message: pb.GenerateRequest) -> None:
         )
 
 
-def _check_blend(message: pb.GenerateRequest | pb.EmbedRequest) -> None:
+def check_blend(message: pb.GenerateRequest | pb.EmbedRequest | pb.TokenizeRequest | pb.DetokenizeRequest) -> None:
     if message.blend and message.adapter:
         raise InvalidArgumentError("give adapter or blend, not both")
     for part in message.blend:

@@ -53,6 +53,7 @@ class Vocabulary:
         self._model_ids = model_ids or {}
 
         added_tokens = {self._model_id(id_): token for id_, token in backend.get_added_tokens_decoder().items()}
+        self._added_tokens = added_tokens
         self.added_ids = frozenset(added_tokens)
         self.special_ids = frozenset(id_ for id_, token in added_tokens.items() if token.special)
         self._is_byte_level = _has_step(backend.decoder, "ByteLevel")
@@ -87,6 +88,14 @@ class Vocabulary:
         if backend_id is None:
             return None
         return self._model_id(backend_id)
+
+    def piece(self, id_: int) -> str:
+        """Returns the id's entry in the vocabulary, with its marks for spaces and bytes, or "" if it has none."""
+        if id_ in self._added_tokens:
+            return str(self._added_tokens[id_].content)
+        if id_ in self._model_ids:  # It was renumbered away.
+            return ""
+        return self.backend.id_to_token(id_) or ""
 
     def token_bytes(self, id_: int) -> bytes:
         """Returns what the id stands for, which is nothing for an embedding row that has no token."""
