@@ -1,8 +1,9 @@
 """The Generate calls that one chat or completion asks for."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from lorakeet.clients.gateway.display import Display
 from lorakeet.clients.gateway.errors import BadRequestError
 from lorakeet.protos import inference_pb2 as pb
 
@@ -21,7 +22,7 @@ class Batch:
     seed: int | None
     stream: bool
     include_usage: bool
-    echo: bool = False
+    display: Display = field(default_factory=Display)
 
     def __post_init__(self) -> None:
         self.count = len(self.prompts) * self.n
@@ -34,10 +35,6 @@ class Batch:
             raise BadRequestError(
                 "n", f"the prompts and their options, times n, come to {self.size} bytes, past the limit of {MAX_BATCH}"
             )
-
-    @property
-    def has_logprobs(self) -> bool:
-        return self.request.HasField("logprobs")
 
     def messages(self) -> Iterator[bytes]:
         """Yields each choice's GenerateRequest: `n` for the first prompt, then `n` for the second, and so on.

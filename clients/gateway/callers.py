@@ -40,7 +40,6 @@ class Caller:
         self.open_requests = 0
         self.held = 0  # bytes
         self.key_check: SharedCall[pb.GetServerInfoResponse] = SharedCall()
-        self.adapter_check: SharedCall[bool] = SharedCall()
         self.parsing = asyncio.Lock()  # With one body of each key in the parser's queue, keys take turns there.
         self.starting = asyncio.Lock()  # One request starts all its calls before the next starts any.
         self.started_calls = 0

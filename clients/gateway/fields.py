@@ -3,7 +3,7 @@
 import json
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, PlainValidator, TypeAdapter, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, TypeAdapter, model_validator
 from pydantic_core import from_json
 
 from lorakeet.clients.gateway.errors import BadRequestError, shortened
@@ -17,6 +17,8 @@ NeutralValues = dict[str, tuple[object, ...]]
 Items = Annotated[list[T], Field(fail_fast=True)]
 """A list that is checked only up to its first bad item, since an error takes far more memory than an item."""
 Name = Annotated[str, Field(max_length=MAX_NAME)]
+RequestId = Annotated[str, BeforeValidator(lambda given: str(given)[:MAX_NAME])]
+"""Any value is taken, since it is only a label. A Receipt replaces one that cannot be an id."""
 Count = Annotated[int, Field(ge=0, lt=2**32, strict=True)]
 TokenKey = Annotated[int, Field(ge=0, lt=2**32)]  # It is not strict, because JSON writes every key as a string.
 
@@ -58,13 +60,7 @@ class Body(BaseModel):
 
     @classmethod
     def parse(cls, data: bytes) -> Self:
-        try:
-            given = from_json(data)
-        except ValueError as error:
-            raise BadRequestError(None, f"the body is not valid JSON: {error}") from error
-        if not isinstance(given, dict):
-            raise BadRequestError(None, "the body must be a JSON object")
-        return cls.model_validate(given)
+        return cls.model_validate(parse_object(data))
 
     @model_validator(mode="before")
     @classmethod
@@ -84,6 +80,16 @@ class Body(BaseModel):
             param = shortened(name)
             raise BadRequestError(param, f"{param} is not supported, and ignoring it could change the output")
         return self
+
+
+def parse_object(data: bytes) -> dict[str, Any]:
+    try:
+        given = from_json(data)
+    except ValueError as error:
+        raise BadRequestError(None, f"the body is not valid JSON: {error}") from error
+    if not isinstance(given, dict):
+        raise BadRequestError(None, "the body must be a JSON object")
+    return given
 
 
 def as_json(param: str, value: object) -> str:

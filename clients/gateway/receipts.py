@@ -32,9 +32,9 @@ class Receipt:
         """
         return ",".join(self._answerers) or None
 
-    def propose_id(self, request_id: str | None) -> None:
+    def propose_id(self, request_id: str) -> None:
         """Takes the id that a body gives. As in vLLM, the header's comes first."""
-        if request_id and not self._has_id_from_header:
+        if REQUEST_ID.fullmatch(request_id) and not self._has_id_from_header:
             self.request_id = request_id
 
     def note(self, header: pb.ReplyHeader) -> None:

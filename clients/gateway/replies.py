@@ -10,9 +10,11 @@ import grpc
 from starlette.responses import JSONResponse, Response, StreamingResponse
 
 from lorakeet.clients.gateway.batch import Batch
-from lorakeet.clients.gateway.choices import Choice, Json
+from lorakeet.clients.gateway.choices import ChatChoice, Choice, Json, TextChoice
 from lorakeet.clients.gateway.errors import describe
+from lorakeet.clients.gateway.receipts import Receipt
 from lorakeet.clients.gateway.upstream import IndexedResponse, Upstream
+from lorakeet.protos import inference_pb2 as pb
 
 END_OF_STREAM = "data: [DONE]\n\n"
 
@@ -23,29 +25,34 @@ class ReplyKind(NamedTuple):
     id_prefix: str
     whole_object: str
     chunk_object: str
+    choice: type[Choice]
 
 
-CHAT = ReplyKind(id_prefix="chatcmpl", whole_object="chat.completion", chunk_object="chat.completion.chunk")
-COMPLETION = ReplyKind(id_prefix="cmpl", whole_object="text_completion", chunk_object="text_completion")
+CHAT = ReplyKind(
+    id_prefix="chatcmpl", whole_object="chat.completion", chunk_object="chat.completion.chunk", choice=ChatChoice
+)
+COMPLETION = ReplyKind(
+    id_prefix="cmpl", whole_object="text_completion", chunk_object="text_completion", choice=TextChoice
+)
 
 
 class Reply:
     """The answer to one HTTP request, which has one Generate call for each of its choices."""
 
-    def __init__(self, kind: ReplyKind, batch: Batch, model: str, choices: Sequence[Choice]) -> None:
+    def __init__(self, kind: ReplyKind, batch: Batch, model: str, choices: Sequence[Choice], receipt: Receipt) -> None:
         self._kind = kind
         self._batch = batch
         self._model = model
         self._choices = choices
+        self._receipt = receipt
         self._created = int(time.time())
 
     async def respond(self, upstream: Upstream) -> Response:
-        self._id = f"{self._kind.id_prefix}-{upstream.receipt.request_id}"
         responses = upstream.generate(self._batch)
         if not self._batch.stream:
             return JSONResponse(await self._whole(responses))
 
-        # The headers wait for the first message, so that a refusal gets its own HTTP status.
+        # The headers wait for the first message, which has the digests, and so that a refusal gets its HTTP status.
         first = await anext(responses)
         events = self._events(first, responses)
         return StreamingResponse(events, headers={"cache-control": "no-cache"}, media_type="text/event-stream")
@@ -55,7 +62,9 @@ class Reply:
             async for index, response in responses:
                 self._choices[index].add(response)
         reply = self._envelope(self._kind.whole_object, [choice.whole() for choice in self._choices])
-        reply["usage"] = self._usage()
+        reply["usage"] = self._total_usage()
+        if self._kind is CHAT:
+            reply |= self._choices[0].prompt_fields()
         return reply
 
     async def _events(self, first: IndexedResponse, rest: AsyncGenerator[IndexedResponse]) -> AsyncIterator[str]:
@@ -63,9 +72,9 @@ class Reply:
             try:
                 if self._kind is CHAT:
                     yield "".join(_event(self._opening_chunk(index)) for index in range(len(self._choices)))
-                yield _event(self._chunk(first))
+                yield _event(self._next_chunk(first))
                 async for message in rest:
-                    yield _event(self._chunk(message))
+                    yield _event(self._next_chunk(message))
                 if self._batch.include_usage:
                     yield _event(self._usage_chunk())
             except grpc.RpcError as error:
@@ -75,33 +84,54 @@ class Reply:
     def _opening_chunk(self, index: int) -> Json:
         """OpenAI's SDK needs choices to open in order, and counts an opening chunk's log-probabilities twice."""
         delta = {"role": "assistant", "content": ""}
-        opening = {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
-        return self._envelope(self._kind.chunk_object, [opening])
+        chunk = self._chunk(index, {"index": index, "delta": delta, "logprobs": None, "finish_reason": None})
+        if index == 0 and self._batch.display.token_ids:
+            chunk |= self._choices[0].prompt_fields()
+        return chunk
 
-    def _chunk(self, message: IndexedResponse) -> Json:
+    def _next_chunk(self, message: IndexedResponse) -> Json:
         addition = self._choices[message.call_index].add(message.response)
-        return self._envelope(self._kind.chunk_object, [addition])
+        return self._chunk(message.call_index, addition)
+
+    def _chunk(self, index: int, addition: Json) -> Json:
+        chunk = self._envelope(self._kind.chunk_object, [addition])
+        if self._batch.display.continuous_usage:
+            chunk["usage"] = _usage([self._choices[index].usage], n=1)
+        return chunk
 
     def _usage_chunk(self) -> Json:
         chunk = self._envelope(self._kind.chunk_object, choices=[])
-        chunk["usage"] = self._usage()
+        chunk["usage"] = self._total_usage()
         return chunk
 
     def _envelope(self, label: str, choices: list[Json]) -> Json:
-        return {"id": self._id, "object": label, "created": self._created, "model": self._model, "choices": choices}
-
-    def _usage(self) -> Json:
-        # Each prompt has n choices in a row, and its tokens count only once.
-        one_for_each_prompt = self._choices[:: self._batch.n]
-        prompt_tokens = sum(choice.usage.prompt_tokens for choice in one_for_each_prompt)
-        cached_tokens = sum(choice.usage.cached_prompt_tokens for choice in one_for_each_prompt)
-        completion_tokens = sum(choice.usage.generated_tokens for choice in self._choices)
         return {
-            "prompt_tokens": prompt_tokens,
-            "completion_tokens": completion_tokens,
-            "total_tokens": prompt_tokens + completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": cached_tokens},
+            "id": f"{self._kind.id_prefix}-{self._receipt.request_id}",
+            "object": label,
+            "created": self._created,
+            "model": self._model,
+            "system_fingerprint": self._receipt.digest,
+            "choices": choices,
         }
+
+    def _total_usage(self) -> Json:
+        return _usage([choice.usage for choice in self._choices], self._batch.n)
+
+
+def _usage(usages: Sequence[pb.Usage], n: int) -> Json:
+    # Each prompt has n choices in a row, and its tokens count only once.
+    one_for_each_prompt = usages[::n]
+    prompt_tokens = sum(usage.prompt_tokens for usage in one_for_each_prompt)
+    cached_tokens = sum(usage.cached_prompt_tokens for usage in one_for_each_prompt)
+    completion_tokens = sum(usage.generated_tokens for usage in usages)
+    reasoning_tokens = sum(usage.reasoning_tokens for usage in usages)
+    return {
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": reasoning_tokens},
+    }
 
 
 def _event(data: Json) -> str:

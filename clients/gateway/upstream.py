@@ -1,7 +1,7 @@
 """The gateway's gRPC calls to the server behind it."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator
 from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
@@ -14,6 +14,7 @@ from lorakeet.clients.gateway.batch import Batch
 from lorakeet.clients.gateway.blends import spelled_blend
 from lorakeet.clients.gateway.callers import Visit
 from lorakeet.clients.gateway.errors import BadRequestError
+from lorakeet.common.config import BASE_NAME
 from lorakeet.protos import inference_pb2 as pb
 from lorakeet.protos.inference_pb2_grpc import AdapterServiceStub, InferenceServiceStub
 
@@ -24,12 +25,11 @@ GENERATE = "/lorakeet.v1.InferenceService/Generate"
 HEALTH_TIMEOUT = 5  # seconds
 CALLS_PER_ROUND_TRIP = 16
 UNREAD_MESSAGES = 64  # Past this, a reply's calls wait for its client.
-# The last two are for what the server refuses as an adapter, such as the base's own folder under --adapter-dir.
+# A key may be allowed a blend's adapters, and no others. A blend's spelling may be too long for a name.
 NO_USABLE_ADAPTER = (
     grpc.StatusCode.NOT_FOUND,
     grpc.StatusCode.PERMISSION_DENIED,
     grpc.StatusCode.INVALID_ARGUMENT,
-    grpc.StatusCode.UNIMPLEMENTED,
 )
 
 
@@ -40,6 +40,8 @@ class IndexedResponse(NamedTuple):
     response: pb.GenerateResponse
 
 
+Addressable = pb.GenerateRequest | pb.EmbedRequest | pb.TokenizeRequest | pb.DetokenizeRequest
+"""A request that has an adapter or a blend."""
 Arrivals = asyncio.Queue[IndexedResponse | Exception | None]
 """The messages of several calls, each of which ends with None or with its error."""
 
@@ -74,10 +76,13 @@ class Upstream:
     def _adapters(self) -> "AdapterServiceAsyncStub":
         return cast("AdapterServiceAsyncStub", AdapterServiceStub(self._channel))
 
-    async def address(self, request: pb.GenerateRequest | pb.EmbedRequest, model: str) -> str:
+    def names_base(self, name: str) -> bool:
+        return name in (BASE_NAME, self.server.model, *self.base_names)
+
+    async def address(self, request: Addressable, model: str) -> str:
         """Directs a request, which may have a blend, to a body's `model`. Returns the name for the reply to show."""
         if request.blend:
-            if model not in ("", "base", self.server.model, *self.base_names):
+            if model and not self.names_base(model):
                 raise BadRequestError("blend", "with a blend, model must name the base model, or be empty")
             return model or self.base_model
 
@@ -85,23 +90,13 @@ class Upstream:
         if blend and not await self._has_adapter(model):
             request.blend.extend(blend)
         else:
-            request.adapter = await self.adapter_for(model)
+            request.adapter = model
         return model or self.base_model
 
-    async def adapter_for(self, model: str) -> str:
-        """Returns the adapter that a body's `model` names, or "" for the base model.
-
-        An adapter that has the base model's name answers to it, as it does over gRPC.
-        """
-        if model != self.base_model:
-            return model
-        if await self._caller.adapter_check.answer(lambda: self._has_adapter(model)):
-            return model
-        return ""
-
     async def _has_adapter(self, name: str) -> bool:
+        """Makes the cheapest call that looks up one name."""
         try:
-            await self.detokenize([], name)  # It is the cheapest call that looks up one name.
+            await self.detokenize(pb.DetokenizeRequest(adapter=name))
         except grpc.RpcError as error:
             if error.code() in NO_USABLE_ADAPTER:
                 return False
@@ -183,14 +178,12 @@ class Upstream:
         self.receipt.note(response.header)
         return response
 
-    async def tokenize(self, prompt: pb.Prompt, adapter: str) -> Sequence[int]:
+    async def tokenize(self, request: pb.TokenizeRequest) -> pb.TokenizeResponse:
         await self._wait_to_start()
-        request = pb.TokenizeRequest(prompt=prompt, adapter=adapter)
-        response = await self._inference.Tokenize(request, metadata=self._metadata)
-        return response.token_ids
+        return await self._inference.Tokenize(request, metadata=self._metadata)
 
-    async def detokenize(self, token_ids: Sequence[int], adapter: str) -> pb.DetokenizeResponse:
-        request = pb.DetokenizeRequest(token_ids=token_ids, adapter=adapter)
+    async def detokenize(self, request: pb.DetokenizeRequest) -> pb.DetokenizeResponse:
+        await self._wait_to_start()
         return await self._inference.Detokenize(request, metadata=self._metadata)
 
     async def load_adapter(self, name: str, source: str) -> None:

@@ -5,7 +5,8 @@ from types import SimpleNamespace
 import pytest
 import tokenizers
 
-from lorakeet.clients.gateway.choices import ChatChoice, Echo, TextChoice
+from lorakeet.clients.gateway.choices import ChatChoice, TextChoice
+from lorakeet.clients.gateway.display import Display, ShownPrompt
 from lorakeet.clients.gateway.offsets import prompt_offsets
 from lorakeet.protos import inference_pb2 as pb
 from lorakeet.scheduler.policy.request import End
@@ -66,13 +67,15 @@ def answer(choice, reply, prompt="", stop=(), chat=None):
     ],
 )
 def test_a_chat_lists_the_tokens_that_gave_its_content(reply, stop, content, listed):
-    whole = answer(ChatChoice(0, has_logprobs=True), reply, stop=stop, chat=pb.Chat())
+    choice = ChatChoice(0, Display(logprobs=0, has_stop_strings=bool(stop)), ShownPrompt())
+    whole = answer(choice, reply, stop=stop, chat=pb.Chat())
     assert whole["message"]["content"] == content
     assert [bytes(entry["bytes"]) for entry in whole["logprobs"]["content"]] == listed
 
 
 def test_a_continued_message_keeps_its_space():
-    whole = answer(ChatChoice(0, has_logprobs=True), "▁King", chat=pb.Chat(continue_final_message=True))
+    choice = ChatChoice(0, Display(logprobs=0), ShownPrompt())
+    whole = answer(choice, "▁King", chat=pb.Chat(continue_final_message=True))
     assert whole["message"]["content"] == " King"
 
 
@@ -86,7 +89,7 @@ def test_a_continued_message_keeps_its_space():
     ],
 )
 def test_a_completions_offsets_are_places_in_its_text(reply, stop, text, offsets):
-    choice = TextChoice(0, has_logprobs=True, echo=Echo("Go on", first_token=b"<s>"))
+    choice = TextChoice(0, Display(logprobs=0, echo=True), ShownPrompt((0, 3, 4), "Go on", first_token=b"<s>"))
     whole = answer(choice, reply, prompt="<s> ▁Go ▁on", stop=stop)
     assert whole["text"] == "Go on" + text
     assert whole["logprobs"]["text_offset"] == [0, 0, 2, *(len("Go on") + offset for offset in offsets)]

@@ -6,13 +6,15 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from lorakeet.clients.gateway import bodies, shape
+from lorakeet.clients.gateway import bodies, embeddings, routes, shape, tokens
 from lorakeet.clients.gateway.errors import EXPECTED_ERRORS, BadRequestError, Failure, describe
 from lorakeet.protos import inference_pb2 as pb
 
+CONTEXT = 100
 TURN = {"role": "user", "content": "a"}
 CHAT = {"messages": [TURN]}
 COMPLETION = {"prompt": "a"}
+TOOL = {"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}
 VLLM_DEFAULTS = {
     "length_penalty": 1.0,
     "use_beam_search": False,
@@ -21,7 +23,7 @@ VLLM_DEFAULTS = {
     "priority": 0,
     "continue_final_message": False,
     "echo": False,
-    "request_id": "r1",
+    "session_id": "s1",
     "prompt_cache_retention": "24h",
     "structured_outputs": {"disable_any_whitespace": False},
 }
@@ -31,12 +33,14 @@ def outcome(kind, data):
     """Returns the messages that a body's bytes become, or the failure that its sender is told of."""
     try:
         shape.Shape().add(data)
+        if kind is embeddings.TextEmbeddings:
+            return [embeddings.read_embeddings(data, CONTEXT).request]
+        if kind is tokens.TokenizeChat:
+            return [tokens.read_tokenize(data)[1]]
         body = kind.parse(data)
-        if kind is bodies.Embeddings:
-            return [body.call().request]
-        if kind is bodies.AdapterChange:
+        if kind is routes.AdapterChange:
             return [pb.LoadAdapterRequest(name=body.lora_name, source=body.lora_path)]
-        return [pb.GenerateRequest.FromString(message) for message in body.batch().messages()]
+        return [pb.GenerateRequest.FromString(message) for message in body.batch(CONTEXT).messages()]
     except EXPECTED_ERRORS as error:
         return describe(error)
 
@@ -62,22 +66,32 @@ def test_defaults_and_labels_change_nothing():
     [
         (chat, {"temprature": 0}, "temprature"),
         (chat, {"length_penalty": 2}, "length_penalty"),
-        (chat, {"include_stop_str_in_output": True}, "include_stop_str_in_output"),
+        (chat, {"cache_salt": "a"}, "cache_salt"),
         (chat, {"spaces_between_special_tokens": False}, "spaces_between_special_tokens"),
         (chat, {"priority": 1}, "priority"),
-        (chat, {"echo": True}, "echo"),
-        (chat, {"add_special_tokens": True}, "add_special_tokens"),
+        (chat, {"chat_template": "{{ 1 }}"}, "chat_template"),
+        (chat, {"prompt_logprobs": 1, "stream": True}, "prompt_logprobs"),
+        (chat, {"include_reasoning": False, "logprobs": True}, "include_reasoning"),
+        (chat, {"reasoning_effort": "huge"}, "reasoning_effort"),
+        (chat, {"truncate_prompt_tokens": 0}, "truncate_prompt_tokens"),
+        (chat, {"truncate_prompt_tokens": CONTEXT + 1}, "past the context"),
+        (chat, {"truncate_prompt_tokens": -1, "max_tokens": CONTEXT}, "leaves no room"),
+        (chat, {"tool_choice": "required"}, "without tools"),
+        (chat, {"tools": [TOOL], "tool_choice": "any"}, "tool_choice must be"),
+        (chat, {"tools": [TOOL], "tool_choice": {"type": "function"}}, "tool_choice must be"),
+        (chat, {"tools": [TOOL], "tool_choice": {"function": {"name": "g"}}}, "'g', which is not among"),
+        (chat, {"functions": [TOOL["function"]]}, "functions"),
+        (completion, {"tools": [TOOL]}, "tools"),
         (chat, {"stream_options": {"include_usag": True}}, "include_usag"),
-        (chat, {"structured_outputs": {"grammar": "root ::= 'a'"}}, "grammar"),
+        (chat, {"structured_outputs": {"structural_tag": "{}"}}, "structural_tag"),
         (chat, {"structured_outputs": {"regex": "a", "choice": ["a"]}}, "one constraint"),
         (chat, {"structured_outputs": {"regex": "a"}, "guided_regex": "b"}, "one constraint"),
         (chat, {"structured_outputs": {"json": {}}, "response_format": {"type": "json_object"}}, "one constraint"),
         (chat, {"response_format": {"type": "text", "json_schema": {"schema": {}}}}, "needs the type"),
         (chat, {"chat_template_kwargs": {"a": float("nan")}}, "NaN"),
         (chat, {"messages": [TURN | {"reasoning": "a", "reasoning_content": "b"}]}, "differ"),
-        (chat, {"messages": [TURN | {"content": [{"type": "text", "image_url": {"url": "a"}}]}]}, "not both"),
+        (chat, {"messages": [TURN | {"content": [{"type": "text", "image_url": {"url": "a"}}]}]}, "must not have"),
         (chat, {"messages": [TURN | {"content": [{"type": "audio"}]}]}, "messages.0.content.0.type"),
-        (completion, {"add_special_tokens": False}, "add_special_tokens"),
         (completion, {"continue_final_message": True}, "continue_final_message"),
         (completion, {"chat_template_kwargs": {"a": 1}}, "chat_template_kwargs"),
     ],
@@ -113,8 +127,38 @@ def test_what_the_template_needs_is_passed_on(reasoning_field):
         template_arguments='{"enable_thinking": false, "tone": null}',
         continue_final_message=True,
         add_generation_prompt=False,
+        separate_reasoning=True,
     )
     assert not chat()[0].prompt.chat.HasField("add_generation_prompt")
+
+
+@pytest.mark.parametrize(
+    ("fields", "arguments"),
+    [
+        ({"reasoning_effort": "low"}, {"reasoning_effort": "low", "enable_thinking": True}),
+        ({"reasoning_effort": "none"}, {"reasoning_effort": "none", "enable_thinking": False}),
+        (
+            {"reasoning_effort": "low", "chat_template_kwargs": {"reasoning_effort": "high", "enable_thinking": False}},
+            {"reasoning_effort": "low", "enable_thinking": False},
+        ),
+        ({"documents": [{"title": "a"}]}, {"documents": [{"title": "a"}]}),
+    ],
+)
+def test_fields_that_become_template_arguments(fields, arguments):
+    assert json.loads(chat(**fields)[0].prompt.chat.template_arguments) == arguments
+
+
+def test_allowed_tools_leave_the_others_out():
+    other = {"type": "function", "function": {"name": "g"}}
+    choice = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [other]}}
+    [request] = chat(tools=[TOOL, other], tool_choice=choice)
+    assert [json.loads(tool) for tool in request.prompt.chat.tools] == [other]
+    assert request.prompt.chat.tool_choice == pb.TOOL_CHOICE_REQUIRED
+
+
+@pytest.mark.parametrize(("fields", "kept"), [({}, CONTEXT - 1), ({"max_completion_tokens": 30}, CONTEXT - 30)])
+def test_truncating_to_what_fits_leaves_room_for_the_output(fields, kept):
+    assert chat(truncate_prompt_tokens=-1, **fields)[0].prompt.truncation == pb.Truncation(max_tokens=kept)
 
 
 def test_each_choice_has_its_prompt_and_its_seed():
@@ -140,13 +184,19 @@ IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA",
 SPOKEN = {"role": "assistant", "name": "a", "reasoning": "a", "content": [{"type": "text", "text": "a"}, IMAGE]}
 SAMPLING = {"n": 2, "seed": 1, "logit_bias": {"1": 1}, "stop": ["a"], "stop_token_ids": [1], "temperature": 1}
 SCHEMA = {"type": "json_schema", "json_schema": {"schema": {"const": 1}}}
+CALL = {"id": "a", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+LOOP = [{"role": "assistant", "tool_calls": [CALL]}, {"role": "tool", "tool_call_id": "a", "content": "a"}]
+ALLOWED = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [TOOL]}}
 VALID = [
+    (bodies.Chat, {"messages": LOOP, "tools": [TOOL], "tool_choice": {"function": {"name": "f"}}}),
+    (bodies.Chat, CHAT | {"tools": [TOOL], "tool_choice": ALLOWED, "blend": {"a": 1}, "truncate_prompt_tokens": 1}),
+    (tokens.TokenizeChat, CHAT | {"tools": [TOOL], "documents": [{"title": "a"}]}),
     (bodies.Chat, {"messages": [TURN, SPOKEN], "chat_template_kwargs": {"a": 1}, "response_format": SCHEMA}),
     (bodies.Chat, CHAT | SAMPLING | {"structured_outputs": {"json": {"const": 1}}, "stream_options": {}}),
     (bodies.Completion, SAMPLING | {"prompt": [[1, 2], [3]], "structured_outputs": {"choice": ["a"]}}),
     (bodies.Completion, {"prompt": ["a", "b"], "guided_json": {"const": 1}, "echo": True}),
-    (bodies.Embeddings, {"input": [[1], [2]], "dimensions": 4}),
-    (bodies.AdapterChange, {"lora_name": "a", "lora_path": "a"}),
+    (embeddings.TextEmbeddings, {"input": [[1], [2]], "dimensions": 4}),
+    (routes.AdapterChange, {"lora_name": "a", "lora_path": "a"}),
 ]
 
 
