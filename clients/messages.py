@@ -5,16 +5,16 @@ import struct
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
-from lorakeet.clients.prompts import ChatOptions, Image, Prompt, prompt_message
+from lorakeet.clients.prompts import Image, Prompt, PromptOptions, prompt_message
 from lorakeet.protos import inference_pb2 as pb
 
-CONSTRAINTS = {"json_schema", "regex", "choices"}
+CONSTRAINTS = {"json_schema", "regex", "choices", "grammar"}
 
 Pooling = Literal["last", "mean"]
 
 
-class GenerateOptions(ChatOptions, total=False):
-    """The fields of GenerateRequest, Chat, Sampling and Stopping, under the same names. None leaves one unset."""
+class GenerateOptions(PromptOptions, total=False):
+    """The fields of GenerateRequest and the messages in it, under the same names. None leaves one unset."""
 
     images: Sequence[Image] | None
     adapter: str | None
@@ -34,11 +34,13 @@ class GenerateOptions(ChatOptions, total=False):
     stop_token_ids: Sequence[int] | None
     ignore_eos: bool | None
     keep_special_tokens: bool | None
+    keep_stop_string: bool | None
     logprobs: int | None
     prompt_logprobs: bool | None
     json_schema: str | Mapping[str, Any] | None
     regex: str | None
     choices: Sequence[str] | None
+    grammar: str | None
     tenant: str | None
     request_id: str | None
 
@@ -62,11 +64,11 @@ def generate_request(prompt: Prompt, options: GenerateOptions) -> pb.GenerateReq
 
     images = fields.pop("images", None)
     blend = fields.pop("blend", None)
-    chat_options = _take(fields, ChatOptions.__optional_keys__)
+    prompt_options = _take(fields, PromptOptions.__optional_keys__)
     sampling = _take(fields, pb.Sampling.DESCRIPTOR.fields_by_name)
     stopping = _take(fields, pb.Stopping.DESCRIPTOR.fields_by_name)
     return pb.GenerateRequest(
-        prompt=prompt_message(prompt, images, chat_options),
+        prompt=prompt_message(prompt, images, prompt_options),
         blend=_weighted_adapters(blend),
         sampling=pb.Sampling(**sampling),
         stopping=pb.Stopping(**stopping),

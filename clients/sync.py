@@ -8,7 +8,7 @@ from lorakeet.clients import messages
 from lorakeet.clients.connection import DEFAULT_SERVER, Connection, ConnectionOptions
 from lorakeet.clients.errors import server_errors
 from lorakeet.clients.messages import GenerateOptions, Pooling
-from lorakeet.clients.prompts import ChatOptions, Image, Messages, Prompt, as_chat, prompt_message
+from lorakeet.clients.prompts import Image, Messages, Prompt, PromptOptions, as_chat, prompt_message
 from lorakeet.clients.uploads import Progress, upload_requests
 from lorakeet.protos import inference_pb2 as pb
 from lorakeet.protos.inference_pb2_grpc import AdapterServiceStub, InferenceServiceStub
@@ -63,7 +63,7 @@ class Client:
         return messages.vectors(response)
 
     def tokenize(
-        self, prompt: Prompt, *, adapter: str = "", images: Sequence[Image] = (), **options: Unpack[ChatOptions]
+        self, prompt: Prompt, *, adapter: str = "", images: Sequence[Image] = (), **options: Unpack[PromptOptions]
     ) -> list[int]:
         """Returns the token ids that `generate` would run for the same prompt."""
         request = pb.TokenizeRequest(prompt=prompt_message(prompt, images, options), adapter=adapter)

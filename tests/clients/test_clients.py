@@ -63,10 +63,11 @@ def test_both_clients_take_the_same_arguments():
 
 def test_every_request_field_is_an_option():
     fields = set()
-    for message in (pb.GenerateRequest, pb.Chat, pb.Sampling, pb.Stopping):
+    for message in (pb.GenerateRequest, pb.Prompt, pb.Chat, pb.Sampling, pb.Stopping):
         fields.update(message.DESCRIPTOR.fields_by_name)
     flat_fields = fields - {"prompt", "messages", "sampling", "stopping"}
-    assert GenerateOptions.__optional_keys__ == flat_fields | {"images"}
+    flat_fields -= {field.name for field in pb.Prompt.DESCRIPTOR.oneofs_by_name["input"].fields}
+    assert GenerateOptions.__optional_keys__ == flat_fields - {"required_tool"}  # tool_choice sets that.
 
 
 def test_misspelt_options_are_errors(server):

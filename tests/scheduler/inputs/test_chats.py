@@ -269,7 +269,7 @@ def test_bad_options_are_refused_by_cause(door, fields, cause):
 
 def test_the_client_refuses_chat_options_for_a_text():
     with pytest.raises(ValueError, match="only a chat takes continue_final_message"):
-        prompt_message("fox", chat_options={"continue_final_message": True})
+        prompt_message("fox", options={"continue_final_message": True})
 
 
 @pytest.mark.parametrize("by_adapter", [False, True])
