@@ -10,13 +10,13 @@ import click
 
 from lorakeet.cli import options
 from lorakeet.cli.connecting import connect, connection_options, take_connection
+from lorakeet.common.config import BASE_NAME
 
 if TYPE_CHECKING:
     from lorakeet.clients import Client
 
-BASE = "base"  # What the user calls the base model. The server calls it "".
 HELP = f"""\
-/adapter NAME      switches, and keeps the conversation. The model itself is `{BASE}`
+/adapter NAME      switches, and keeps the conversation. The model itself is `{BASE_NAME}`
 /compare NAME ...  answers with several, side by side
 /adapters          lists the names
 /image FILE        adds an image to the next message
@@ -44,12 +44,11 @@ class Conversation:
     @property
     def prompt(self) -> str:
         """The text in front of the user's cursor, which names the chosen adapters."""
-        names = [adapter or BASE for adapter in self._histories]
+        names = [adapter or BASE_NAME for adapter in self._histories]
         return ", ".join(names) + "> "
 
-    def choose(self, names: list[str]) -> None:
+    def choose(self, adapters: list[str]) -> None:
         """Lets these adapters answer from now on. A newcomer takes over the history of the first earlier one."""
-        adapters = ["" if name == BASE else name for name in names]
         for adapter in adapters:
             self._client.tokenize([0], adapter=adapter)  # The server refuses an unknown or a broken adapter here.
         inherited = next(iter(self._histories.values()))
@@ -61,7 +60,7 @@ class Conversation:
                 self.choose(names)
             case ["/adapters"]:
                 names = [adapter.name for adapter in self._client.list_adapters()]
-                click.echo(" ".join([BASE, *names]))
+                click.echo(" ".join(names if BASE_NAME in names else [BASE_NAME, *names]))
             case ["/image", file]:
                 self._images.append({"image": Path(file).expanduser().read_bytes()})
             case ["/reset"]:
@@ -124,7 +123,7 @@ def chat(names: tuple[str, ...], system: str | None, **settings: Any) -> None:
     connection = take_connection(settings)
     with connect(connection) as client:
         conversation = Conversation(client, connection, system, sampling=settings)
-        conversation.choose(list(names) or [BASE])
+        conversation.choose(list(names) or [""])
         if sys.stdin.isatty():
             with contextlib.suppress(ImportError):
                 import readline  # noqa: F401  Importing it gives input() editing and history.
