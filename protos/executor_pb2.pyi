@@ -72,6 +72,7 @@ class AttachResponse(google.protobuf.message.Message):
     PLAN_FIELD_NUMBER: builtins.int
     PIECE_FIELD_NUMBER: builtins.int
     SERVING_FIELD_NUMBER: builtins.int
+    MASKS_FIELD_NUMBER: builtins.int
     serving: builtins.bool
     """Requests can now reach it."""
     @property
@@ -82,6 +83,10 @@ class AttachResponse(google.protobuf.message.Message):
     def piece(self) -> global___Piece:
         """For an executor without shared memory: part of a tensor that the next plan reads."""
 
+    @property
+    def masks(self) -> global___Masks:
+        """Follows each plan that has masked rows, before any other plan."""
+
     def __init__(
         self,
         *,
@@ -89,10 +94,11 @@ class AttachResponse(google.protobuf.message.Message):
         plan: global___Plan | None = ...,
         piece: global___Piece | None = ...,
         serving: builtins.bool = ...,
+        masks: global___Masks | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["assignment", b"assignment", "message", b"message", "piece", b"piece", "plan", b"plan", "serving", b"serving"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["assignment", b"assignment", "message", b"message", "piece", b"piece", "plan", b"plan", "serving", b"serving"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["message", b"message"]) -> typing.Literal["assignment", "plan", "piece", "serving"] | None: ...
+    def HasField(self, field_name: typing.Literal["assignment", b"assignment", "masks", b"masks", "message", b"message", "piece", b"piece", "plan", b"plan", "serving", b"serving"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["assignment", b"assignment", "masks", b"masks", "message", b"message", "piece", b"piece", "plan", b"plan", "serving", b"serving"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["message", b"message"]) -> typing.Literal["assignment", "plan", "piece", "serving", "masks"] | None: ...
 
 global___AttachResponse = AttachResponse
 
@@ -357,22 +363,6 @@ class Plan(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     @typing.final
-    class MasksEntry(google.protobuf.message.Message):
-        DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-        KEY_FIELD_NUMBER: builtins.int
-        VALUE_FIELD_NUMBER: builtins.int
-        key: builtins.int
-        value: builtins.bytes
-        def __init__(
-            self,
-            *,
-            key: builtins.int = ...,
-            value: builtins.bytes = ...,
-        ) -> None: ...
-        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
-
-    @typing.final
     class ProposalsEntry(google.protobuf.message.Message):
         DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -397,10 +387,11 @@ class Plan(google.protobuf.message.Message):
     ENCODINGS_FIELD_NUMBER: builtins.int
     PLACEMENTS_FIELD_NUMBER: builtins.int
     TOKEN_WRITES_FIELD_NUMBER: builtins.int
-    MASKS_FIELD_NUMBER: builtins.int
+    MASKED_ROWS_FIELD_NUMBER: builtins.int
     PROPOSALS_FIELD_NUMBER: builtins.int
     RESTORES_FIELD_NUMBER: builtins.int
     SNAPSHOTS_FIELD_NUMBER: builtins.int
+    LATE_DRAWS_FIELD_NUMBER: builtins.int
     epoch: builtins.int
     step: builtins.int
     @property
@@ -424,7 +415,7 @@ class Plan(google.protobuf.message.Message):
         """Packed (row, position, token)."""
 
     @property
-    def masks(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.bytes]: ...
+    def masked_rows(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
     def proposals(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.int]: ...
     @property
@@ -433,6 +424,10 @@ class Plan(google.protobuf.message.Message):
 
     @property
     def snapshots(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def late_draws(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Packed as chunks are."""
+
     def __init__(
         self,
         *,
@@ -445,14 +440,47 @@ class Plan(google.protobuf.message.Message):
         encodings: collections.abc.Iterable[global___Encoding] | None = ...,
         placements: collections.abc.Iterable[global___Placement] | None = ...,
         token_writes: collections.abc.Iterable[builtins.int] | None = ...,
-        masks: collections.abc.Mapping[builtins.int, builtins.bytes] | None = ...,
+        masked_rows: collections.abc.Iterable[builtins.int] | None = ...,
         proposals: collections.abc.Mapping[builtins.int, builtins.int] | None = ...,
         restores: collections.abc.Iterable[builtins.int] | None = ...,
         snapshots: collections.abc.Iterable[builtins.int] | None = ...,
+        late_draws: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["admissions", b"admissions", "chunks", b"chunks", "encodings", b"encodings", "epoch", b"epoch", "installs", b"installs", "masks", b"masks", "page_writes", b"page_writes", "placements", b"placements", "proposals", b"proposals", "restores", b"restores", "snapshots", b"snapshots", "step", b"step", "token_writes", b"token_writes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["admissions", b"admissions", "chunks", b"chunks", "encodings", b"encodings", "epoch", b"epoch", "installs", b"installs", "late_draws", b"late_draws", "masked_rows", b"masked_rows", "page_writes", b"page_writes", "placements", b"placements", "proposals", b"proposals", "restores", b"restores", "snapshots", b"snapshots", "step", b"step", "token_writes", b"token_writes"]) -> None: ...
 
 global___Plan = Plan
+
+@typing.final
+class Masks(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class ByRowEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        value: builtins.bytes
+        def __init__(
+            self,
+            *,
+            key: builtins.int = ...,
+            value: builtins.bytes = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    BY_ROW_FIELD_NUMBER: builtins.int
+    @property
+    def by_row(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.bytes]: ...
+    def __init__(
+        self,
+        *,
+        by_row: collections.abc.Mapping[builtins.int, builtins.bytes] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["by_row", b"by_row"]) -> None: ...
+
+global___Masks = Masks
 
 @typing.final
 class Encoding(google.protobuf.message.Message):

@@ -15,7 +15,7 @@ from lorakeet.common.config import PROTOCOL_VERSION, ExecutorConfig
 from lorakeet.common.credentials import read_file, read_secret
 from lorakeet.common.errors import StartupError
 from lorakeet.link import wire
-from lorakeet.link.plan import Plan
+from lorakeet.link.plan import Masks, Plan
 from lorakeet.protos import executor_pb2 as pb
 from lorakeet.protos.executor_pb2_grpc import ExecutorServiceStub
 
@@ -40,6 +40,7 @@ FAILURE_REPORT_SECONDS = 5
 class ReceivedPlan(NamedTuple):
     plan: Plan
     tensors: dict[int, bytearray]  # by their handles' offsets. None are sent to an executor that shares memory.
+    masks: queue.SimpleQueue[Masks]  # They arrive here later, if the plan has masked rows.
 
 
 class Link:
@@ -142,11 +143,15 @@ class Link:
 
     def _dispatch(self, responses: Iterator[pb.AttachResponse], on_serving: Callable[[], None]) -> None:
         tensors: dict[int, bytearray] = {}  # for the next plan
+        masks: queue.SimpleQueue[Masks] = queue.SimpleQueue()  # for the last one
         for response in responses:
             match response.WhichOneof("message"):
                 case "plan":
-                    self._plans.put(ReceivedPlan(wire.decode_plan(response.plan), tensors))
+                    masks = queue.SimpleQueue()
+                    self._plans.put(ReceivedPlan(wire.decode_plan(response.plan), tensors, masks))
                     tensors = {}
+                case "masks":
+                    masks.put(wire.decode_masks(response.masks))
                 case "piece":
                     tensor = tensors.setdefault(response.piece.offset, bytearray())
                     tensor.extend(response.piece.data)

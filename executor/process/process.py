@@ -147,11 +147,13 @@ def _report_failure_to_start(error: Exception, link: Link | None, lifecycle: Lif
 def _run_plans(link: Link, runner: Runner, shared_memory: SharedMemoryReader | None) -> NoReturn:
     previous_end = time.perf_counter()
     while True:
-        plan, tensors = link.receive_plan()
+        plan, tensors, masks = link.receive_plan()
         start = time.perf_counter()
-        outcome = runner.execute(plan, shared_memory or ReceivedMemory(tensors))
+        outcome = runner.execute(plan, shared_memory or ReceivedMemory(tensors), receive_masks=masks.get)
         end = time.perf_counter()
-        link.send_later(partial(_result_message, outcome, idle_seconds=start - previous_end, busy_seconds=end - start))
+        idle_seconds = start - previous_end + outcome.mask_wait_seconds
+        busy_seconds = end - start - outcome.mask_wait_seconds
+        link.send_later(partial(_result_message, outcome, idle_seconds, busy_seconds))
         previous_end = end
 
 

@@ -1,8 +1,9 @@
 """From a step's final hidden states to what its requests asked for: tokens, scores and pooled vectors."""
 
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import chain, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -16,9 +17,11 @@ from lorakeet.executor.step.sampler import sample
 from lorakeet.executor.step.scores import Scores
 from lorakeet.kernels.interface import Kernels
 from lorakeet.kernels.step import upload
-from lorakeet.link.plan import Chunk, Plan, Pooling, Result, Score
+from lorakeet.link.plan import Masks, Plan, Pooling, Result, Score
 
 SCORED_AT_ONCE = 128  # prompt tokens, each of which needs a row of logits
+
+ReceiveMasks = Callable[[], Masks]  # waits for the masks of the plan that is running
 
 
 class ScoreBatch(NamedTuple):
@@ -33,7 +36,7 @@ class Draw(NamedTuple):
 
     chunk_index: int
     slot: int
-    source: int  # the token of the step whose hidden state gives the logits
+    source: int | None  # the token of the step whose hidden state gives the logits; None for a late draw
     row: int
     position: int  # where the sampled token goes in its row
 
@@ -48,6 +51,7 @@ class Outcome:
     vectors: dict[int, Tensor] = field(default_factory=dict)  # by chunk
     proposals: dict[int, list[int]] = field(default_factory=dict)  # by chunk
     done: torch.cuda.Event | None = None
+    mask_wait_seconds: float = 0.0
 
     def sampled(self) -> list[int]:
         """Waits for the device, and returns the sampled tokens of all chunks in turn."""
@@ -60,10 +64,11 @@ class Outcome:
     def result(self) -> Result:
         """Waits for the device, and returns the whole output as plain data for the scheduler."""
         sampled = iter(self.sampled())
+        chunks = chain(self.plan.chunks, self.plan.late_draws)
         return Result(
             epoch=self.plan.epoch,
             step=self.plan.step,
-            tokens=[list(islice(sampled, chunk.samples)) for chunk in self.plan.chunks],
+            tokens=[list(islice(sampled, chunk.samples)) for chunk in chunks],
             scores=self._scores_by_chunk(),
             vectors={index: vector.numpy().tobytes() for index, vector in self.vectors.items()},
             proposals=self.proposals,
@@ -78,7 +83,7 @@ class Outcome:
 
 
 class Outputs:
-    """Computes a step's outcome on the last stage of a pipeline. It queues work on the device, and never waits."""
+    """Computes a step's outcome on a pipeline's last stage. It queues work on the device, and waits only for masks."""
 
     def __init__(self, model: Model, kernels: Kernels, rows: Rows, adapters: AdapterPool) -> None:
         self._model = model
@@ -86,8 +91,15 @@ class Outputs:
         self._rows = rows
         self._adapters = adapters
 
-    def fill(self, outcome: Outcome, hidden: Tensor) -> None:
-        """Adds all that the plan asks for to `outcome`. `hidden` has the final states of the plan's chunks in turn."""
+    def fill(self, outcome: Outcome, hidden: Tensor | None, receive_masks: ReceiveMasks | None) -> None:
+        """Adds all that the plan asks for to `outcome`. `hidden` has the final states of its chunks, if it has any."""
+        if hidden is not None:
+            self._score_and_pool(outcome, hidden)
+        draws = _list_draws(outcome.plan)
+        if draws:
+            self._sample(outcome, self._states_of(draws, hidden), draws, receive_masks)
+
+    def _score_and_pool(self, outcome: Outcome, hidden: Tensor) -> None:
         first = 0
         for index, chunk in enumerate(outcome.plan.chunks):
             end = first + chunk.count
@@ -96,10 +108,6 @@ class Outputs:
             if self._rows[chunk.row].pooling:
                 self._pool(outcome, index, hidden[first:end])
             first = end
-
-        draws = _list_draws(outcome.plan.chunks)
-        if draws:
-            self._sample(outcome, hidden, draws)
 
     def _logits(self, hidden: Tensor, slots: Sequence[int]) -> Tensor:
         assert self._model.head
@@ -133,20 +141,38 @@ class Outputs:
         if ends_prompt:
             outcome.vectors[index] = vector.to("cpu", torch.float32, non_blocking=True, copy=True)
 
-    def _sample(self, outcome: Outcome, hidden: Tensor, draws: Sequence[Draw]) -> None:
+    def _states_of(self, draws: Sequence[Draw], hidden: Tensor | None) -> Tensor:
+        """Returns a copy of each draw's hidden state. The late draws come last, and their rows give theirs up."""
+        kept = [self._rows.undrawn.pop(draw.row) for draw in draws if draw.source is None]
+        if hidden is None:
+            return torch.cat(kept)
+        sources = [draw.source for draw in draws if draw.source is not None]
+        states = hidden[upload(sources, np.int64, hidden.device)]
+        return torch.cat([states, *kept]) if kept else states
+
+    def _sample(
+        self, outcome: Outcome, states: Tensor, draws: Sequence[Draw], receive_masks: ReceiveMasks | None
+    ) -> None:
         """Samples a token for each draw, appends it to its row, and scores it if its request wants that."""
-        indices = [(draw.source, draw.row, draw.position) for draw in draws]
-        sources, rows, positions = upload(indices, np.int64, hidden.device).T
-        logits = self._logits(hidden[sources], slots=[draw.slot for draw in draws])
+        targets = [(draw.row, draw.position) for draw in draws]
+        rows, positions = upload(targets, np.int64, states.device).T
+        logits = self._logits(states, slots=[draw.slot for draw in draws])
 
         # Scores come from the model's own distribution, so they are taken before sampling overwrites the logits.
         alternatives = self._alternatives_by_draw(draws)
         if alternatives:
-            scored_draws = upload(list(alternatives), np.int64, hidden.device)
+            scored_draws = upload(list(alternatives), np.int64, states.device)
             logprobs = logits[scored_draws].log_softmax(1)
 
-        targets = [(draw.row, draw.position) for draw in draws]
-        tokens = sample(self._kernels, logits, self._rows, targets, outcome.plan.masks)
+        masks: Mapping[int, bytes] = {}
+        if outcome.plan.masked_rows:
+            assert receive_masks
+            started = time.perf_counter()
+            masks = receive_masks().by_row
+            outcome.mask_wait_seconds = time.perf_counter() - started
+            self._keep_states(draws, states, late_rows=set(outcome.plan.masked_rows) - masks.keys())
+
+        tokens = sample(self._kernels, logits, self._rows, targets, masks)
         tokens = self._model.parallel.agree(tokens)
         self._rows.append(rows, positions, tokens)
         outcome.tokens = tokens.to("cpu", non_blocking=True)
@@ -155,6 +181,12 @@ class Outputs:
             scores = Scores.of(logprobs, tokens[scored_draws], max(alternatives.values()))
             chunk_indices = [draws[index].chunk_index for index in alternatives]
             outcome.scores.append(ScoreBatch(chunk_indices, scores))
+
+    def _keep_states(self, draws: Sequence[Draw], states: Tensor, late_rows: set[int]) -> None:
+        """A late row's token has run, and a recurrent state cannot run it again. So only its draw is repeated."""
+        for index, draw in enumerate(draws):
+            if draw.row in late_rows:
+                self._rows.undrawn[draw.row] = states[index : index + 1].clone()
 
     def _alternatives_by_draw(self, draws: Sequence[Draw]) -> dict[int, int]:
         """Returns how many alternatives to report, by index in `draws`, for the draws that are to be scored."""
@@ -166,14 +198,16 @@ class Outputs:
         return alternatives
 
 
-def _list_draws(chunks: Sequence[Chunk]) -> list[Draw]:
+def _list_draws(plan: Plan) -> list[Draw]:
     """Lists a step's draws in order. Each of a chunk's last `samples` tokens draws the token that follows it."""
     draws = []
     first = 0  # the chunk's first token in the step
-    for index, chunk in enumerate(chunks):
+    for index, chunk in enumerate(plan.chunks):
         for offset in range(chunk.count - chunk.samples, chunk.count):
             source = first + offset
             position = chunk.start + offset + 1
             draws.append(Draw(index, chunk.slot, source, chunk.row, position))
         first += chunk.count
+    for index, chunk in enumerate(plan.late_draws, start=len(plan.chunks)):
+        draws.append(Draw(index, chunk.slot, source=None, row=chunk.row, position=chunk.start))
     return draws

@@ -27,6 +27,8 @@ class Rows:
         self.embeddings: dict[int, Tensor] = {}
         # Mean pooling adds up the hidden states of a prompt's chunks here.
         self.hidden_sums: dict[int, Tensor] = {}
+        # A row whose mask was late keeps its last hidden state here, until it draws from it.
+        self.undrawn: dict[int, Tensor] = {}
         self._capacity = capacity
         self._admissions: dict[int, Admission] = {}
         self._settled: dict[int, int] = {}  # how many tokens the row's recurrent state has taken in for good
@@ -46,6 +48,7 @@ class Rows:
         self.page_counts[row] = 0
         self._settled.pop(row, None)
         self.hidden_sums.pop(row, None)
+        self.undrawn.pop(row, None)
         self.embeddings.pop(row, None)
         if admission.embeddings and memory:
             self.embeddings[row] = memory.read(admission.embeddings, pinned=self.tokens.is_cuda)

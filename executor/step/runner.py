@@ -10,7 +10,7 @@ from lorakeet.executor.model.adapter_pool import AdapterPool
 from lorakeet.executor.model.model import Model
 from lorakeet.executor.step.features import Features
 from lorakeet.executor.step.inputs import Inputs
-from lorakeet.executor.step.outputs import Outcome, Outputs
+from lorakeet.executor.step.outputs import Outcome, Outputs, ReceiveMasks
 from lorakeet.executor.step.proposer import Proposer
 from lorakeet.executor.step.rows import Rows
 from lorakeet.executor.step.states import DRAFT_STATE, States
@@ -50,12 +50,14 @@ class Runner:
         self._replays: dict[StepShape, Callable[[], Tensor]] = {}
 
     @torch.no_grad()
-    def execute(self, plan: Plan, memory: Memory = NO_MEMORY) -> Outcome:
+    def execute(self, plan: Plan, memory: Memory = NO_MEMORY, receive_masks: ReceiveMasks | None = None) -> Outcome:
+        """If the plan has masked rows, this calls `receive_masks` once the logits are under way."""
         self._apply_changes(plan, memory)
         outcome = Outcome(plan)
         tokens = sum(chunk.count for chunk in plan.chunks)
-        if tokens:
-            self._run_chunks(plan, tokens, outcome)
+        hidden = self._run_chunks(plan, tokens) if tokens else None
+        if self._parallel.shard.is_last:
+            self._outputs.fill(outcome, hidden, receive_masks)
         if not self._parallel.leads:
             outcome = Outcome(Plan(plan.epoch, plan.step))  # The other ranks only say that they are done.
         if self.kernels.device.type == "cuda":
@@ -79,14 +81,13 @@ class Runner:
         if plan.encodings and self._features:
             self._features.encode(plan.encodings, self.adapters, memory)
 
-    def _run_chunks(self, plan: Plan, tokens: int, outcome: Outcome) -> None:
+    def _run_chunks(self, plan: Plan, tokens: int) -> Tensor:
         step = self._prepare_step(plan, tokens)
         self._inputs.fill(plan, step, tokens, self.adapters)
         hidden = self._forward(step)
-        if self._parallel.shard.is_last:
-            self._outputs.fill(outcome, hidden)
-        else:
+        if not self._parallel.shard.is_last:
             self._inputs.pass_on(hidden, tokens)
+        return hidden
 
     def _prepare_step(self, plan: Plan, tokens: int) -> Step:
         rank = self.adapters.largest_rank(chunk.slot for chunk in plan.chunks)

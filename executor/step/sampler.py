@@ -1,11 +1,13 @@
 """Draws tokens from logits, without waiting for the device."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from lorakeet.executor.step.rows import Rows
 from lorakeet.kernels.interface import Draws, Kernels
@@ -15,6 +17,7 @@ from lorakeet.link.plan import Admission, Sampling
 # Far from float32's limits, so that no setting turns a logit into infinity or NaN.
 EXTREME = 1e30
 BANNED = -math.inf
+LAST_RESORT = -1e38  # At any temperature, a token with this logit is drawn only if no other has more.
 LOW_32_BITS = (1 << 32) - 1
 LOW_64_BITS = (1 << 64) - 1
 
@@ -27,8 +30,8 @@ def sample(
         admission = rows[row]
         if _adjusts_logits(admission.sampling):
             _adjust(logits[index], admission, history=rows.tokens[row, :position])
-        if row in masks:
-            _apply_mask(logits[index], masks[row])
+    if masks:
+        _apply_masks(logits, {index: masks[row] for index, (row, _) in enumerate(targets) if row in masks})
     draws = _describe_draws(rows, targets, vocab_size=logits.shape[1], device=logits.device)
     return kernels.sample(logits, draws)
 
@@ -69,17 +72,31 @@ def _splitmix64(state: int) -> int:
     return state ^ (state >> 31)
 
 
-def _apply_mask(logits: Tensor, bits: bytes) -> None:
-    """Bans every token that a constraint does not allow. `bits` has one bit for each token."""
-    unpacked = np.unpackbits(np.frombuffer(bits, np.uint8), count=len(logits), bitorder="little")
-    allowed = upload(unpacked.view(np.bool_), np.bool_, logits.device)
-    masked = torch.where(allowed, logits, BANNED)
-
+def _apply_masks(logits: Tensor, masks: Mapping[int, bytes]) -> None:
+    """Bans every token that a constraint does not allow. `masks` has a bit for each token, by row of `logits`."""
     # A constraint outranks `min_tokens` and the request's bans: if they leave no token, any allowed one will do.
-    # The device makes this choice, because an `if` would wait for it.
-    has_candidates = masked.max() != BANNED
-    uniform = allowed.log()  # 0 for an allowed token, and minus infinity for the rest
-    logits.copy_(torch.where(has_candidates, masked, uniform))
+    floors = [[LAST_RESORT if index in masks else BANNED] for index in range(len(logits))]
+    logits.clamp_(min=upload(floors, np.float32, logits.device))
+
+    bans = _unpack_bans(masks.values(), vocab_size=logits.shape[1], device=logits.device)
+    logits.index_add_(0, upload(list(masks), np.int64, logits.device), bans)
+
+
+def _unpack_bans(masks: Iterable[bytes], vocab_size: int, device: torch.device) -> Tensor:
+    """Returns a row for each mask, with 0 for an allowed token and minus infinity for the rest."""
+    width = math.ceil(vocab_size / 8)
+    # A mask is shorter than the logits if another row's adapter adds tokens.
+    packed = [np.frombuffer(bits.ljust(width, b"\0"), np.uint8, count=width) for bits in masks]
+    bans = functional.embedding(upload(packed, np.int32, device), _bans_by_byte(device))
+    return bans.flatten(1)[:, :vocab_size]
+
+
+@cache
+def _bans_by_byte(device: torch.device) -> Tensor:
+    """Returns the eight bans that each value of a mask's byte stands for."""
+    values = np.arange(256, dtype=np.uint8)
+    allowed = np.unpackbits(values[:, None], axis=1, bitorder="little")
+    return upload(np.where(allowed, 0, BANNED), np.float32, device)
 
 
 def _adjusts_logits(sampling: Sampling) -> bool:

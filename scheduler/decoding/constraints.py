@@ -49,14 +49,13 @@ class Constraint:
         self._first_mask = self._receive_mask(COMPILE_SECONDS).bits
 
     def start(self, request: Request) -> None:
-        request.guidance.synchronous = True  # Each mask depends on the token before it.
+        request.guidance.is_masked = True
         request.guidance.mask = self._first_mask
 
     def update(self, request: Request, output: StepOutput, draft_budget: int) -> asyncio.Task[None] | None:
         if not output.tokens:
             return None
         self._send_tokens(output)
-        request.guidance.awaits_mask = True
         self._updating = asyncio.create_task(self._apply_next_mask(request, output))
         return self._updating
 
@@ -71,11 +70,10 @@ class Constraint:
     async def _apply_next_mask(self, request: Request, output: StepOutput) -> None:
         await _readable(self._connection)
         mask = self._receive_mask(MASK_SECONDS)
-        if mask.is_final:  # No step is spent on an end token.
+        if mask.is_final:  # No end token is sampled.
             output.end = End.STOP
         else:
             request.guidance.mask = mask.bits
-            request.guidance.awaits_mask = False
 
     def _send_tokens(self, output: StepOutput) -> None:
         try:

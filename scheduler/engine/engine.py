@@ -4,11 +4,12 @@ import asyncio
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 from lorakeet.common.config import SchedulerConfig
 from lorakeet.common.errors import LorakeetError, NotANumberError, ResourceExhaustedError, UnavailableError, first_line
 from lorakeet.common.sizes import exact_size
-from lorakeet.link.plan import Capacity, Plan, Result
+from lorakeet.link.plan import Capacity, Masks, Plan, Result
 from lorakeet.protos import inference_pb2 as pb
 from lorakeet.scheduler.adapters.residency.staging import Staging
 from lorakeet.scheduler.engine.replica import Replica
@@ -25,10 +26,9 @@ NO_REPLICA_FITS = "no executor has room for this request's length or adapter"
 NOT_READY = "no executor is ready; retry once the health service says SERVING"
 KILLS_EXECUTORS = "this request keeps crashing executors, even when it runs alone; the executor's log has the cause"
 
-GUIDE_WAIT = 0.005  # seconds for which a plan waits for masks, so that quick ones stay in one batch
-
-# The updates that decoding guides have not finished, by request.
-Updates = dict[Request, asyncio.Future[None]]
+# How long a step may wait for its masks. It is counted in ticks, so the scheduler's own pauses make no mask late.
+MASK_WAIT_TICKS = 5
+TICK_SECONDS = 0.001
 
 
 class Engine:
@@ -46,7 +46,7 @@ class Engine:
         self._outage_timer: asyncio.TimerHandle | None = None  # runs while no replica serves
         self._due: set[Replica] = set()  # that will be fed in the event loop's next turn
         self._holds_plans = False
-        self._guide_tasks: set[asyncio.Task[None]] = set()  # The event loop does not keep them alive.
+        self._mask_timers: dict[Replica, asyncio.Task[None]] = {}  # for those whose executors may be waiting for masks
         self._epoch = 0
 
     @property
@@ -135,10 +135,18 @@ class Engine:
             asyncio.get_running_loop().call_soon(self._feed, replica)
 
     def _feed(self, replica: Replica) -> None:
-        """Sends a replica as many plans as it should have pending."""
+        """Sends a replica the masks that it lacks, and as many plans as it should have pending."""
         self._due.discard(replica)
-        if self._holds_plans or replica not in self.replicas:
+        if replica not in self.replicas:
             return
+        if replica.send_masks_if_complete():
+            self._stop_mask_timer(replica)
+        if not self._holds_plans:
+            self._send_plans(replica)
+        if replica.waits_for_masks and replica not in self._mask_timers:
+            self._mask_timers[replica] = asyncio.create_task(self._give_up_on_masks(replica))
+
+    def _send_plans(self, replica: Replica) -> None:
         planner = replica.planner
         if replica.has_spare_rows:
             self._steal_work(replica)
@@ -147,6 +155,20 @@ class Engine:
             self._close(planner.rejected.pop()).fail(ResourceExhaustedError(NO_ROOM))
         if replica.draining and replica.is_idle:
             replica.dismiss()
+
+    async def _give_up_on_masks(self, replica: Replica) -> None:
+        """Lets a step go on without the masks that are late, whose requests then sit plans out until those come."""
+        await asyncio.sleep(replica.least_step_seconds)
+        for _ in range(MASK_WAIT_TICKS):
+            await asyncio.sleep(TICK_SECONDS)
+        del self._mask_timers[replica]
+        replica.send_masks()
+        self._feed(replica)
+
+    def _stop_mask_timer(self, replica: Replica) -> None:
+        timer = self._mask_timers.pop(replica, None)
+        if timer:
+            timer.cancel()
 
     def _steal_work(self, thief: Replica) -> None:
         """Moves waiting requests from the longest queue, which may have stopped moving since they were routed."""
@@ -160,23 +182,19 @@ class Engine:
 
     def receive(self, replica: Replica, result: Result) -> None:
         outputs = replica.apply(result)
-        updates = self._update_guides(replica, outputs)
-        if updates:
-            task = asyncio.create_task(self._feed_after_updates(outputs, updates))
-            self._guide_tasks.add(task)
-            task.add_done_callback(self._guide_tasks.discard)
-        else:
-            self._feed(replica)  # before the streams, so that the executor is not kept waiting
+        updating = self._update_guides(replica, outputs)
+        self._feed(replica)  # before the streams, so that the executor is not kept waiting
         for output in outputs:
             stream = self._streams.get(output.request)
-            if stream and output.request not in updates:
+            if stream and output.request not in updating:
                 self._deliver(output, stream)
         replica.log_throughput(result)
         if not replica.planner.pending_plans and not self._holds_plans:
             replica.planner.check()
 
-    def _update_guides(self, replica: Replica, outputs: Sequence[StepOutput]) -> Updates:
-        updates: Updates = {}
+    def _update_guides(self, replica: Replica, outputs: Sequence[StepOutput]) -> set[Request]:
+        """Returns the requests whose updates go on. Their outputs are delivered when those are done."""
+        updating = set()
         draft_budget = replica.draft_budget
         for output in outputs:
             if output.end:
@@ -194,39 +212,27 @@ class Engine:
                 self._abort_for_a_fault(request, error)
                 continue
             if update:
-                updates[request] = update
+                updating.add(request)
+                update.add_done_callback(partial(self._finish_update, output))
             elif output.end:
                 replica.planner.end(request, output.end)
-        return updates
+        return updating
 
-    async def _feed_after_updates(self, outputs: Sequence[StepOutput], updates: Updates) -> None:
-        """Waits briefly for all the updates. A request whose update is slower sits plans out until it is done."""
-        deliveries = [
-            asyncio.create_task(self._deliver_after(updates[output.request], output))
-            for output in outputs
-            if output.request in updates
-        ]
-        _, late = await asyncio.wait(deliveries, timeout=GUIDE_WAIT)
-        while True:
-            for replica in self.replicas:  # A request may have moved meanwhile.
-                self._feed_soon(replica)
-            if not late:
-                return
-            _, late = await asyncio.wait(late, return_when=asyncio.FIRST_COMPLETED)
-
-    async def _deliver_after(self, update: asyncio.Future[None], output: StepOutput) -> None:
+    def _finish_update(self, output: StepOutput, update: asyncio.Future[None]) -> None:
         request = output.request
-        try:
-            await update
-        except LorakeetError as error:
+        error = None if update.cancelled() else update.exception()
+        if isinstance(error, LorakeetError):
             self._abort(request, error)
-        except Exception as error:
+        elif error:
             self._abort_for_a_fault(request, error)
         stream = self._streams.get(request)
         if stream is None:
             return
-        if output.end and stream.replica:
-            stream.replica.planner.end(request, output.end)
+        replica = stream.replica  # The request may have moved meanwhile.
+        if replica:
+            if output.end:
+                replica.planner.end(request, output.end)
+            self._feed_soon(replica)
         self._deliver(output, stream)
 
     def _abort_for_a_fault(self, request: Request, error: BaseException) -> None:
@@ -267,7 +273,7 @@ class Engine:
         self,
         infos: Sequence[pb.ExecutorInfo],
         capacity: Capacity,
-        send: Callable[[Plan], None],
+        send: Callable[[Plan | Masks], None],
         dismiss: Callable[[], None],
     ) -> Replica:
         self._epoch += 1
@@ -293,6 +299,7 @@ class Engine:
     def detach(self, replica: Replica) -> None:
         """Forgets a replica that is gone. Its requests are replayed elsewhere, unless they are what crashed it."""
         self.replicas.remove(replica)
+        self._stop_mask_timer(replica)
         replica.release_shared_memory()
         must_fail = isolation.record_crash(replica.planner.pending_requests())
         for request, stream in list(self._streams.items()):

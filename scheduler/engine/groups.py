@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from lorakeet.common.config import SchedulerConfig
 from lorakeet.common.errors import RefusedExecutorError
 from lorakeet.link import wire
-from lorakeet.link.plan import Plan, Result
+from lorakeet.link.plan import Masks, Plan, Result
 from lorakeet.protos import executor_pb2 as pb
 from lorakeet.protos.inference_pb2 import ExecutorInfo
 from lorakeet.scheduler.engine.engine import Engine
@@ -27,7 +27,7 @@ class Member:
     """An executor that has joined."""
 
     join: pb.Join
-    outbox: asyncio.Queue[Plan | pb.AttachResponse] = field(default_factory=asyncio.Queue)
+    outbox: asyncio.Queue[Plan | Masks | pb.AttachResponse] = field(default_factory=asyncio.Queue)
     dismissed: asyncio.Event = field(default_factory=asyncio.Event)
     group: "Group | None" = None  # None until enough peers have joined
     rank: int = 0
@@ -42,7 +42,7 @@ class Group:
     results: defaultdict[int, dict[int, Result]] = field(default_factory=lambda: defaultdict(dict))  # by step and rank
     stalled_seconds: float = 0  # without an answer to a plan
 
-    def send(self, message: Plan | pb.AttachResponse) -> None:
+    def send(self, message: Plan | Masks | pb.AttachResponse) -> None:
         for member in self.members:
             member.outbox.put_nowait(message)
 

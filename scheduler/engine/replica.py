@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from lorakeet.link.plan import Plan, Result
+from lorakeet.link.plan import Masks, Plan, Result
 from lorakeet.protos import inference_pb2 as pb
 from lorakeet.scheduler.adapters.residency.interface import Lease
 from lorakeet.scheduler.adapters.residency.staging import Staging
@@ -15,6 +15,8 @@ from lorakeet.scheduler.policy.request import Request, StepOutput
 
 # A step this long hides the wait for the next plan anyway, and a plan made early would keep newcomers waiting.
 SLOW_STEP_SECONDS = 0.15
+# The last step may have been slow for a reason of its own, such as a kernel's compilation.
+LONGEST_ESTIMATE_SECONDS = 0.05
 # By kind of device: a step of up to this many tokens is bound by reading the weights, so its tokens cost little.
 CHEAP_TOKENS = {"cpu": 16, "cuda": 128}
 
@@ -27,7 +29,7 @@ class Replica:
         executors: Sequence[pb.ExecutorInfo],
         planner: Planner,
         depth: int,
-        send: Callable[[Plan], None],
+        send: Callable[[Plan | Masks], None],
         dismiss: Callable[[], None],
     ) -> None:
         """`depth` is the most plans that may be pending, apart from one for each further stage of a pipeline."""
@@ -39,6 +41,7 @@ class Replica:
         self._send = send
         self._held: dict[int, list[Lease | Attachment]] = {}  # by step: the shared memory that its plan reads
         self._seconds_per_token = 0.0  # in the last step
+        self._last_step_seconds = 0.0
         # A GPU works on while its executor waits, so there the time spent waiting says nothing.
         self._throughput = ThroughputLog(reports_waiting=executors[0].device == "cpu")
 
@@ -61,6 +64,16 @@ class Replica:
         tokens_per_request = cheap_tokens // max(1, router.load_of(self.planner))
         return tokens_per_request - 1  # One is the request's own last token.
 
+    @property
+    def waits_for_masks(self) -> bool:
+        """Whether the step that must finish next lacks its masks. All the tokens that they depend on are known."""
+        return len(self.planner.pending_plans) == 1 and self.planner.plan_without_masks is not None
+
+    @property
+    def least_step_seconds(self) -> float:
+        """A low estimate of the oldest plan's forward pass, for which a wait for masks costs nothing."""
+        return min(self._expected_seconds(), self._last_step_seconds, LONGEST_ESTIMATE_SECONDS)
+
     def send_plans(self, staging: Staging, attachment_of: AttachmentOf) -> None:
         while self._wants_a_plan():
             pending = self.planner.plan()
@@ -68,11 +81,27 @@ class Replica:
                 return
             self._held[pending.plan.step] = _hold_shared_memory(pending, staging, attachment_of)
             self._send(pending.plan)
+            self.send_masks_if_complete()
+
+    def send_masks_if_complete(self) -> bool:
+        """Returns whether it sent any."""
+        pending = self.planner.plan_without_masks
+        if pending is None or not pending.has_all_masks:
+            return False
+        self.send_masks()
+        return True
+
+    def send_masks(self) -> None:
+        """Sends those of the newest plan's masks that are known. The others are late."""
+        pending = self.planner.plan_without_masks
+        assert pending is not None
+        self._send(pending.take_masks())
 
     def apply(self, result: Result) -> list[StepOutput]:
         tokens = self._tokens_in_oldest_plan()
         if tokens:
             self._seconds_per_token = result.busy_seconds / tokens
+            self._last_step_seconds = result.busy_seconds
         self._release_step(result.step)
         return self.planner.apply(result)
 
@@ -95,8 +124,10 @@ class Replica:
             return True
         if pending_plans >= stages + self._depth - 1:
             return False
-        expected_seconds = self._tokens_in_oldest_plan() * self._seconds_per_token
-        return expected_seconds < SLOW_STEP_SECONDS
+        return self._expected_seconds() < SLOW_STEP_SECONDS
+
+    def _expected_seconds(self) -> float:
+        return self._tokens_in_oldest_plan() * self._seconds_per_token
 
     def _tokens_in_oldest_plan(self) -> int:
         oldest = self.planner.pending_plans[0].plan

@@ -123,8 +123,7 @@ class Admitter:
         count = request.runnable_tokens()
         if not self._capacity.bidirectional:
             count = min(count, self._pending.budget)
-        if count:  # It has none if only its last token is uncached, and that awaits its mask.
-            self._pending.add_prefill(request, seat, count)
+        self._pending.add_prefill(request, seat, count)
 
     def _reject(self, request: Request) -> None:
         # A preemptor is offered twice: ahead of the queue, and in its place there.

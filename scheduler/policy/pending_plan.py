@@ -1,9 +1,8 @@
 """Writes one plan, and remembers whose chunks it holds until the executor has answered it."""
 
 from dataclasses import dataclass
-from operator import attrgetter
 
-from lorakeet.link.plan import Admission, Chunk, Plan
+from lorakeet.link.plan import Admission, Chunk, Masks, Plan
 from lorakeet.scheduler.policy import isolation
 from lorakeet.scheduler.policy.memory import ReplicaMemory
 from lorakeet.scheduler.policy.request import BASE_SLOT, Adapter, Request, Seat
@@ -14,6 +13,12 @@ class ScheduledChunk:
     chunk: Chunk
     request: Request
 
+    @property
+    def mask(self) -> bytes:
+        """The mask for the token that the chunk samples. It is empty until that is known."""
+        follows_last_token = self.chunk.start + self.chunk.count == len(self.request.progress.tokens)
+        return self.request.guidance.mask if follows_last_token else b""
+
 
 class PendingPlan:
     """A plan from its first entry until its result. The planner decides, and this class records each decision."""
@@ -23,6 +28,7 @@ class PendingPlan:
         self.solo = solo  # a quarantined request that has this step to itself
         self.budget = memory.capacity.max_batch_tokens  # tokens that the plan can still take
         self.scheduled: list[ScheduledChunk] = []
+        self.masked: list[ScheduledChunk] = []  # that sample under masks, until those have been sent
         self.admitted: list[Request] = []
         self.installed: list[Adapter] = []
         self._memory = memory
@@ -36,6 +42,11 @@ class PendingPlan:
     @property
     def is_empty(self) -> bool:
         return not (self.scheduled or self.admitted or self.installed)
+
+    @property
+    def has_all_masks(self) -> bool:
+        """A request that has ended needs none."""
+        return all(scheduled.mask or scheduled.request.progress.end for scheduled in self.masked)
 
     def may_include(self, request: Request) -> bool:
         if self.solo:
@@ -87,14 +98,22 @@ class PendingPlan:
         if seat.page_writes:
             self.plan.page_writes += seat.page_writes
             seat.page_writes.clear()
-        chunk = Chunk(slot, seat.row, start, count, scored, samples)
-        self.scheduled.append(ScheduledChunk(chunk, request))
+        scheduled = ScheduledChunk(Chunk(slot, seat.row, start, count, scored, samples), request)
+        self.scheduled.append(scheduled)
+        if samples and request.guidance.is_masked:
+            self.masked.append(scheduled)
         self.budget -= count
         seat.computed += count
         seat.placeholders += samples
         seat.pending_plans += 1
         if start < known_length and not self._capacity.recurrent:
             self._memory.prefixes.publish(request, seat)
+
+    def add_late_draw(self, request: Request, seat: Seat) -> None:
+        """Schedules the draw that a request missed, as a chunk of no tokens."""
+        self.add_chunk(request, seat, count=0)
+        self.budget -= 1  # It needs a row of logits, as a token does.
+        seat.owes_draw = False
 
     def finish(self) -> None:
         """Completes the plan, once all of its chunks are known."""
@@ -109,8 +128,26 @@ class PendingPlan:
         for load in self._memory.lora.take_loads():
             self.installed.append(load.adapter)
             self.plan.installs.append(load.install)
-        self.scheduled.sort(key=attrgetter("chunk"))  # by slot, then by row
-        self.plan.chunks = [scheduled.chunk for scheduled in self.scheduled]
+        self._list_chunks()
+
+    def take_masks(self) -> Masks:
+        """Returns the masks that are known. A request without one gets no token from this plan, and owes a draw."""
+        by_row = {}
+        for scheduled in self.masked:
+            if scheduled.mask:
+                by_row[scheduled.chunk.row] = scheduled.mask
+            else:
+                _put_off_draw(scheduled)
+        self.masked = []
+        return Masks(by_row)
+
+    def _list_chunks(self) -> None:
+        """Puts the chunks in the order of the result: by slot and then by row, with the late draws last."""
+        self.scheduled.sort(key=lambda scheduled: (scheduled.chunk.count == 0, scheduled.chunk))
+        chunks = [scheduled.chunk for scheduled in self.scheduled]
+        self.plan.chunks = [chunk for chunk in chunks if chunk.count]
+        self.plan.late_draws = chunks[len(self.plan.chunks) :]
+        self.plan.masked_rows = [scheduled.chunk.row for scheduled in self.masked]
 
     def _take_snapshots(self) -> None:
         for scheduled in self.scheduled:
@@ -126,11 +163,18 @@ class PendingPlan:
         unseen = [tokens[-1], *guidance.draft[: samples - 1]]
         for position, token in enumerate(unseen, start=len(tokens) - 1):
             self.plan.token_writes.append((seat.row, position, token))
-        if guidance.mask:
-            self.plan.masks[seat.row] = guidance.mask
         if guidance.proposal_length:
             self.plan.proposals[seat.row] = guidance.proposal_length
         seat.awaits_result = True
+
+
+def _put_off_draw(scheduled: ScheduledChunk) -> None:
+    seat = scheduled.request.seat
+    assert seat is not None
+    seat.placeholders -= scheduled.chunk.samples
+    seat.awaits_result = False
+    seat.owes_draw = True
+    scheduled.chunk = scheduled.chunk._replace(samples=0)
 
 
 def _count_scored(request: Request, start: int, end: int) -> int:

@@ -3,6 +3,9 @@
 A step has a budget of tokens. It goes first to decoding: one token for each request whose computed length has caught
 up with its length. The rest goes to prefills, in fair turns between tenants, and that is also when waiting requests
 are admitted. The next step can be planned before the last one's result is known.
+
+A mask depends on the token before it, so a plan's masks follow it, while its forward pass runs. No further step is
+planned until they have been taken, since only then is it certain which requests get a token.
 """
 
 from collections import Counter, defaultdict, deque
@@ -66,8 +69,17 @@ class Planner:
 
     # A step is planned.
 
+    @property
+    def plan_without_masks(self) -> PendingPlan | None:
+        """The newest plan, if its masks have yet to be taken."""
+        if self.pending_plans and self.pending_plans[-1].masked:
+            return self.pending_plans[-1]
+        return None
+
     def plan(self) -> PendingPlan | None:
         """Decides the next step. Returns None if nothing can run now."""
+        if self.plan_without_masks:
+            return None
         if self._quarantined:
             return self._plan_with_quarantine()
         return self._plan_step(solo=None)
@@ -113,6 +125,7 @@ class Planner:
         for request in self._running_for(pending):
             count = request.runnable_tokens()
             if count == 0:
+                self._schedule_late_draw(pending, request)
                 continue
             if has_windows and not self._slide_window(request):
                 return AfterDecodes(prefilling, out_of_pages=True)
@@ -136,6 +149,14 @@ class Planner:
             pending.add_chunk(request, seat, count)
 
         return AfterDecodes(prefilling, out_of_pages=False)
+
+    def _schedule_late_draw(self, pending: PendingPlan, request: Request) -> None:
+        """Lets a request make the draw that it owes, if its mask has come. Until then, no plan waits for it again."""
+        seat = request.seat
+        if seat is None or not seat.owes_draw or request in self._stopped:
+            return
+        if request.guidance.mask and pending.budget:
+            pending.add_late_draw(request, seat)
 
     def _slide_window(self, request: Request) -> bool:
         """Moves a request's window up to its next token. Returns False if there is no page for that token now."""
@@ -233,6 +254,7 @@ class Planner:
         pending = self.pending_plans.popleft()
         assert (result.epoch, result.step) == (pending.plan.epoch, pending.plan.step), "a result came out of order"
         assert len(result.tokens) == len(pending.scheduled), "a result does not match its plan"
+        assert not pending.masked, "a result came before its plan's masks were taken"
 
         outputs = []
         for index, scheduled in enumerate(pending.scheduled):
@@ -242,7 +264,7 @@ class Planner:
             assert seat is not None
             seat.pending_plans -= 1
             seat.placeholders -= chunk.samples
-            has_output = result.tokens[index] or chunk.scored or not request.max_tokens
+            has_output = chunk.samples or chunk.scored or not request.max_tokens
             if has_output and request.progress.end is None:
                 outputs.append(self._advance(request, seat, chunk, result, index))
             if request in self._stopped and not seat.pending_plans:
@@ -256,7 +278,7 @@ class Planner:
 
     def _advance(self, request: Request, seat: Seat, chunk: Chunk, result: Result, index: int) -> StepOutput:
         """Gives a request its part of a result, in which its chunk has the given index."""
-        sampled = result.tokens[index]
+        sampled = result.tokens[index][: chunk.samples]  # A token that was drawn without its mask is dropped.
         output = request.advance(chunk, sampled, result.scores.get(index, ()))
         if index in result.vectors:
             output.vector = result.vectors[index]

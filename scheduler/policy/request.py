@@ -63,8 +63,8 @@ class Guidance:
 
     synchronous: bool = False  # The request joins no plan until its last sampled token has come back.
     draft: Sequence[int] = ()  # guesses at the tokens that follow the last one
-    mask: bytes = b""  # a bit for each token that may follow the last one
-    awaits_mask: bool = False  # The mask is still being computed, so the last token cannot run yet.
+    is_masked: bool = False  # Each of its tokens is sampled under a mask. Such a request has no drafts.
+    mask: bytes = b""  # a bit for each token that may follow the last one; empty until the guide has it
     proposal_length: int = 0  # how many guesses the step should get from the draft model
 
 
@@ -97,6 +97,7 @@ class Seat:
     computed: int = 0  # positions whose keys and values exist, or will once the pending plans have run
     placeholders: int = 0  # the most tokens that the pending plans will sample
     awaits_result: bool = False  # The request joins no plan until those tokens have come back.
+    owes_draw: bool = False  # Its last token has run, but the mask came too late to sample the next.
     pending_plans: int = 0  # that include the request
 
 
@@ -157,8 +158,6 @@ class Request:
         if seat is None:
             return self.adapter_from or len(self.progress.tokens)
         length = len(self.progress.tokens) + seat.placeholders
-        if self.guidance.awaits_mask:
-            length -= 1
         if seat.placeholders:
             if self.guidance.synchronous or seat.awaits_result:
                 return 0
@@ -182,6 +181,8 @@ class Request:
         if not self.max_tokens and chunk.start + chunk.count == self.prompt_length:
             output.end = End.LENGTH
         self._accept(sampled, output)
+        if output.tokens:
+            self.guidance.mask = b""
         if scores:
             output.scores = scores[chunk.scored : chunk.scored + len(output.tokens)]
 

@@ -11,7 +11,7 @@ import grpc
 from lorakeet.common.config import PROTOCOL_VERSION
 from lorakeet.common.errors import RefusedExecutorError, UnauthenticatedError, UnavailableError, quoted
 from lorakeet.link import wire
-from lorakeet.link.plan import Plan
+from lorakeet.link.plan import Masks, Plan
 from lorakeet.link.shared_memory import SharedMemory, byte_size
 from lorakeet.loading.identity import differences
 from lorakeet.protos import executor_pb2 as pb
@@ -109,6 +109,8 @@ class ExecutorService:
             message = await member.outbox.get()
             if isinstance(message, Plan):
                 await self._write_plan(message, member, context)
+            elif isinstance(message, Masks):
+                await context.write(pb.AttachResponse(masks=wire.encode_masks(message)))
             else:
                 await context.write(message)
 

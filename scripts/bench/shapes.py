@@ -86,6 +86,20 @@ LLAMA_1B = Shape(
     }
 )
 
+# A step takes about a millisecond, so what the scheduler adds to one shows.
+TINY = Shape(
+    {
+        "model_type": "llama",
+        "vocab_size": 49_152,
+        "hidden_size": 64,
+        "intermediate_size": 256,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 1,
+        "max_position_embeddings": 2048,
+    }
+)
+
 
 def write_model(shape: Shape, folder: Path) -> Path:
     """Writes it in bfloat16, unless it is there."""

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from lorakeet.kernels.step import PAGE_TOKENS
-from lorakeet.link.plan import Admission, Chunk, Plan, Sampling
+from lorakeet.link.plan import Admission, Chunk, Masks, Plan, Sampling
 from lorakeet.loading.spec import ModelSpec
 from scripts.bench.steps import LocalExecutor
 from tests.support import families, tiny, vision
@@ -116,6 +116,20 @@ class Driver:
                 logits.append(row[row.isfinite()])
         return torch.stack(logits).view(torch.int32)
 
+    def generate_late(self, slot):
+        """Likewise, but each step lacks its mask, so that a step of no tokens must draw."""
+        sequence = self.admit(0, slot, PROMPT)
+        logits = []
+        while len(logits) < OUTPUT_TOKENS:
+            length = len(sequence.tokens)
+            chunk = Chunk(slot, 0, sequence.computed, length - sequence.computed, 0, 1)
+            self.runner.execute(Plan(0, 0, chunks=[chunk], masked_rows=[0]), receive_masks=lambda: Masks({}))
+            sequence.computed = length
+            late_draw = Chunk(slot, 0, length, 0, 0, 1)
+            sequence.tokens += self.runner.execute(Plan(0, 0, late_draws=[late_draw])).result().tokens[0]
+            logits.append(self._logits[self._logits.isfinite()])
+        return torch.stack(logits).view(torch.int32)
+
     def _stranger(self, row, chance):
         return self.admit(row, chance.choice(self.slots), tiny.prompt(chance.randint(1, 30), seed=row))
 
@@ -143,3 +157,8 @@ def test_logits_do_not_depend_on_neighbours_chunks_or_preemption(driver, adapter
         "all three": driver.generate(slot, 13, neighbours=6, preempt_after=3),
     }
     assert [name for name, bits in others.items() if not bits.equal(alone)] == []
+
+
+def test_logits_do_not_depend_on_a_late_mask(driver):
+    slot = driver.slots[-1]
+    assert driver.generate_late(slot).equal(driver.generate(slot, len(PROMPT)))

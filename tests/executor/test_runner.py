@@ -1,4 +1,4 @@
-"""The executor without a server: replayed steps, and the fall-back."""
+"""The executor without a server: replayed steps, masks, and the fall-back."""
 
 import pytest
 import torch
@@ -7,7 +7,7 @@ from lorakeet.executor.process import device
 from lorakeet.kernels.cpu import calls
 from lorakeet.kernels.cpu.backend import NativeKernels
 from lorakeet.kernels.cpu.recording import UnrecordedOperationError
-from lorakeet.link.plan import Admission, Chunk, Plan, Sampling
+from lorakeet.link.plan import Admission, Chunk, Masks, Plan, Sampling
 from lorakeet.loading.spec import ModelSpec
 from scripts.bench.steps import LocalExecutor
 from tests.support import tiny
@@ -32,6 +32,44 @@ def test_replayed_steps_follow_their_buffers(tied, plain_adapters, kernels):
             expected = tiny.logprobs(oracles[row], histories[row])[-1]
             histories[row] += result.tokens[index]
             assert result.scores[index][0].logprob == pytest.approx(expected.max().item(), abs=2e-3)
+
+
+def test_a_late_row_draws_in_a_later_step_under_its_mask(untied, tmp_path):
+    """The adapter changes the head, where a late draw comes after the other rows whatever its slot."""
+    executor = LocalExecutor(ModelSpec.from_pretrained(untied), "auto", DEVICE, "float32", SMALL)
+    adapter = tiny.save_adapter(untied, tmp_path / "head", target_modules=["q_proj", "lm_head"])
+    slots = [0, 0, *[executor.install(adapter)] * 2]
+    oracles = [tiny.load_peft(untied, None), tiny.load_peft(untied, adapter)]
+    histories = [[row + 5] for row in range(4)]
+    executor.admit([Admission(row, histories[row][:], 1, Sampling(logprobs=0)) for row in range(4)], 16)
+    allowed = {0: range(0, 240, 7), 2: range(100, 103), 3: range(201, 240, 2)}  # Row 1 is free.
+
+    def step(running, drawing=(), late=()):
+        plan = Plan(0, 0)
+        plan.chunks = [Chunk(slots[row], row, len(histories[row]) - 1, 1, 0, 1) for row in running]
+        plan.late_draws = [Chunk(slots[row], row, len(histories[row]), 0, 0, 1) for row in drawing]
+        rows = [*running, *drawing]
+        plan.masked_rows = [row for row in rows if row in allowed]
+        masks = Masks({row: mask_of(allowed[row]) for row in plan.masked_rows if row not in late})
+        result = executor.runner.execute(plan, receive_masks=lambda: masks).result()
+        for index, row in enumerate(rows):
+            if row in late:
+                continue
+            expected = tiny.logprobs(oracles[slots[row]], histories[row])[-1].tolist()
+            token = max(allowed.get(row, range(len(expected))), key=expected.__getitem__)
+            assert result.tokens[index] == [token]
+            assert result.scores[index][0].logprob == pytest.approx(expected[token], abs=2e-3)
+            histories[row].append(token)
+
+    step(running=[0, 1, 2, 3], late=[0, 2])
+    step(running=[1, 3], drawing=[0, 2])
+    step(running=[0, 1, 2, 3], late=[3])
+    step(running=[], drawing=[3])
+    step(running=[0, 1, 2, 3])
+
+
+def mask_of(tokens):
+    return sum(1 << token for token in tokens).to_bytes(max(tokens) // 8 + 1, "little")
 
 
 def read_on_the_host(x):

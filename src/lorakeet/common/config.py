@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 BASE_NAME = "base"  # On every server it means the base model, unless an adapter has that name.
-PROTOCOL_VERSION = 3  # of executor.proto. A scheduler refuses an executor that has another.
+PROTOCOL_VERSION = 4  # of executor.proto. A scheduler refuses an executor that has another.
 DTYPES = ("float32", "float16", "bfloat16")
 LOAD_FORMATS = ("safetensors", "bin", "mistral", "gguf")
 NF4_ROUNDINGS = ("nf4", "nf4-double")

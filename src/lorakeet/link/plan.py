@@ -1,6 +1,7 @@
 """What the scheduler and an executor tell each other, as plain data.
 
 An executor reports its `Capacity` once. From then on it gets a `Plan` for each step, and answers with a `Result`.
+If a plan has masked rows, their `Masks` follow it, and are needed only once its forward pass has run.
 A row is a running request's place in the executor's tables. A slot is an adapter's place in the executor's pool.
 """
 
@@ -178,11 +179,20 @@ class Plan:
     encodings: list[Encoding] = field(default_factory=list)
     placements: list[Placement] = field(default_factory=list)
     token_writes: list[tuple[int, int, int]] = field(default_factory=list)  # row, position, token
-    masks: dict[int, bytes] = field(default_factory=dict)  # by row: a bit for each token that it may sample
+    masked_rows: list[int] = field(default_factory=list)  # that sample under a mask
     proposals: dict[int, int] = field(default_factory=dict)  # by row: the most guesses wanted of the draft model
     # Copies of recurrent states, each from a source to a target. They are made in order.
     restores: list[tuple[int, int]] = field(default_factory=list)  # before the chunks
     snapshots: list[tuple[int, int]] = field(default_factory=list)  # after the chunks
+    # Chunks of no tokens. Each samples once, from the hidden state that its row kept when its mask was late.
+    late_draws: list[Chunk] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Masks:
+    """Completes the newest plan. A masked row that is left out is late: it keeps its hidden state for a late draw."""
+
+    by_row: Mapping[int, bytes]  # a bit for each token that the row may sample
 
 
 class Score(NamedTuple):
@@ -195,7 +205,10 @@ class Score(NamedTuple):
 
 @dataclass
 class Result:
-    """An executor's answer to the plan of the same epoch and step. "By chunk" means by index in its chunks."""
+    """An executor's answer to the plan of the same epoch and step.
+
+    "By chunk" means by index in the plan's chunks, followed by its late draws. A late row's token means nothing.
+    """
 
     epoch: int
     step: int
@@ -203,5 +216,5 @@ class Result:
     scores: dict[int, list[Score]]  # by chunk: its scored prompt tokens, then its sampled ones
     vectors: dict[int, bytes] = field(default_factory=dict)  # by chunk: its pooled hidden state, in float32
     proposals: dict[int, list[int]] = field(default_factory=dict)  # by chunk: the draft model's guesses
-    idle_seconds: float = 0.0  # how long the executor waited for this plan
+    idle_seconds: float = 0.0  # how long the executor waited for this plan and its masks
     busy_seconds: float = 0.0  # how long it spent on the plan, without any wait for a GPU to finish

@@ -17,6 +17,7 @@ from lorakeet.link.plan import (
     Encoding,
     Handle,
     Install,
+    Masks,
     Placement,
     Plan,
     Result,
@@ -42,10 +43,12 @@ COPY_WIDTH = 2  # A copy of a state is a source and a target.
 
 def encode_plan(plan: Plan, rank: int) -> pb.Plan:
     """Encodes a plan for the executor of one rank, which is told only of its own shard of each adapter."""
-    message = pb.Plan(epoch=plan.epoch, step=plan.step, masks=plan.masks, proposals=plan.proposals)
+    message = pb.Plan(epoch=plan.epoch, step=plan.step, masked_rows=plan.masked_rows, proposals=plan.proposals)
     message.page_writes.extend(chain.from_iterable(plan.page_writes))
     message.token_writes.extend(chain.from_iterable(plan.token_writes))
     message.chunks.extend(chain.from_iterable(plan.chunks))
+    if plan.late_draws:
+        message.late_draws.extend(chain.from_iterable(plan.late_draws))
     if plan.restores or plan.snapshots:
         message.restores.extend(chain.from_iterable(plan.restores))
         message.snapshots.extend(chain.from_iterable(plan.snapshots))
@@ -67,15 +70,24 @@ def decode_plan(message: pb.Plan) -> Plan:
         installs=[_decode_install(install) for install in message.installs],
         admissions=[_decode_admission(admission) for admission in message.admissions],
         page_writes=list(_in_groups(message.page_writes, WRITE_WIDTH)),
-        chunks=[Chunk._make(values) for values in _in_groups(message.chunks, len(Chunk._fields))],
+        chunks=_decode_chunks(message.chunks),
         encodings=[_decode_encoding(encoding) for encoding in message.encodings],
         placements=[_decode_placement(placement) for placement in message.placements],
         token_writes=list(_in_groups(message.token_writes, WRITE_WIDTH)),
-        masks=dict(message.masks),
+        masked_rows=list(message.masked_rows),
         proposals=dict(message.proposals),
         restores=list(_in_groups(message.restores, COPY_WIDTH)),
         snapshots=list(_in_groups(message.snapshots, COPY_WIDTH)),
+        late_draws=_decode_chunks(message.late_draws),
     )
+
+
+def encode_masks(masks: Masks) -> pb.Masks:
+    return pb.Masks(by_row=masks.by_row)
+
+
+def decode_masks(message: pb.Masks) -> Masks:
+    return Masks(dict(message.by_row))
 
 
 def handles_read(plan: Plan, rank: int, first_stage: bool) -> set[Handle]:
@@ -143,6 +155,10 @@ def _in_groups(values: Iterable[int], width: int) -> Iterator[Any]:
     # zip takes one value from each argument in turn, and here they are all the same iterator.
     iterators = [iter(values)] * width
     return zip(*iterators, strict=True)
+
+
+def _decode_chunks(values: Iterable[int]) -> list[Chunk]:
+    return [Chunk._make(group) for group in _in_groups(values, len(Chunk._fields))]
 
 
 def _encode_handle(handle: Handle) -> pb.Handle:

@@ -11,9 +11,14 @@ ADAPTER_PAGE_BYTES = 10
 BASE = 0  # the number that stands for no adapter
 
 
-def next_token(history):
+def next_token(history, mask=b""):
     """The fake model. `history` holds a token, or an image feature, and an adapter's number for each position."""
-    return hash(tuple(history)) % VOCAB
+    return (hash(tuple(history)) + sum(mask)) % VOCAB
+
+
+def mask_after(tokens):
+    """The fake grammar. Its masks shift the draw, so a missing one always changes a token, and a stale one mostly."""
+    return bytes([1 + hash(tuple(tokens)) % (VOCAB - 1)])
 
 
 def changes_tower(number):
@@ -38,7 +43,8 @@ def output_alone(request):
         history = []
         for position, value in enumerate(inputs + output):
             history.append((value, number if position >= request.adapter_from else BASE))
-        output.append(next_token(history))
+        mask = mask_after([*request.prompt, *output]) if request.guidance.is_masked else b""
+        output.append(next_token(history, mask))
         if output[-1] in request.sampling.stop_token_ids:
             break
     return output
@@ -61,8 +67,9 @@ class FakeExecutor:
         self.features = {}  # by page and offset
         self.adapter_pages = {}  # by slot
         self.pool = {}  # by page: an adapter's number
+        self.undrawn = {}  # by row: the history that it kept when its mask was late
 
-    def run(self, plan):
+    def run(self, plan, masks=None):
         self._check_limits(plan)
         self._update_tables(plan)
         if self.capacity.recurrent:
@@ -75,7 +82,7 @@ class FakeExecutor:
             if self.capacity.states:
                 self._run_recurrence(chunk, histories[chunk.row])
         self._copy_states(plan.snapshots)
-        return self._sample(plan, histories)
+        return self._sample(plan, histories, masks.by_row if plan.masked_rows else {})
 
     def _check_limits(self, plan):
         for install in plan.installs:
@@ -90,13 +97,14 @@ class FakeExecutor:
             assert page < self.capacity.kv_pages
         cells = {(table_row, index) for table_row, index, _ in plan.page_writes}
         assert len(cells) == len(plan.page_writes), "a device applies writes to one cell in any order"
-        assert len({chunk.row for chunk in plan.chunks}) == len(plan.chunks)
+        rows = [chunk.row for chunk in plan.chunks + plan.late_draws]
+        assert len(set(rows)) == len(rows)
         for encoding in plan.encodings:
             assert max(encoding.pages) < self.capacity.feature_pages
         if len(plan.encodings) > 1:
             assert sum(encoding.count for encoding in plan.encodings) <= self.capacity.image_tokens
         assert all(chunk.count > 0 for chunk in plan.chunks)
-        assert sum(chunk.count for chunk in plan.chunks) <= self.capacity.max_batch_tokens
+        assert sum(chunk.count for chunk in plan.chunks) + len(plan.late_draws) <= self.capacity.max_batch_tokens
         slots = [chunk.slot for chunk in plan.chunks]
         assert slots == sorted(slots)
 
@@ -110,6 +118,7 @@ class FakeExecutor:
             self.admitted_lengths[admission.row] = len(admission.tokens)
             self.row_states[admission.row] = admission.state
             self.settled.pop(admission.row, None)
+            self.undrawn.pop(admission.row, None)
             for group in range(self.capacity.groups):
                 self.page_tables[self.capacity.table_row(group, admission.row)] = {}
         for row, position, token in plan.token_writes:
@@ -189,13 +198,19 @@ class FakeExecutor:
         self.settled[chunk.row] = settled
         self.states[state] = (history[:settled], history[settled:])
 
-    def _sample(self, plan, histories):
+    def _sample(self, plan, histories, masks):
+        assert not self.undrawn.keys() & histories.keys(), "a row ran on from a token that had no mask"
+        for chunk in plan.late_draws:
+            histories[chunk.row] = self.undrawn.pop(chunk.row)
+        for row in set(plan.masked_rows) - masks.keys():
+            self.undrawn[row] = histories[row]
+
         result = Result(plan.epoch, plan.step, tokens=[], scores={})
-        for index, chunk in enumerate(plan.chunks):
+        for index, chunk in enumerate(plan.chunks + plan.late_draws):
             end = chunk.start + chunk.count
             history = histories[chunk.row]
             new_positions = range(end - chunk.samples + 1, end + 1)
-            sampled = [next_token(history[:position]) for position in new_positions]
+            sampled = [next_token(history[:position], masks.get(chunk.row, b"")) for position in new_positions]
             result.tokens.append(sampled)
             # A score is its own position, so that a test can tell which ones came back.
             result.scores[index] = [Score(position, (), ()) for position in positions_of(chunk)[: chunk.scored]]

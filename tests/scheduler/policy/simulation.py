@@ -7,7 +7,7 @@ from lorakeet.link.plan import Capacity
 from lorakeet.scheduler.policy import isolation
 from lorakeet.scheduler.policy.planner import Planner
 from lorakeet.scheduler.policy.request import End
-from tests.scheduler.policy.fake_executor import ADAPTER_PAGE_BYTES, PAGE, FakeExecutor, output_alone
+from tests.scheduler.policy.fake_executor import ADAPTER_PAGE_BYTES, PAGE, FakeExecutor, mask_after, output_alone
 
 
 def capacity(**changes):
@@ -26,7 +26,7 @@ def capacity(**changes):
 
 class Simulation:
     def __init__(self, capacity, depth=2, rng=None):
-        """With an `rng`, every other request has drafts."""
+        """With an `rng`, every other free request has drafts, and some masks are late."""
         self.capacity = capacity
         self.depth = depth
         self.rng = rng
@@ -50,21 +50,26 @@ class Simulation:
 
     def step(self):
         """Makes as many plans as may be pending, and applies the oldest one's result."""
+        self._compute_masks()
+        self._send_masks()
         while len(self.results) < self.depth + self.capacity.stages - 1:
             pending = self.planner.plan()
             if pending is None:
                 break
-            self.run(pending)
+            if pending.masked:
+                self._send_masks()
+            else:
+                self.run(pending)
         self.ends.update(self.planner.rejected)
         self.planner.rejected.clear()
         if self.results:
             self.apply()
         self.planner.check()
 
-    def run(self, pending):
+    def run(self, pending, masks=None):
         if any(isolation.is_quarantined(request) for request in pending.requests):
             assert len(pending.requests) == 1
-        self.results.append(self.executor.run(pending.plan))
+        self.results.append(self.executor.run(pending.plan, masks))
 
     def apply(self):
         for output in self.planner.apply(self.results.popleft()):
@@ -74,7 +79,7 @@ class Simulation:
             self.scored[request] += [score.logprob for score in output.prompt_scores]
             if output.end:
                 self.ends[request] += 1
-            elif self.rng and request.generated and request.arrival % 2:
+            elif self.rng and request.generated and request.arrival % 2 and not request.guidance.is_masked:
                 self._draft(request)
         self.planner.check()
 
@@ -90,7 +95,7 @@ class Simulation:
 
     def finish(self):
         for _ in range(20_000):
-            if not (self.results or self.planner.running or self.planner.waiting):
+            if not (self.planner.pending_plans or self.planner.running or self.planner.waiting):
                 return
             self.step()
         raise AssertionError("the planner is stuck")
@@ -99,6 +104,18 @@ class Simulation:
         self.planner = Planner(self.capacity)
         self.executor = FakeExecutor(self.capacity)
         self.results = deque()
+
+    def _compute_masks(self):
+        for request in self.unfinished():
+            is_late = self.rng and self.rng.random() < 0.3
+            if request.guidance.is_masked and not is_late:
+                request.guidance.mask = mask_after(request.progress.tokens)
+
+    def _send_masks(self):
+        """Completes the newest plan if its masks are all there, or if nothing else could happen."""
+        pending = self.planner.plan_without_masks
+        if pending and (pending.has_all_masks or not self.results):
+            self.run(pending, pending.take_masks())
 
     def _draft(self, request):
         """Gives a request a draft that is right for a while."""

@@ -63,6 +63,7 @@ def random_request(rng, context, adapters):
     request = Request(prompt, max_tokens, sampling, tenant=tenant, weight=WEIGHTS[tenant])
     request.adapter = rng.choice([None, *adapters])
     request.guidance.synchronous = rng.random() < 0.2
+    request.guidance.is_masked = rng.random() < 0.3
     request.score_prompt = not max_tokens or rng.random() < 0.2
     if request.adapter and rng.random() < 0.3:
         request.adapter_from = rng.randrange(len(prompt))
