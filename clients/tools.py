@@ -41,7 +41,7 @@ def _call_message(call: ToolCall) -> pb.ToolCall:
         case pb.ToolCall():
             return call
         case {"function": {"name": str(name), "arguments": arguments}} if call.get("type", "function") == "function":
-            return pb.ToolCall(id=call.get("id"), name=name, arguments=_as_json(arguments, "a call's arguments"))
+            return pb.ToolCall(id=call.get("id", ""), name=name, arguments=_as_json(arguments, "a call's arguments"))
     raise ValueError('a tool call is a ToolCall, or {"id": ..., "function": {"name": ..., "arguments": ...}}')
 
 
