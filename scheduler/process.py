@@ -110,7 +110,7 @@ class Scheduler:
 
         # The executors load the model while this process loads the tokenizer and the adapters.
         await self._start_executor_service(core)
-        tokenizers = await asyncio.to_thread(Tokenizers, self._spec)
+        tokenizers = await asyncio.to_thread(Tokenizers, self._spec, config.tool_call_format, config.reasoning_format)
         registry = await self._open_registry(core, state, adapter_dirs, tokenizers)
         await self._start_public_services(core, public, registry, tokenizers)
         self._start_metrics(core)

@@ -2,16 +2,21 @@
 
 import asyncio
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
+from lorakeet.common.adapter_files import CHAT_FORMAT
 from lorakeet.common.errors import InvalidArgumentError, first_line
 from lorakeet.common.sandbox import Sandbox, SandboxError, render_chat
 from lorakeet.scheduler.chat.cache import Cache
+from lorakeet.scheduler.chat.calls.formats import CallFormat
 from lorakeet.scheduler.chat.content_forms import ContentForms, try_content_forms
 from lorakeet.scheduler.chat.format import ChatFormat
 from lorakeet.scheduler.chat.messages import Conversation, TemplateMessage
+from lorakeet.scheduler.chat.overrides import AUTO
+from lorakeet.scheduler.chat.tool_support import ToolSupport, try_tools
 from lorakeet.scheduler.workers.pool import Workers
 from lorakeet.scheduler.workers.prompts import Prompts
 from lorakeet.scheduler.workers.turns import Turns
@@ -33,12 +38,40 @@ class ChatRenderer:
         self._sandbox_workers = Workers("template", SANDBOX_PROCESSES, SANDBOX_PROCESSES_PER_TENANT)
         self._template_turns: WeakValueDictionary[str, Turns] = WeakValueDictionary()
         self._content_forms: Cache[ContentForms] = Cache(REMEMBERED_TEMPLATES)
+        self._tool_support: Cache[ToolSupport] = Cache(REMEMBERED_TEMPLATES)
 
     async def render(self, conversation: Conversation, chat_format: ChatFormat, in_parts: bool) -> str:
         """Returns the chat's text, up to where the reply begins.
 
         Each message's content takes the form that the template reads. If it reads both, `in_parts` decides.
         """
+        chat_format = chat_format.of(conversation)
+        if conversation.involves_tools:
+            support = await self._find_tool_support(chat_format, in_parts)
+            conversation = await self._prompts.off_loop(conversation.size, partial(support.fit, conversation))
+        return await self._render_as_given(conversation, chat_format, in_parts)
+
+    async def call_format(self, chat_format: ChatFormat, in_parts: bool) -> CallFormat:
+        support = await self._find_tool_support(chat_format, in_parts)
+        if support.call_format is None:
+            raise InvalidArgumentError(
+                "the chat has tools, but its chat template has no known format of calls; name one in the adapter's "
+                f"{CHAT_FORMAT}, or for the model's own template with --tool-call-format"
+            )
+        return support.call_format
+
+    def close(self) -> None:
+        self._sandbox_workers.close()
+        self._sandbox.close()
+
+    async def _find_tool_support(self, chat_format: ChatFormat, in_parts: bool) -> ToolSupport:
+        render_trial = partial(self._render_as_given, chat_format=chat_format, in_parts=in_parts)
+        support = await self._tool_support.get(_template_of(chat_format), partial(try_tools, render_trial))
+        if chat_format.overrides.calls == AUTO:
+            return support
+        return replace(support, call_format=chat_format.overrides.calls)
+
+    async def _render_as_given(self, conversation: Conversation, chat_format: ChatFormat, in_parts: bool) -> str:
         content_forms = await self._find_content_forms(chat_format)
         takes_parts = content_forms.takes_parts(prefers_parts=in_parts)
 
@@ -46,10 +79,6 @@ class ChatRenderer:
             return [message.for_template(takes_parts) for message in conversation.messages]
 
         return await self._run(chat_format, list_messages, conversation.variables, conversation.size)
-
-    def close(self) -> None:
-        self._sandbox_workers.close()
-        self._sandbox.close()
 
     async def _find_content_forms(self, chat_format: ChatFormat) -> ContentForms:
         async def render_trial(messages: list[TemplateMessage]) -> str:

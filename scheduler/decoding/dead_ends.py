@@ -10,8 +10,8 @@ from typing import Any
 from llguidance import LLMatcher, LLTokenizer
 
 from lorakeet.common.errors import InvalidArgumentError, quoted
-from lorakeet.scheduler.decoding.grammars import grammar_of_schema
-from lorakeet.scheduler.decoding.subschemas import Schema, Subschemas
+from lorakeet.scheduler.decoding.grammars import grammar_of_schema, is_satisfiable
+from lorakeet.scheduler.schemas.subschemas import Schema, Subschemas
 
 # These hold one value to several schemas, whose keywords then act together.
 COMBINATORS = ("allOf", "anyOf", "oneOf", "$ref", "enum", "const")
@@ -98,7 +98,7 @@ def _has_key(names: set[str], patterns: dict[str, bool], others: bool) -> bool:
 def _has_value(schema: Any) -> bool:
     if not isinstance(schema, dict):
         return bool(schema)
-    return "Unsatisfiable" not in _compile(schema).get_error()
+    return is_satisfiable(schema)
 
 
 def _compile(schema: Schema) -> LLMatcher:

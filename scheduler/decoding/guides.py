@@ -8,9 +8,10 @@ from lorakeet.protos import inference_pb2 as pb
 from lorakeet.scheduler.chat.messages import opens_reply
 from lorakeet.scheduler.decoding.constraints import Constraints
 from lorakeet.scheduler.decoding.drafts import MAX_DRAFT, ModelDrafter, NgramDrafter
-from lorakeet.scheduler.decoding.rules import rule_of
+from lorakeet.scheduler.decoding.rules import needs_rule, rule_of
 from lorakeet.scheduler.engine.streams import DecodingGuide
 from lorakeet.scheduler.policy.request import Request
+from lorakeet.scheduler.replies.form import ReplyForm
 from lorakeet.scheduler.text.tokenizer import Tokenizer
 
 
@@ -27,16 +28,22 @@ class DecodingGuides:
         self._constraints = Constraints()
 
     async def for_request(
-        self, message: pb.GenerateRequest, request: Request, tokenizer: Tokenizer, vocab_size: int
+        self,
+        message: pb.GenerateRequest,
+        request: Request,
+        reply: ReplyForm | None,
+        tokenizer: Tokenizer,
+        vocab_size: int,
     ) -> DecodingGuide | None:
         """Returns the request's guide, which lasts until the calling task ends."""
-        if message.WhichOneof("constraint"):
+        if needs_rule(message, reply):
             vocabulary = tokenizer.vocabulary
             end_tokens = [token for token in request.sampling.stop_token_ids if token in vocabulary.special_ids]
             starts_text = opens_reply(message.prompt)
             drops_first_space = starts_text and vocabulary.drops_first_space
-            rule = rule_of(message, end_tokens, drops_first_space)
-            return await self._constraints.open(rule, vocabulary, vocab_size)
+            rule = rule_of(message, reply, end_tokens, drops_first_space)
+            marker_ids = frozenset(reply.marker_ids.values() if reply else ()) - vocabulary.special_ids
+            return await self._constraints.open(rule, vocabulary, vocab_size, marker_ids)
         if self.draft_model:
             return ModelDrafter()
         if self.draft_tokens:

@@ -7,11 +7,11 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from lorakeet.common.errors import InvalidArgumentError, one_line
 from lorakeet.scheduler.decoding.dead_ends import refuse_dead_ends
-from lorakeet.scheduler.decoding.grammars import grammar_of, parse_schema
+from lorakeet.scheduler.decoding.grammars import MAX_CAUSE_LENGTH, parse_schema
 from lorakeet.scheduler.decoding.messages import Rule
+from lorakeet.scheduler.decoding.reply_grammars import grammar_of
 
 LIMITS = LLParserLimits(verbose_errors=False)
-MAX_CAUSE_LENGTH = 400  # characters of llguidance's error that are passed on
 
 
 class Matcher:

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from lorakeet.scheduler.replies.form import ReplyForm
+
 COMPILE_SECONDS = 3  # of processor time, with the first mask
 MASK_SECONDS = 1  # for each later mask
 MATCHER_MEMORY = 512 << 20  # bytes
@@ -10,10 +12,11 @@ MATCHER_MEMORY = 512 << 20  # bytes
 class Rule(NamedTuple):
     """What a request's output must match."""
 
-    field: str  # of the request: json_schema, regex or choices
-    texts: list[str]  # the choices, or else the one schema or regex
+    field: str  # of the request: json_schema, regex, choices or grammar. Without any, it says that tools are enforced.
+    texts: list[str]  # the choices, or else the one schema, regex or grammar, if there is one
     end_tokens: list[int]  # allowed wherever the text is complete
     drops_first_space: bool  # A space at the start of the output is not part of its text.
+    reply: ReplyForm | None = None  # the thought and the calls that may come too
 
 
 class Mask(NamedTuple):

@@ -3,24 +3,40 @@
 from lorakeet.common.errors import InvalidArgumentError
 from lorakeet.protos import inference_pb2 as pb
 from lorakeet.scheduler.decoding.messages import Rule
+from lorakeet.scheduler.replies.form import ReplyForm
 
 MAX_CHARACTERS = 256 << 10
+ONLY_TOOLS = "grammar of the tools"
 
 
-def rule_of(message: pb.GenerateRequest, end_tokens: list[int], drops_first_space: bool) -> Rule:
+def needs_rule(message: pb.GenerateRequest, reply: ReplyForm | None) -> bool:
+    return message.HasField("constraint") or bool(reply and reply.toolset.enforced)
+
+
+def rule_of(
+    message: pb.GenerateRequest, reply: ReplyForm | None, end_tokens: list[int], drops_first_space: bool
+) -> Rule:
     field = message.WhichOneof("constraint")
-    assert field is not None
-    if field != "choices":
-        text = getattr(message, field)
-        _check_size(len(text))
-        return Rule(field, [text], end_tokens, drops_first_space)
+    texts = []
+    if field == "choices":
+        texts = _options_of(message.choices)
+    elif field:
+        texts = [getattr(message, field)]
 
-    options = message.choices.options
+    size = sum(map(len, texts))
+    if reply and reply.toolset.enforced:
+        size += sum(map(len, message.prompt.chat.tools))
+    _check_size(size)
+    return Rule(field or ONLY_TOOLS, texts, end_tokens, drops_first_space, reply)
+
+
+def _options_of(choices: pb.Choices) -> list[str]:
+    options = choices.options
     _check_size(len(options))  # Too many are refused unread.
     _check_size(len(options) + sum(map(len, options)))
     if not options or not all(options):
         raise InvalidArgumentError("choices needs at least one option, and none may be empty")
-    return Rule(field, list(options), end_tokens, drops_first_space)
+    return list(options)
 
 
 def _check_size(size: int) -> None:

@@ -18,10 +18,12 @@ from lorakeet.scheduler.inputs.attachments import Attachment, Attachments
 from lorakeet.scheduler.inputs.chats.encoding import ChatText
 from lorakeet.scheduler.inputs.chats.guard import ChatGuard
 from lorakeet.scheduler.inputs.embeddings import count_embeddings, read_embeddings
+from lorakeet.scheduler.inputs.framing import check_framing, framed
 from lorakeet.scheduler.inputs.images.placeholders import PlacedTile, Placeholder
 from lorakeet.scheduler.inputs.images.tiles import cut_files
 from lorakeet.scheduler.inputs.lengths import check_length, check_text_can_fit
 from lorakeet.scheduler.policy.request import ImageTile
+from lorakeet.scheduler.replies.form import ReplyForm, reply_form
 from lorakeet.scheduler.text.tokenizer import Tokenizer
 from lorakeet.scheduler.text.vocabulary import Vocabulary, check_ids
 from lorakeet.scheduler.workers.prompts import Prompts
@@ -36,6 +38,7 @@ class Input:
     embeddings: Handle | None = None
     salt: bytes = b""  # what the prompt's KV pages depend on, besides its tokens and tiles
     attachment: Attachment | None = None  # the shared memory of the tiles or the embeddings
+    conversation: Conversation | None = None  # if it is a chat
 
 
 @dataclass(frozen=True)
@@ -43,17 +46,18 @@ class RawText:
     """A text in which every control token's spelling is that token."""
 
     text: str
-    special: bool  # The tokenizer adds its own tokens, such as BOS.
 
     def encode(self, vocabulary: Vocabulary) -> list[int]:
-        return vocabulary.encode(self.text, self.special)
+        return vocabulary.encode(self.text, special=False)
 
 
 class WrittenPrompt(NamedTuple):
     """A prompt that is given as text or as a chat, before it is encoded."""
 
+    prompt: pb.Prompt
     source: RawText | ChatText
     image_files: Sequence[bytes]
+    conversation: Conversation | None = None
 
 
 class ImagePrompt(NamedTuple):
@@ -91,7 +95,7 @@ class Inputs:
             raise InvalidArgumentError("a prompt given as embeddings has no token ids")
         self._check_kind(prompt)
         if prompt.HasField("tokens"):
-            return await self._given_ids(prompt.tokens, tokenizer.vocabulary, vocab_size, max_context=math.inf)
+            return await self._given_ids(prompt, tokenizer.vocabulary, vocab_size, max_context=math.inf)
 
         written = await self._write(prompt, tokenizer, max_context=math.inf)
         if not written.image_files:
@@ -116,6 +120,19 @@ class Inputs:
             if prepared.attachment is not None:
                 prepared.attachment.release()
 
+    async def reply_form(self, prepared: Input, tokenizer: Tokenizer, vocab_size: int) -> ReplyForm | None:
+        """Returns what the reply to a prompt may hold besides text, if anything."""
+        conversation = prepared.conversation
+        if conversation is None:
+            return None
+        chat_format = tokenizer.chat_format.of(conversation)
+        call_format = None
+        if conversation.toolset.parameters:
+            call_format = await self._chats.call_format(chat_format, in_parts=self._vision is not None)
+        return reply_form(
+            conversation, prepared.tokens, chat_format.thinking, call_format, tokenizer.vocabulary, vocab_size
+        )
+
     def close(self) -> None:
         self._attachments.close()
 
@@ -129,16 +146,18 @@ class Inputs:
         vocabulary = tokenizer.vocabulary
         if prompt.HasField("embeddings"):
             return await self._attach_embeddings(prompt.embeddings, max_context)
+        max_uncut = math.inf if prompt.HasField("truncation") else max_context
         if prompt.HasField("tokens"):
-            return Input(await self._given_ids(prompt.tokens, vocabulary, vocab_size, max_context))
+            return Input(await self._given_ids(prompt, vocabulary, vocab_size, max_uncut))
 
-        written = await self._write(prompt, tokenizer, max_context)
+        written = await self._write(prompt, tokenizer, max_uncut)
         if not written.image_files:
-            return Input(await self._encode_without_images(written, vocabulary, vocab_size))
+            ids = await self._encode_without_images(written, vocabulary, vocab_size)
+            return Input(ids, conversation=written.conversation)
         async with self._attachments.turn():
             encoded = await self._encode_with_images(written, vocabulary, vocab_size, max_context)
             check_length(len(encoded.ids), max_context)
-            return await self._attach_tiles(encoded)
+            return replace(await self._attach_tiles(encoded), conversation=written.conversation)
 
     def _check_kind(self, prompt: pb.Prompt) -> None:
         self._check_image_count(len(prompt.images))
@@ -148,6 +167,7 @@ class Inputs:
             )
         if prompt.WhichOneof("input") is None:
             raise InvalidArgumentError("the prompt is empty: give it text, tokens or a chat")
+        check_framing(prompt)
 
     def _check_image_count(self, count: int) -> None:
         if count and not self._vision:
@@ -162,37 +182,44 @@ class Inputs:
         return "this model reads only text"
 
     async def _given_ids(
-        self, tokens: pb.TokenIds, vocabulary: Vocabulary, vocab_size: int, max_context: float
+        self, prompt: pb.Prompt, vocabulary: Vocabulary, vocab_size: int, max_context: float
     ) -> list[int]:
-        count = len(tokens.ids)
+        count = len(prompt.tokens.ids)
         self.prompts.check_size(count)
         if count > max_context:
             check_length(count, max_context)
-        return await self.prompts.off_loop(count, lambda: self._checked(list(tokens.ids), vocabulary, vocab_size))
+
+        def read() -> list[int]:
+            return self._checked(framed(list(prompt.tokens.ids), prompt, vocabulary), vocabulary, vocab_size)
+
+        return await self.prompts.off_loop(count, read)
 
     async def _write(self, prompt: pb.Prompt, tokenizer: Tokenizer, max_context: float) -> WrittenPrompt:
         if prompt.HasField("chat"):
-            written = await self._write_chat(prompt.chat, tokenizer, max_context)
+            written = await self._write_chat(prompt, tokenizer, max_context)
         else:
             text = prompt.text
             await self._check_text(text, tokenizer.vocabulary, max_context)
-            # With images, transformers' processor adds no special tokens.
-            written = WrittenPrompt(RawText(text, special=not prompt.images), list(prompt.images))
+            written = WrittenPrompt(prompt, RawText(text), list(prompt.images))
+        if written.image_files and prompt.HasField("truncation"):
+            raise InvalidArgumentError("a prompt that has images cannot be truncated")
         if written.image_files:
             self._placeholder.check_text(written.source.text, images=len(written.image_files))
         return written
 
-    async def _write_chat(self, chat: pb.Chat, tokenizer: Tokenizer, max_context: float) -> WrittenPrompt:
+    async def _write_chat(self, prompt: pb.Prompt, tokenizer: Tokenizer, max_context: float) -> WrittenPrompt:
         async def render(conversation: Conversation) -> str:
             return await self._chats.render(conversation, tokenizer.chat_format, in_parts=self._vision is not None)
 
+        chat = prompt.chat
         conversation = await self.prompts.off_loop(chat.ByteSize(), partial(read_chat, chat, self.prompts.check_size))
         self._check_image_count(len(conversation.images))
         text = await render(conversation)
         await self._check_text(text, tokenizer.vocabulary, max_context)
         if self._allows_control_tokens:
-            return WrittenPrompt(RawText(text, special=False), conversation.images)  # The template writes BOS.
-        return WrittenPrompt(await self._guard.protect(conversation, text, tokenizer, render), conversation.images)
+            return WrittenPrompt(prompt, RawText(text), conversation.images, conversation)
+        protected = await self._guard.protect(conversation, text, tokenizer, render)
+        return WrittenPrompt(prompt, protected, conversation.images, conversation)
 
     async def _check_text(self, text: str, vocabulary: Vocabulary, max_context: float) -> None:
         self.prompts.check_size(len(text))
@@ -202,7 +229,8 @@ class Inputs:
         self, written: WrittenPrompt, vocabulary: Vocabulary, vocab_size: int
     ) -> list[int]:
         def encode() -> list[int]:
-            return self._checked(written.source.encode(vocabulary), vocabulary, vocab_size)
+            ids = framed(written.source.encode(vocabulary), written.prompt, vocabulary)
+            return self._checked(ids, vocabulary, vocab_size)
 
         return await self.prompts.off_loop(len(written.source.text), encode)
 
@@ -223,7 +251,7 @@ class Inputs:
         self.prompts.check_size(len(expanded.text))
 
         def encode() -> ImagePrompt:
-            ids = expanded.encode(vocabulary)
+            ids = framed(expanded.encode(vocabulary), written.prompt, vocabulary)
             check_ids("the prompt", ids, vocab_size, vocabulary)
             return ImagePrompt(ids, self._placeholder.place_tiles(ids, images, vocabulary))
 

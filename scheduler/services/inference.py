@@ -97,9 +97,10 @@ class InferenceService:
                     defaults=self._sampling_defaults,
                 )
                 request = await off_loop(build_request)
-                guide = await self._guides.for_request(message, request, model.tokenizer, model.vocab_size)
+                reply = await self._inputs.reply_form(prompt, model.tokenizer, model.vocab_size)
+                guide = await self._guides.for_request(message, request, reply, model.tokenizer, model.vocab_size)
                 responder = Responder(
-                    message, request, model.tokenizer.vocabulary, model.digests, model.tokenizer.eos_ids
+                    message, request, model.tokenizer.vocabulary, model.digests, model.tokenizer.eos_ids, reply
                 )
                 stream = Stream(model.lease, prompt.attachment, guide)
                 with call.running(request, stream):

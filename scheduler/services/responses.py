@@ -10,6 +10,8 @@ from lorakeet.link.plan import Score
 from lorakeet.protos import inference_pb2 as pb
 from lorakeet.scheduler.chat.messages import opens_reply
 from lorakeet.scheduler.policy.request import End, Request, StepOutput
+from lorakeet.scheduler.replies.form import ReplyForm
+from lorakeet.scheduler.replies.parser import ReplyParser
 from lorakeet.scheduler.text.stream import TextStream
 from lorakeet.scheduler.text.vocabulary import Vocabulary
 
@@ -29,18 +31,35 @@ class Responder:
         vocabulary: Vocabulary,
         digests: Sequence[str],
         eos_ids: frozenset[int] = frozenset(),
+        reply: ReplyForm | None = None,
     ) -> None:
         self.finished = False
         self._request = request
         self._vocabulary = vocabulary
         self._digests = digests
-        starts_text = opens_reply(message.prompt)
         stopping = message.stopping
-        end_ids = eos_ids & request.sampling.stop_token_ids
-        self._text = TextStream(vocabulary, stopping.stop, stopping.keep_special_tokens, starts_text, end_ids)
+        stops = list(stopping.stop)
+        # An end token's spelling would spoil a call that has no closing tag.
+        keep_special = stopping.keep_special_tokens and not (reply and reply.calls)
+        self._parser = None
+        if reply:
+            hidden_ids = () if keep_special else vocabulary.special_ids
+            self._parser = ReplyParser(reply, message.HasField("constraint"), hidden_ids)
+            if reply.calls and reply.calls.handover:
+                stops.append(reply.calls.handover)
+        self._text = TextStream(
+            vocabulary,
+            stops,
+            keep_special=keep_special,
+            starts_text=opens_reply(message.prompt),
+            end_ids=eos_ids & request.sampling.stop_token_ids,
+            markers=self._parser.flagged_tokens if self._parser else None,
+            kept_stops=set(stopping.stop) if stopping.keep_stop_string else (),
+        )
         self._alternatives = message.logprobs
         self._tokens_per_message = MAX_ENTRIES // (1 + self._alternatives)
         self._generated = 0  # tokens written
+        self._reasoning_tokens = 0
         self._scored = 0  # prompt scores written
 
     def messages(self, outputs: Sequence[StepOutput]) -> Iterator[pb.GenerateResponse]:
@@ -58,7 +77,7 @@ class Responder:
                 response = pb.GenerateResponse()
             self._write_tokens(response, output)
 
-            if self._text.stopped:
+            if self._has_stopped():
                 self._finish(response, End.STOP)
                 break
             if output.end:
@@ -76,13 +95,27 @@ class Responder:
             self._generated += 1
             may_stop = self._generated >= self._request.sampling.min_tokens
             response.token_ids.append(token)
-            response.text += self._text.push(token, may_stop=may_stop)
+            self._write_text(response, self._text.push(token, may_stop=may_stop))
             if output.scores:
                 span = self._text.span
                 entry = response.logprobs.add(text_offset=span.start, text_length=len(span))
                 self._write_score(entry, token, output.scores[index])
-            if self._text.stopped:
+            if self._has_stopped():
                 return
+
+    def _has_stopped(self) -> bool:
+        return self._text.stopped or bool(self._parser and self._parser.is_complete)
+
+    def _write_text(self, response: pb.GenerateResponse, text: str) -> None:
+        parser = self._parser
+        if parser is None:
+            response.text += text
+            return
+        was_thinking = parser.is_thinking
+        parser.push(text)
+        if was_thinking or parser.is_thinking:
+            self._reasoning_tokens = self._generated
+        _write_parts(response, parser)
 
     def _write_score(self, entry: pb.TokenLogprob, token: int, score: Score) -> None:
         entry.token_id = token
@@ -96,12 +129,25 @@ class Responder:
 
     def _finish(self, response: pb.GenerateResponse, end: End) -> None:
         self.finished = True
-        response.text += self._text.finish()
+        self._write_text(response, self._text.finish())
         response.finish_reason = FINISH_REASONS[end]
+        if self._parser:
+            self._parser.finish(is_cut_short=end is End.LENGTH)
+            _write_parts(response, self._parser)
+            if self._parser.call_count and end is End.STOP:
+                response.finish_reason = pb.FINISH_REASON_TOOL_CALLS
         response.usage.prompt_tokens = self._request.prompt_length
         response.usage.cached_prompt_tokens = self._request.progress.cached_tokens or 0
         response.usage.generated_tokens = self._generated
+        response.usage.reasoning_tokens = self._reasoning_tokens
         response.adapter_digests.extend(self._digests)
+
+
+def _write_parts(response: pb.GenerateResponse, parser: ReplyParser) -> None:
+    parts = parser.take_parts()
+    response.reasoning += parts.reasoning
+    response.text += parts.text
+    response.tool_calls.extend(parts.calls)
 
 
 def embed_response(outputs: Sequence[StepOutput], normalize: bool) -> pb.EmbedResponse:

@@ -14,6 +14,7 @@ MAX_BLEND_WEIGHT = 1e6
 MAX_INPUTS = 2048
 MAX_MESSAGES = 32_768
 MAX_PARTS = 65_536
+MAX_TOOLS = 4096
 MAX_CHOICES = 131_072
 MAX_LISTED_TOKENS = 300_000  # A request may name every token of the largest vocabulary.
 MAX_PROMPT_IDS = MAX_INPUTS * 8192
@@ -59,6 +60,7 @@ def entry_limits(limits: Limits) -> dict[str, EntryLimit]:
         "blend": EntryLimit(MAX_BLEND),
         "messages": EntryLimit(MAX_MESSAGES),
         "parts": EntryLimit(MAX_PARTS),
+        "tools": EntryLimit(MAX_TOOLS),
         "options": EntryLimit(MAX_CHOICES),
         "logit_bias": EntryLimit(MAX_LISTED_TOKENS),
         "stop_token_ids": EntryLimit(MAX_LISTED_TOKENS),

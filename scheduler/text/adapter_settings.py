@@ -3,11 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from lorakeet.common.adapter_files import PROCESSOR_TEMPLATE
+from lorakeet.common.adapter_files import CHAT_FORMAT, PROCESSOR_TEMPLATE
 from lorakeet.common.errors import quoted
 from lorakeet.lora.files import parse_json
 from lorakeet.scheduler.text.added_tokens import AddedTokens
 
+TOOL_TEMPLATE = "tool_use"  # transformers' name for the template of a chat that has tools
 SPECIAL_TOKEN_ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 
 
@@ -23,6 +24,7 @@ class AdapterSettings:
         special_tokens_map = self._parse("special_tokens_map.json")
         self._added_token_ids = self._parse("added_tokens.json")
         self.generation_config = self._parse("generation_config.json")
+        self.chat_format = self._parse(CHAT_FORMAT)
         self.tokenizer_json = texts.get("tokenizer.json")
 
         # Both files name special tokens. The config wins, except where it has none.
@@ -54,6 +56,11 @@ class AdapterSettings:
         of_processor = self._parse(PROCESSOR_TEMPLATE).get("chat_template")
         return default_template(of_processor or self._config.get("chat_template"))
 
+    def tool_template(self) -> str | None:
+        if self._texts.get("chat_template.jinja"):
+            return None
+        return tool_template(self._config.get("chat_template"))
+
     def _parse(self, name: str) -> dict[str, Any]:
         return parse_json(name, self._texts.get(name, "{}"))
 
@@ -69,10 +76,21 @@ class AdapterSettings:
 
 
 def default_template(saved: Any) -> str | None:
+    return _as_template(_templates_by_name(saved)["default"])
+
+
+def tool_template(saved: Any) -> str | None:
+    return _as_template(_templates_by_name(saved).get(TOOL_TEMPLATE))
+
+
+def _templates_by_name(saved: Any) -> dict[str, Any]:
     """A `chat_template` field holds one template, or several with names."""
     if isinstance(saved, list):
-        saved = {entry["name"]: entry["template"] for entry in saved}
-    template = saved["default"] if isinstance(saved, dict) else saved
+        return {entry["name"]: entry["template"] for entry in saved}
+    return saved if isinstance(saved, dict) else {"default": saved}
+
+
+def _as_template(template: Any) -> str | None:
     if not isinstance(template, str | None):
         raise TypeError("chat_template is not text")
     return template

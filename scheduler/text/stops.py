@@ -4,39 +4,43 @@ Every answer counts characters back from the end of the text so far.
 """
 
 from bisect import bisect_left
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 
 class Verdict(NamedTuple):
     stopped: bool
-    withheld: int  # characters: from the start of the stop string, or else of an ending that could grow into one
+    withheld: int  # characters: those that a stop string cuts off, or else an ending that could grow into one
 
 
 class StopFinder:
-    def __init__(self, stops: Iterable[str]) -> None:
+    def __init__(self, stops: Iterable[str], kept: Collection[str] = ()) -> None:
+        """The text ends after a stop string that is among the `kept`, and before any other."""
         self.tail = ""  # the longest ending that could grow into a stop string
         self._stops = sorted(stops)
+        self._kept = kept
 
     def push(self, new_text: str, candidates: Iterable[str]) -> Verdict:
         """Takes more text. Only the `candidates` among the stop strings may end it here."""
         text = self.tail + new_text
-        stop_start = self._find_stop(text, candidates)
-        if stop_start is not None:
-            return Verdict(stopped=True, withheld=len(text) - stop_start)
+        stop = self._find_stop(text, candidates)
+        if stop is not None:
+            start, end = stop
+            cut = end if text[start:end] in self._kept else start
+            return Verdict(stopped=True, withheld=len(text) - cut)
         self.tail = text[self._safe_length(text) :]
         return Verdict(stopped=False, withheld=len(self.tail))
 
-    def _find_stop(self, text: str, candidates: Iterable[str]) -> int | None:
-        """Returns where the first stop string starts in `text`, which is the tail followed by the new text."""
-        starts = []
+    def _find_stop(self, text: str, candidates: Iterable[str]) -> tuple[int, int] | None:
+        """Returns where the first stop string starts and ends in `text`, which is the tail and then the new text."""
+        spans = []
         for stop in candidates:
             # Only a match that ends in the new text counts: an earlier one came before a stop was allowed.
             earliest_start = max(0, len(self.tail) - len(stop) + 1)
             start = text.find(stop, earliest_start)
             if start >= 0:
-                starts.append(start)
-        return min(starts, default=None)
+                spans.append((start, start + len(stop)))
+        return min(spans, default=None)
 
     def _safe_length(self, text: str) -> int:
         """Returns how much of `text` comes before the longest ending that could grow into a stop string."""
@@ -58,10 +62,10 @@ class Stops:
     stops at that token, and "start" does not. A verdict counts only the characters that are shown.
     """
 
-    def __init__(self, stops: Sequence[str]) -> None:
+    def __init__(self, stops: Sequence[str], kept: Collection[str] = ()) -> None:
         self._stops = stops
-        self._shown = StopFinder(stops)
-        self._spelt = StopFinder(stops)
+        self._shown = StopFinder(stops, kept)
+        self._spelt = StopFinder(stops, kept)
         self._is_shown: list[bool] = []  # for each character of the spelt view's tail
         self._hidden_spellings: set[str] = set()  # that the reply has had
         self._stops_with_hidden: set[str] = set()  # those that hold one of these

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from lorakeet.common.errors import AdapterError, StartupError, first_line, quoted
 from lorakeet.loading.spec import ModelSpec, token_ids
 from lorakeet.scheduler.chat.format import ChatFormat
+from lorakeet.scheduler.chat.overrides import AUTO, Overrides
 from lorakeet.scheduler.text.adapter_settings import AdapterSettings
 from lorakeet.scheduler.text.adapter_vocabularies import AdapterVocabularies
 from lorakeet.scheduler.text.loading import load_chat_template, load_tokenizer
@@ -40,8 +41,8 @@ class AdapterTokenizer(NamedTuple):
 class Tokenizers:
     """Loads the base model's tokenizer, and derives each adapter's from it."""
 
-    def __init__(self, spec: ModelSpec) -> None:
-        self.base = _load_base(spec)
+    def __init__(self, spec: ModelSpec, tool_call_format: str = AUTO, reasoning_format: str = AUTO) -> None:
+        self.base = _load_base(spec, Overrides.named(tool_call_format, reasoning_format))
         self._spec = spec
         self._vocabularies = AdapterVocabularies(self.base.vocabulary, spec.folder)
 
@@ -66,7 +67,9 @@ class Tokenizers:
             settings = AdapterSettings(texts)
             vocabulary = self._vocabularies.get(settings.tokenizer_json, settings.added_tokens())
             eos_ids = self.base.eos_ids | _own_eos_ids(settings, vocabulary)
-            chat_format = self.base.chat_format.for_adapter(settings.chat_template(), settings.special_tokens())
+            chat_format = self.base.chat_format.for_adapter(
+                settings.chat_template(), settings.special_tokens(), settings.tool_template(), settings.chat_format
+            )
         except AdapterError:
             raise
         except (TypeError, ValueError, KeyError, AttributeError, OverflowError) as error:
@@ -96,7 +99,7 @@ class Tokenizers:
         return [f"its generation_config.json sets {ignored}, which only requests can set"]
 
 
-def _load_base(spec: ModelSpec) -> Tokenizer:
+def _load_base(spec: ModelSpec, overrides: Overrides) -> Tokenizer:
     try:
         with panics_as_errors():
             loaded = load_tokenizer(spec)
@@ -110,7 +113,7 @@ def _load_base(spec: ModelSpec) -> Tokenizer:
             raise StartupError(f"cannot load the tokenizer of {spec.name}: it has no {placeholder} token")
 
     eos_ids = spec.eos_token_ids | _eos_token_ids(loaded.special_tokens, vocabulary)
-    return Tokenizer(vocabulary, eos_ids, ChatFormat(template, loaded.special_tokens))
+    return Tokenizer(vocabulary, eos_ids, ChatFormat(template, loaded.special_tokens, loaded.tool_template, overrides))
 
 
 def _own_eos_ids(settings: AdapterSettings, vocabulary: Vocabulary) -> frozenset[int]:

@@ -4,6 +4,8 @@ import json
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cached_property
+from itertools import takewhile
 from typing import Any
 
 import tokenizers
@@ -12,6 +14,7 @@ from lorakeet.common.errors import InvalidArgumentError, first_line, quoted
 
 # SentencePiece's byte fallback spells a byte as a token such as <0x0A>.
 BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+SAMPLE_TEXT = "the a"
 
 
 def _byte_level_alphabet() -> dict[str, int]:
@@ -82,6 +85,16 @@ class Vocabulary:
             return ids
         return [self._model_ids.get(id_, id_) for id_ in ids]
 
+    @cached_property
+    @panics_as_errors()
+    def frame(self) -> tuple[list[int], list[int]]:
+        """The ids that the tokenizer adds before every text, such as BOS, and those that it adds after it."""
+        encoding = self.backend.encode(SAMPLE_TEXT)
+        ids = [self._model_id(id_) for id_ in encoding.ids]
+        text_start = sum(takewhile(bool, encoding.special_tokens_mask))
+        text_end = text_start + encoding.special_tokens_mask.count(0)
+        return ids[:text_start], ids[text_end:]
+
     @panics_as_errors()
     def token_id(self, token: str) -> int | None:
         backend_id = self.backend.token_to_id(token)
@@ -124,7 +137,7 @@ class Vocabulary:
 
     def _find_a_first_word(self, added_ids: Collection[int]) -> int:
         """Returns the id of an ordinary token that starts a text."""
-        for id_ in self.encode("the a", special=False):
+        for id_ in self.encode(SAMPLE_TEXT, special=False):
             if id_ not in added_ids:
                 return id_
         return 0

@@ -17,12 +17,14 @@ SCORED = GREEDY | {"logprobs": 3, "prompt_logprobs": True}
 
 
 def join(responses):
-    whole, text = pb.GenerateResponse(), ""
+    whole, text, reasoning = pb.GenerateResponse(), "", ""
     for response in responses:
         assert not whole.finish_reason, "a message came after the finish reason"
         whole.MergeFrom(response)
         text += response.text
+        reasoning += response.reasoning
     whole.text = text
+    whole.reasoning = reasoning
     assert whole.finish_reason
     return whole
 

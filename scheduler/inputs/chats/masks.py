@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 from lorakeet.common.errors import InvalidArgumentError
+from lorakeet.scheduler.chat.calls.formats import Call
 from lorakeet.scheduler.chat.messages import Conversation, Message
 from lorakeet.scheduler.inputs.chats.control_tokens import ControlTokens
 
@@ -39,18 +40,24 @@ class Mask:
 
     def hide(self, conversation: Conversation) -> Conversation:
         messages = [self._hide_message(message) for message in conversation.messages]
-        return replace(conversation, messages=messages, arguments=self._hide_value(conversation.arguments))
+        arguments = self._hide_value(conversation.arguments)
+        return replace(conversation, messages=messages, arguments=arguments, tools=self._hide_value(conversation.tools))
 
     def restore(self, text: str) -> str:
         return STAND_IN.sub(lambda match: self._originals.get(match[0], match[0]), text)
 
     def _hide_message(self, message: Message) -> Message:
-        role = self._hide_setting(message.role)
-        name = self._hide_setting(message.name)
+        hidden = replace(
+            message,
+            role=self._hide_setting(message.role),
+            name=self._hide_setting(message.name),
+            calls=[Call(*map(self._hide_value, call)) for call in message.calls],  # A model copies users' text to them.
+            call_id=self._hide_setting(message.call_id),
+        )
         if message.role in TRUSTED_ROLES:
-            return Message(role, message.parts, name, message.reasoning)
+            return hidden
         parts = [self._hide_text(part) if isinstance(part, str) else part for part in message.parts]
-        return Message(role, parts, name, self._hide_text(message.reasoning))
+        return replace(hidden, parts=parts, reasoning=self._hide_text(message.reasoning))
 
     def _hide_value(self, value: Any) -> Any:
         if isinstance(value, str):

@@ -19,6 +19,7 @@ class LoadedTokenizer:
     backend: tokenizers.Tokenizer
     special_tokens: Mapping[str, str]  # by role, such as bos_token
     chat_template: str | None
+    tool_template: str | None = None
 
 
 def number_tokens(spellings: Sequence[str]) -> dict[str, int]:

@@ -58,7 +58,8 @@ def load(file: Path) -> LoadedTokenizer:
     first = special_tokens.get("bos_token") if adds_bos else None
     last = special_tokens.get("eos_token") if _flag(fields, "add_eos_token", default=False) else None
     building.surround_texts(backend, first, last)
-    return LoadedTokenizer(backend, special_tokens, _chat_template(file, fields))
+    template = _template(fields, "tokenizer.chat_template") or read_settings(file.parent).chat_template()
+    return LoadedTokenizer(backend, special_tokens, template, _template(fields, "tokenizer.chat_template.tool_use"))
 
 
 def _kind(fields: dict[str, Any]) -> Any:
@@ -137,8 +138,8 @@ def _flag(fields: dict[str, Any], name: str, default: bool) -> bool:
     return value
 
 
-def _chat_template(file: Path, fields: dict[str, Any]) -> str | None:
-    template = fields.get("tokenizer.chat_template")
+def _template(fields: dict[str, Any], key: str) -> str | None:
+    template = fields.get(key)
     if not isinstance(template, str | None):
-        raise ValueError("its tokenizer.chat_template is not text")
-    return template or read_settings(file.parent).chat_template()
+        raise ValueError(f"its {key} is not text")
+    return template

@@ -50,7 +50,7 @@ def load(file: Path) -> LoadedTokenizer:
     first = special_tokens.get("bos_token") if config.get("add_bos_token", True) else None
     last = special_tokens.get("eos_token") if config.get("add_eos_token") else None
     building.surround_texts(backend, first, last)
-    return LoadedTokenizer(backend, special_tokens, template)
+    return LoadedTokenizer(backend, special_tokens, template, settings.tool_template())
 
 
 def _parse(file: Path) -> Any:

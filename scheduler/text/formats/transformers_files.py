@@ -4,6 +4,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from lorakeet.scheduler.text.adapter_settings import tool_template
 from lorakeet.scheduler.text.formats.building import LoadedTokenizer
 from lorakeet.scheduler.text.formats.settings import SETTINGS_FILES, read_tokenizer_file
 
@@ -25,7 +26,9 @@ def load(folder: Path) -> LoadedTokenizer:
         tokenizer = _from_pretrained(Path(copies))
     special_tokens = {role: token for role, token in tokenizer.special_tokens_map.items() if isinstance(token, str)}
     template = str(tokenizer.get_chat_template()) if tokenizer.chat_template else None
-    return LoadedTokenizer(tokenizer.backend_tokenizer, special_tokens, template)
+    return LoadedTokenizer(
+        tokenizer.backend_tokenizer, special_tokens, template, tool_template(tokenizer.chat_template)
+    )
 
 
 def _copy_as_utf8(folder: Path, destination: Path) -> None:

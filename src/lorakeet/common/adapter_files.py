@@ -25,6 +25,7 @@ CONSOLIDATED_CONFIG = "params.json"
 GGUF = "adapter.gguf"
 
 PROCESSOR_TEMPLATE = "chat_template.json"  # where older multimodal processors keep theirs
+CHAT_FORMAT = "chat_format.json"  # Lorakeet's own, which names the formats of tool calls and reasoning
 TEXT_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
@@ -33,6 +34,7 @@ TEXT_FILES = (
     "chat_template.jinja",
     PROCESSOR_TEMPLATE,
     "generation_config.json",
+    CHAT_FORMAT,
 )
 
 # sentence-transformers' files. A stored adapter has no subfolders, so one of them is renamed.

@@ -1,6 +1,6 @@
 """Finds the parts of a JSON Schema that its values can be held to."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 from urllib.parse import unquote, urljoin
 
@@ -32,6 +32,29 @@ class Subschemas:
             return self._named[uri]
         document, _, pointer = uri.partition("#")
         return _follow(self._named.get(document), unquote(pointer))
+
+    def standalone(self, part: Schema) -> Schema:
+        """Returns a copy of a part that holds all the schemas to which it refers."""
+        names: dict[int, str] = {}  # by each target's id()
+        uncopied = []
+
+        def copy(schema: Any) -> Any:
+            if not isinstance(schema, dict):
+                return schema
+            copied = _with_children_mapped(schema, copy)
+            target = self.target(schema)
+            if target is not None:
+                if id(target) not in names:
+                    names[id(target)] = str(len(names))
+                    uncopied.append(target)
+                copied["$ref"] = f"#/$defs/{names[id(target)]}"
+            return copied
+
+        whole: Schema = copy(part)
+        while uncopied:
+            target = uncopied.pop()
+            whole.setdefault("$defs", {})[names[id(target)]] = copy(target)
+        return whole
 
     def _index(self, root: Schema, root_uri: str) -> None:
         unvisited = [(root, root_uri)]
@@ -65,6 +88,19 @@ def _children(schema: Schema, map_keywords: tuple[str, ...]) -> Iterator[Schema]
         elif keyword in ONE_OR_MANY:
             children += value if isinstance(value, list) else [value]
     return (child for child in children if isinstance(child, dict))
+
+
+def _with_children_mapped(schema: Schema, change: Callable[[Any], Any]) -> Schema:
+    """Leaves out the keywords that only serve references."""
+    mapped: Schema = {}
+    for keyword, value in schema.items():
+        if keyword in MAPS and isinstance(value, dict):
+            mapped[keyword] = {key: change(child) for key, child in value.items()}
+        elif keyword in ONE_OR_MANY:
+            mapped[keyword] = list(map(change, value)) if isinstance(value, list) else change(value)
+        elif keyword not in (*DEFINITIONS, "$id", "$anchor"):
+            mapped[keyword] = value
+    return mapped
 
 
 def _resolve(base_uri: str, reference: str) -> str:

@@ -1,0 +1,1 @@
+"""Parts a chat's reply into reasoning, text and tool calls."""
