@@ -6,7 +6,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
-from lorakeet.clients.gateway import bodies, embeddings, models, tokens
+from lorakeet.clients.gateway import bodies, embeddings, models, responses, tokens
 from lorakeet.clients.gateway.callers import Visit
 from lorakeet.clients.gateway.choices import Choice
 from lorakeet.clients.gateway.fields import Body, Name
@@ -81,6 +81,7 @@ ROUTES = [
     Route("/v1/models/{name:path}", models.get_model),
     Route("/v1/chat/completions", chat, methods=["POST"]),
     Route("/v1/completions", complete, methods=["POST"]),
+    *responses.ROUTES,
     Route("/v1/embeddings", embeddings.embed, methods=["POST"]),
     Route("/tokenize", tokens.tokenize, methods=["POST"]),
     Route("/detokenize", tokens.detokenize, methods=["POST"]),
