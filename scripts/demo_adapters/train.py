@@ -1,4 +1,4 @@
-"""Fine-tunes the demo's three adapters with PEFT, in a few minutes on a CPU.
+"""Fine-tunes the demo's three adapters of style with PEFT, in a few minutes on a CPU.
 
 usage: python scripts/demo_adapters/train.py [OUT_DIR]
 
