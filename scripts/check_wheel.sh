@@ -12,7 +12,7 @@ site='import sysconfig; print(sysconfig.get_path("purelib"))'
 .venv/bin/python -c "$site" > "$("$work/env/bin/python" -c "$site")/dependencies.pth"
 cd "$work"
 COLUMNS=160 env/bin/lorakeet demo | tee demo.txt
-for expected in 'Arr, matey' '{"topic"' 'BREAKING NEWS' 'tokens/s'; do
+for expected in 'Arr, matey' '{"topic"' 'BREAKING NEWS' 'which returns 7006652' 'tokens/s'; do
   grep -qF "$expected" demo.txt || { echo "The demo's output lacks: $expected" >&2; exit 1; }
 done
 if grep -qi 'reference kernels' demo.txt; then

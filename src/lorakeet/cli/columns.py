@@ -2,12 +2,14 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import cycle
 
+from rich.box import SQUARE
 from rich.console import Console, Group
 from rich.live import Live
+from rich.panel import Panel
 from rich.table import Table
 from rich.text import Text
 
@@ -27,9 +29,17 @@ class Answer:
 
 
 async def stream_columns(
-    adapters: Sequence[str], ask: Callable[[str], AsyncIterator[GenerateResponse]], title: str = "", note: str = ""
+    adapters: Sequence[str],
+    ask: Callable[[str], AsyncIterator[GenerateResponse]],
+    title: str = "",
+    note: str = "",
+    captions: Mapping[str, str] | None = None,
 ) -> list[Answer]:
-    """Asks all the adapters at once, and shows each answer in a column as it grows. "" names the base model."""
+    """Asks all the adapters at once, and shows each answer in a column as it grows. "" names the base model.
+
+    An adapter that has one of the `captions` gets a wide box below the columns instead.
+    """
+    captions = captions or {}
     answers = [Answer(adapter) for adapter in adapters]
     started = time.perf_counter()
 
@@ -40,7 +50,9 @@ async def stream_columns(
             answer.seconds = time.perf_counter() - started
 
     def render() -> Group:
-        return Group(_table(title, answers), _summary(answers, note))
+        columns = [answer for answer in answers if answer.adapter not in captions]
+        boxes = [_box(answer, captions[answer.adapter]) for answer in answers if answer.adapter in captions]
+        return Group(_table(title, columns), *boxes, _summary(answers, note))
 
     with Live(get_renderable=render, console=Console(), refresh_per_second=8):
         tasks = [asyncio.create_task(stream(answer)) for answer in answers]
@@ -68,6 +80,11 @@ def _table(title: str, answers: list[Answer]) -> Table:
     cells = [Text(answer.text) for answer in answers]
     table.add_row(*cells)
     return table
+
+
+def _box(answer: Answer, caption: str) -> Panel:
+    body = Group(Text(caption, "bold"), Text(answer.text, COLOURS[-1]))
+    return Panel(body, box=SQUARE, title=Text(answer.adapter, "bold"), title_align="left")
 
 
 def _summary(answers: list[Answer], note: str) -> Text:
