@@ -35,13 +35,13 @@ TRIAL_TOOL = {
 # A template that writes no calls still tells the model how to, or lists the tools in a way of its own.
 SIGNS = {
     "qwen3.5": r"<tool_call><function=",
-    "hermes": r"<tool_call>\{",
+    "hermes": r"<tool_call>\{[\"']",
     "gemma4": r"<\|tool_call>call:",
     "mistral-array": r"\[TOOL_CALLS\]\[",
     "mistral": r"\[TOOL_CALLS\]",
     "granite": r"<\|tool_call\|>",
     "lfm2": r"<\|tool_call_start\|>|<\|tool_list_start\|>|Listoftools:\[",
-    "llama3": rf'"name":"{TRIAL_NAME}","parameters":',
+    "llama3": rf'"name":"{TRIAL_NAME}","parameters":\{{"x"',
 }
 
 

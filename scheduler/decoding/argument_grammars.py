@@ -24,12 +24,13 @@ NEW_KEY = "[A-Za-z_][A-Za-z0-9_-]*"  # of a member that the schema does not list
 class ArgumentGrammar(ABC):
     """Writes the rules for one tool."""
 
-    separator = ""  # between members
+    separator = ""  # between members, and between items
     writable_key = re.compile(".*", re.DOTALL)
 
     def __init__(self, lark: Lark, parameters: Schema) -> None:
         self._lark = lark
         self._shapes = Shapes(parameters)
+        self._rules: dict[str, str] = {}  # by schema, so that one that holds itself ends
 
     def arguments(self) -> str:
         shapes = [shape for shape in self._shapes.of(self._shapes.root) if shape.may_be({})]
@@ -43,7 +44,27 @@ class ArgumentGrammar(ABC):
     def _around_key(self) -> tuple[str, str]: ...
 
     @abstractmethod
-    def _value(self, schema: Any) -> str: ...
+    def _any_of(self, schema: Any) -> str:
+        """Any value of the schema."""
+
+    def _value(self, schema: Any) -> str:
+        definition = json.dumps(schema)
+        if definition not in self._rules:
+            self._rules[definition] = self._lark.new_name()
+            self._lark.define_as(self._rules[definition], self._any_of(schema))
+        return self._rules[definition]
+
+    def _array(self, shape: Array) -> str:
+        least, most = shape.lengths
+        if most == 0 or not self._has_value(shape.items):
+            return '"[" "]"'
+        items = self._value(shape.items)
+        if most != 1:
+            later_count = times(max(least - 1, 0), most and most - 1)
+            items = f"{items} ({literal(self.separator)} {items}){later_count}"
+        if least == 0:
+            items = f"({items})?"
+        return f'"[" {items} "]"'
 
     def _members(self, record: Record) -> str:
         """The listed members in their order, each required one among them, and then any others."""
@@ -106,7 +127,7 @@ class XmlArguments(ArgumentGrammar):
     def _around_key(self) -> tuple[str, str]:
         return "<parameter=", ">\n"
 
-    def _value(self, schema: Any) -> str:
+    def _any_of(self, schema: Any) -> str:
         is_quoted = needs_quotes(self._shapes.of(schema))
         return either(self._shape(shape, is_quoted) for shape in self._possible_shapes(schema))
 
@@ -128,7 +149,7 @@ class PythonArguments(ArgumentGrammar):
     def _around_key(self) -> tuple[str, str]:
         return "", "="
 
-    def _value(self, schema: Any) -> str:
+    def _any_of(self, schema: Any) -> str:
         return either(map(self._shape, self._possible_shapes(schema)))
 
     def _shape(self, shape: Shape) -> str:
@@ -140,16 +161,14 @@ class PythonArguments(ArgumentGrammar):
         if isinstance(shape, Text):
             in_single_quotes = regex(f"'(?:{self.quoted_character}){times(*shape.lengths)}'")
             return either([in_single_quotes, self._json(shape)])
+        if isinstance(shape, Array):
+            return self._array(shape)
         return self._json(shape)
 
 
 class GemmaArguments(ArgumentGrammar):
     separator = ","
     bare_key = re.compile(r"[\w$@.-]+")
-
-    def __init__(self, lark: Lark, parameters: Schema) -> None:
-        super().__init__(lark, parameters)
-        self._rules: dict[str, str] = {}  # by schema, so that one that holds itself ends
 
     def arguments(self) -> str:
         return either(self._shape(shape) for shape in self._possible_shapes(self._shapes.root) if shape.may_be({}))
@@ -163,12 +182,8 @@ class GemmaArguments(ArgumentGrammar):
     def _in_order(self, properties: dict[str, Any]) -> list[tuple[str, Any]]:
         return sorted(properties.items(), key=lambda member: member[0].lower())  # as its chat template does
 
-    def _value(self, schema: Any) -> str:
-        definition = json.dumps(schema)
-        if definition not in self._rules:
-            self._rules[definition] = self._lark.new_name()
-            self._lark.define_as(self._rules[definition], either(map(self._shape, self._possible_shapes(schema))))
-        return self._rules[definition]
+    def _any_of(self, schema: Any) -> str:
+        return either(map(self._shape, self._possible_shapes(schema)))
 
     def _shape(self, shape: Shape) -> str:
         if isinstance(shape, Constant):
@@ -177,7 +192,7 @@ class GemmaArguments(ArgumentGrammar):
         if isinstance(shape, Text):
             return self._text(shape)
         if isinstance(shape, Array):
-            return f'"[" {self._items(shape)} "]"'
+            return self._array(shape)
         if isinstance(shape, Record):
             return f'"{{" {self._members(shape)} "}}"'
         return self._json(shape)
@@ -188,15 +203,6 @@ class GemmaArguments(ArgumentGrammar):
         if self._lark.is_token(GEMMA_QUOTE):
             return f"{quote} {self._lark.terminal(characters)} {quote}"
         return self._lark.terminal(f"{quote} {characters} {quote}")
-
-    def _items(self, shape: Array) -> str:
-        least, most = shape.lengths
-        if most == 0 or not self._has_value(shape.items):
-            return NOTHING
-        item = self._value(shape.items)
-        later_count = times(max(least - 1, 0), most and most - 1)
-        items = item if most == 1 else f'{item} ("," {item}){later_count}'
-        return items if least else f"({items})?"
 
 
 def _spellings(constant: Constant, usual: str) -> list[str]:

@@ -107,6 +107,13 @@ def test_a_template_that_cannot_show_tools_is_refused(door, message, cause):
         door.ids(message, served(tiny.TEMPLATE))
 
 
+@pytest.mark.parametrize("instruction", ["<tool_call>{function-name}", '{"name": "{{ t }}", "parameters": {}}'])
+def test_a_likeness_is_not_taken_for_a_format(door, instruction):
+    alike = "{% set t = tools[0].function.name if tools %}" + instruction + UNKNOWN_FORMAT
+    with pytest.raises(InvalidArgumentError, match="no known format"):
+        door.reply_form(prompt([QUESTION], TOOLS), served(alike))
+
+
 def test_an_unknown_format_is_refused_until_a_file_names_it(door):
     message = prompt([QUESTION], TOOLS)
     assert door.ids(message, served(UNKNOWN_FORMAT)) == transformers_ids([QUESTION], UNKNOWN_FORMAT, tools=TOOLS)

@@ -120,6 +120,14 @@ def test_the_grammar_takes_calls_as_the_template_writes_them(door, name, markers
     assert not single.may_write(text_of(good, good))
 
 
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_the_grammar_takes_lists_as_the_template_writes_them(door, name):
+    lists = {"type": "array", "items": {"type": "array", "items": {"type": ["string", "boolean", "integer"]}}}
+    writer = Writer(door, name, "tokens", [tool("f", record(lists=lists))], **REQUIRED, **NO_THINKING)
+    assert writer.may_write(as_template_writes(name, calling(("f", {"lists": [["a", "it's", True, 12], []]}))))
+    assert not writer.may_write(as_template_writes(name, calling(("f", {"lists": [[None]]}))))
+
+
 @pytest.mark.parametrize("markers", ORACLES)
 @pytest.mark.parametrize("name", THINKERS)
 def test_a_schema_applies_after_the_thought_and_leaves_room_for_a_call(door, name, markers):
