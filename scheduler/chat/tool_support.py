@@ -1,5 +1,6 @@
 """Finds out what a chat template does with tools, by giving it one call, and fits a chat to that."""
 
+import asyncio
 import re
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
@@ -7,6 +8,7 @@ from dataclasses import dataclass, replace
 from lorakeet.common.errors import InvalidArgumentError
 from lorakeet.scheduler.chat.calls.formats import CALL_FORMATS, Call, CallFormat
 from lorakeet.scheduler.chat.calls.ids import shortened
+from lorakeet.scheduler.chat.calls.reading import prepare_readers
 from lorakeet.scheduler.chat.calls.writing import write_calls
 from lorakeet.scheduler.chat.messages import Conversation, Message
 
@@ -80,6 +82,7 @@ class ToolSupport:
 
 
 async def try_tools(render: Render) -> ToolSupport:
+    await asyncio.to_thread(prepare_readers)
     question = Message("user", ["Try it."])
     offer = await render(Conversation([question], size=0, tools=[TRIAL_TOOL]))
 

@@ -102,7 +102,7 @@ def test_a_chat_without_the_new_fields_gets_all_as_text(server):
 def test_a_schema_applies_after_the_thought(server):
     answer = ask(server, prompt(LOOP[:3], TOOLS), adapter="gemma", json_schema={"enum": ["hot", "cold"]}, **GREEDY)
     assert answer.reasoning == "So."
-    assert answer.usage.reasoning_tokens == answer.token_ids[:].index(ORACLE.convert_tokens_to_ids("<channel|>")) + 1
+    assert answer.usage.reasoning_tokens == list(answer.token_ids).index(ORACLE.convert_tokens_to_ids("<channel|>")) + 1
     assert answer.tool_calls or json.loads(answer.text) in ("hot", "cold")
 
 

@@ -64,6 +64,12 @@ def read_calls(text: str, syntax: Syntax, parameters: Mapping[str, Schema]) -> l
         return []
 
 
+def prepare_readers() -> None:
+    """Blocks while transformers' parser is imported, which would otherwise hold up the first reply and all others."""
+    for syntax in Syntax:
+        _response_template(syntax)
+
+
 def ends_in_a_string(text: str, syntax: Syntax) -> bool:
     """Whether the start of a call ends inside one of its strings, where a tag is only text."""
     return not _outside_strings(syntax).fullmatch(text)
