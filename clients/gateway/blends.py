@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field, PlainValidator, TypeAdapter
 
-from lorakeet.clients.gateway.fields import Body, Items, Name
+from lorakeet.clients.gateway.fields import Body, Items, Name, validate_entries
 from lorakeet.protos import inference_pb2 as pb
 
 Weight = Annotated[float, Field(strict=True)]
@@ -13,10 +13,9 @@ BLEND_PAIRS: TypeAdapter[list[tuple[str, float]]] = TypeAdapter(Items[tuple[Name
 
 
 def _validate_blend(given: object) -> dict[str, float]:
-    """Checks the entries as a list of pairs, because pydantic would report every bad entry of a dict."""
     if not isinstance(given, dict) or not given:
         raise ValueError("it should be an object, from one or more adapters' names to their weights")
-    return dict(BLEND_PAIRS.validate_python(list(given.items())))
+    return validate_entries(BLEND_PAIRS, given)
 
 
 class Addressed(Body):

@@ -3,12 +3,23 @@
 import json
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, TypeAdapter, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    TypeAdapter,
+    ValidationError,
+    model_validator,
+)
 from pydantic_core import from_json
 
 from lorakeet.clients.gateway.errors import BadRequestError, shortened
+from lorakeet.common.errors import quoted
 
 T = TypeVar("T")
+K = TypeVar("K")
 
 EMPTY_VALUES: tuple[object, ...] = ([], {}, "")
 MAX_NAME = 4096  # characters
@@ -25,11 +36,21 @@ TokenKey = Annotated[int, Field(ge=0, lt=2**32)]  # It is not strict, because JS
 BIAS_PAIRS: TypeAdapter[list[tuple[int, float]]] = TypeAdapter(Items[tuple[TokenKey, float]])
 
 
+def validate_entries(pairs: TypeAdapter[list[tuple[K, T]]], given: dict[str, object]) -> dict[K, T]:
+    """Checks an object as a list of pairs, because pydantic would report every bad entry of a dict."""
+    entries = list(given.items())
+    try:
+        return dict(pairs.validate_python(entries))
+    except ValidationError as error:
+        problem = error.errors(include_input=False)[0]
+        key, _ = entries[int(problem["loc"][0])]
+        raise ValueError(f"the entry {quoted(key)}: {problem['msg']}") from None
+
+
 def _validate_biases(given: object) -> dict[int, float]:
-    """Checks the entries as a list of pairs, because pydantic would report every bad entry of a dict."""
     if not isinstance(given, dict):
         raise ValueError("it should be an object, from token ids to numbers")
-    return dict(BIAS_PAIRS.validate_python(list(given.items())))
+    return validate_entries(BIAS_PAIRS, given)
 
 
 LogitBias = Annotated[dict[int, float], PlainValidator(_validate_biases)]

@@ -134,8 +134,14 @@ def test_truncation_keeps_an_end_and_bos(api, tokenizer):
     assert kept(TEXT, add_special_tokens=False) == kept(ids) == ids[-4:]
     whole_chat = chat_ids(tokenizer, QUESTION, add_generation_prompt=True)
     assert chat(api, truncate_prompt_tokens=4, return_token_ids=True).prompt_token_ids == whole_chat[-4:]
-    echoed = complete(api, truncate_prompt_tokens=4, echo=True, max_tokens=0)
-    assert echoed.choices[0].text == tokenizer.decode(ids[-3:])
+
+
+@pytest.mark.parametrize(
+    ("count", "side", "kept"), [(4, "left", slice(-3, None)), (4, "right", slice(3)), (1, "right", slice(0))]
+)
+def test_an_echo_has_what_truncation_left_of_the_text(api, tokenizer, count, side, kept):
+    echoed = complete(api, truncate_prompt_tokens=count, truncation_side=side, echo=True, max_tokens=0)
+    assert echoed.choices[0].text == tokenizer.decode(tokenizer.encode(TEXT, add_special_tokens=False)[kept])
 
 
 def test_an_embedding_keeps_its_start_and_may_be_a_chat(gateway, tokenizer):
