@@ -3,21 +3,18 @@
 The arguments are the executor's config as JSON, the log level, this child's index, and the number of children.
 """
 
-import ctypes
 import json
-import signal
 import sys
 
 from lorakeet.common.config import ExecutorConfig
+from lorakeet.common.lifecycle import die_with_parent
 from lorakeet.common.logs import set_up_logging
 from lorakeet.executor.process.launch import Launch
 from lorakeet.executor.process.lifecycle import Lifecycle
 
-PR_SET_PDEATHSIG = 1
-
 
 def main() -> None:
-    _die_with_parent()
+    die_with_parent()
     config = ExecutorConfig(**json.loads(sys.argv[1]))
     log_level = int(sys.argv[2])
     index = int(sys.argv[3])
@@ -31,12 +28,6 @@ def main() -> None:
 
     launch = Launch(name="serve", rank=index, size=count, local_rank=index, local_size=count)
     run_executor(config, lifecycle, launch)
-
-
-def _die_with_parent() -> None:
-    """Asks the kernel to kill this process when its parent ends, which works even while this one is stopped."""
-    libc = ctypes.CDLL(None)
-    libc.prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 if __name__ == "__main__":

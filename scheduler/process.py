@@ -31,6 +31,7 @@ from lorakeet.scheduler.decoding.guides import DecodingGuides
 from lorakeet.scheduler.engine.engine import Engine
 from lorakeet.scheduler.engine.groups import Groups
 from lorakeet.scheduler.engine.stats import Stats
+from lorakeet.scheduler.gateway_process import GatewayProcess
 from lorakeet.scheduler.inputs.attachments import Attachments
 from lorakeet.scheduler.inputs.inputs import Inputs
 from lorakeet.scheduler.services.access import Access
@@ -75,9 +76,10 @@ class Core:
 class Scheduler:
     """One run of the scheduler. With a `supervisor` it has executors of its own, and otherwise it waits for some."""
 
-    def __init__(self, config: SchedulerConfig, supervisor: Supervisor | None) -> None:
+    def __init__(self, config: SchedulerConfig, supervisor: Supervisor | None, gateway: GatewayProcess | None) -> None:
         self._config = config
         self._supervisor = supervisor
+        self._gateway = gateway
         check_addresses(config)
         self._access = Access(config.api_keys)
         # The model is found before the event loop starts, so that Ctrl-C ends a download.
@@ -114,9 +116,14 @@ class Scheduler:
         registry = await self._open_registry(core, state, adapter_dirs, tokenizers)
         await self._start_public_services(core, public, registry, tokenizers)
         self._start_metrics(core)
+        if self._gateway is not None:
+            await self._gateway.wait_until_ready()
         self._announce_listening(core)
 
-        await _race(self._serve_once_ready(core, public, registry, while_serving), self._keep_time(core.groups))
+        work = [self._serve_once_ready(core, public, registry, while_serving), self._keep_time(core.groups)]
+        if self._gateway is not None:
+            work.append(self._gateway.keep_running())
+        await _race(*work)
 
     async def _serve_once_ready(
         self, core: Core, public: PublicServer, registry: Registry, while_serving: WhileServing | None
@@ -217,6 +224,8 @@ class Scheduler:
         inference_handler = door.handler_for(inference, descriptors["InferenceService"])
         adapters_handler = door.handler_for(adapters, descriptors["AdapterService"])
         public.server.add_generic_rpc_handlers([inference_handler, adapters_handler])
+        if self._gateway is not None:
+            public.listen_privately(self._gateway.server_socket)
         await public.start()
         self._teardown.push_async_callback(_stop_public_services, public, core.engine)
 
@@ -271,6 +280,8 @@ class Scheduler:
         await public.set_serving(core.engine.is_serving)
         core.groups.open()
         log.info("Serving %s on %s.", self._spec.name, public.address)
+        if self._gateway is not None:
+            log.info("OpenAI's API is at %s.", self._gateway.url)
         notify("READY=1")
 
     # While serving
@@ -326,17 +337,24 @@ class Scheduler:
     async def _wait_for_stop(self, drains: bool) -> None:
         await self._stop_signals.get()
         notify("STOPPING=1")
-        if drains and self._is_up and self._gate.open:
+        may_have_open_requests = self._gate.open > 0 or self._gateway is not None
+        if drains and self._is_up and may_have_open_requests:
             await self._drain()
         log.info("Stopping.")
 
     async def _drain(self) -> None:
         """Refuses new requests, and waits for the open ones until the grace period ends or another signal comes."""
         grace_period = self._config.grace_period
-        log.info("Finishing %d requests, for up to %g s. Another signal stops at once.", self._gate.open, grace_period)
-        draining = asyncio.create_task(self._gate.drain())  # It closes the gate before health is next reported.
+        work = f"{self._gate.open} requests" if self._gate.open else "the gateway's replies"
+        log.info("Finishing %s, for up to %g s. Another signal stops at once.", work, grace_period)
+        draining = asyncio.create_task(self._finish_requests())  # It closes the gate before health is next reported.
         self._health_changed.set()
         await _race(draining, asyncio.sleep(grace_period), self._stop_signals.get())
+
+    async def _finish_requests(self) -> None:
+        await self._gate.drain()
+        if self._gateway is not None:  # A reply that has ended here may still be on its way through the gateway.
+            await self._gateway.finish()
 
 
 def _ignore_reloads(loop: asyncio.AbstractEventLoop) -> None:

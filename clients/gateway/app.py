@@ -1,10 +1,11 @@
 """Runs the routes on Starlette and uvicorn."""
 
+import asyncio
 import ipaddress
 import logging
 import resource
 import socket
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from contextlib import aclosing, asynccontextmanager, suppress
 from typing import Any
 
@@ -19,9 +20,11 @@ from lorakeet.clients.gateway.callers import Callers
 from lorakeet.clients.gateway.channels import Channels
 from lorakeet.clients.gateway.errors import EXPECTED_ERRORS, error_response
 from lorakeet.clients.gateway.garbage import collect_less_often
+from lorakeet.clients.gateway.https import https_settings
 from lorakeet.clients.gateway.middleware import Door
 from lorakeet.clients.gateway.receipts import DIGEST_HEADER, REQUEST_ID_HEADER
 from lorakeet.clients.gateway.routes import ROUTES
+from lorakeet.common.config import TlsFiles
 from lorakeet.common.errors import StartupError
 from lorakeet.protos import inference_pb2 as pb
 from lorakeet.protos.inference_pb2_grpc import InferenceServiceStub
@@ -30,6 +33,9 @@ log = logging.getLogger(__name__)
 
 BACKLOG = 16384  # connections that may wait to be accepted, if the kernel allows as many
 GRACE_SECONDS = 30  # for open requests to finish after SIGTERM
+
+SideTask = Callable[[Channels], Coroutine[None, None, None]]
+"""Work that starts as the gateway begins to answer, and is cancelled when it stops."""
 
 
 def run_gateway(
@@ -60,27 +66,36 @@ def run_gateway(
 
 
 def serve_http(
-    listener: socket.socket, connection: Connection, allowed_origins: Sequence[str], grace_seconds: int
+    listener: socket.socket,
+    connection: Connection,
+    allowed_origins: Sequence[str],
+    grace_seconds: int,
+    tls: TlsFiles | None = None,
+    side_tasks: Sequence[SideTask] = (),
 ) -> None:
     """Answers on a socket that already listens, until a signal comes and the open requests have finished."""
     _allow_many_connections()
     collect_less_often()
-    app = build_app(connection, allowed_origins)
+    app = build_app(connection, allowed_origins, side_tasks)
     config = uvicorn.Config(
         app,
         loop="asyncio",  # uvloop accepts one connection in each pass, so a burst of them would hold up the next.
         backlog=BACKLOG,
         log_level="warning",
         timeout_graceful_shutdown=grace_seconds,
+        **https_settings(tls),
     )
     uvicorn.Server(config).run(sockets=[listener])
 
 
-def build_app(connection: Connection, allowed_origins: Sequence[str]) -> ASGIApp:
+def build_app(connection: Connection, allowed_origins: Sequence[str], side_tasks: Sequence[SideTask] = ()) -> ASGIApp:
     @asynccontextmanager
     async def lifespan(_app: Starlette) -> AsyncIterator[dict[str, Any]]:
         async with aclosing(Channels(connection)) as channels:
+            tasks = [asyncio.create_task(side_task(channels)) for side_task in side_tasks]
             yield {"channels": channels, "callers": Callers(channels)}  # Each request finds these in request.state.
+            for task in tasks:
+                task.cancel()
 
     app = Starlette(routes=ROUTES, lifespan=lifespan)
     for error_class in EXPECTED_ERRORS:

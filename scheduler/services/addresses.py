@@ -6,6 +6,7 @@ import socket
 from enum import Enum, auto
 from pathlib import Path
 
+from lorakeet.common.config import SchedulerConfig
 from lorakeet.common.errors import StartupError
 
 UNIX_PREFIX = "unix:"
@@ -22,6 +23,17 @@ def socket_path(address: str) -> Path | None:
     if address.startswith(UNIX_PREFIX):
         return Path(address.removeprefix(UNIX_PREFIX))
     return None
+
+
+def check_public_address(flag: str, address: str, config: SchedulerConfig) -> None:
+    """Raises unless the address at which `flag` invites clients is free, and is either local or guarded."""
+    reach = probe_address(flag, address)
+    may_face_the_network = config.api_keys or config.tls_client_ca or config.allow_unauthenticated
+    if reach is Reach.NETWORK and not may_face_the_network:
+        raise StartupError(
+            f"{flag} {address} is beyond loopback, where anyone could use and change adapters; "
+            "add --api-keys or --tls-client-ca, or accept that with --allow-unauthenticated"
+        )
 
 
 def probe_address(flag: str, address: str) -> Reach:

@@ -2,17 +2,16 @@
 
 import logging
 import os
-import ssl
 from pathlib import Path
 from typing import Any
 
 import grpc
 
 from lorakeet.common.config import SchedulerConfig
-from lorakeet.common.credentials import read_file
+from lorakeet.common.credentials import check_tls_files
 from lorakeet.common.errors import StartupError
 from lorakeet.link import wire
-from lorakeet.scheduler.services.addresses import Reach, probe_address, socket_path
+from lorakeet.scheduler.services.addresses import check_public_address, probe_address, socket_path
 
 log = logging.getLogger(__name__)
 
@@ -33,13 +32,7 @@ PUBLIC_OPTIONS = (
 
 def check_addresses(config: SchedulerConfig) -> None:
     """Reports a port in use or an unsafe choice of address. Call it early, before a model is downloaded."""
-    reach = probe_address("--listen", config.listen)
-    may_face_the_network = config.api_keys or config.tls_client_ca or config.allow_unauthenticated
-    if reach is Reach.NETWORK and not may_face_the_network:
-        raise StartupError(
-            f"--listen {config.listen} is beyond loopback, where anyone could use and change adapters; "
-            "add --api-keys or --tls-client-ca, or accept that with --allow-unauthenticated"
-        )
+    check_public_address("--listen", config.listen, config)
     for address in config.executor_listen:
         probe_address("--executor-listen", address)
         if socket_path(address) is None and not config.executor_secret_file:
@@ -56,6 +49,10 @@ class PublicServer:
         self.address = _bind(self.server, config.listen, credentials)
         self._health: Any = None
         self._idle_channel = grpc.aio.insecure_channel(self.address)  # It never connects, as no call is made on it.
+
+    def listen_privately(self, path: Path) -> None:
+        """Also listens on a socket that only this user can open, where there is no TLS."""
+        _bind_private_socket(self.server, f"unix:{path}", folder=path.parent)
 
     async def start(self) -> None:
         self._add_health_and_reflection()
@@ -130,26 +127,11 @@ def _bind_private_socket(server: grpc.aio.Server, address: str, folder: Path) ->
 
 def _tls(flag: str, cert: Path | None, key: Path | None, client_ca: Path | None) -> grpc.ServerCredentials | None:
     """Reads the files of the flags that start with `flag`. Returns None if none of them is given."""
-    if not (cert or key or client_ca):
+    files = check_tls_files(flag, cert=cert, key=key, client_ca=client_ca)
+    if files is None:
         return None
-    if not (cert and key):
-        raise StartupError(f"TLS needs both {flag}-cert and {flag}-key")
-    key_pem = read_file(f"{flag}-key", key)
-    cert_pem = read_file(f"{flag}-cert", cert)
-    _check_tls_files(flag, cert=cert, key=key, client_ca=client_ca)
     return grpc.ssl_server_credentials(
-        [(key_pem, cert_pem)],
+        [(Path(files.key).read_bytes(), Path(files.cert).read_bytes())],
         root_certificates=client_ca.read_bytes() if client_ca else None,
         require_client_auth=client_ca is not None,
     )
-
-
-def _check_tls_files(flag: str, cert: Path, key: Path, client_ca: Path | None) -> None:
-    """Has Python's ssl module read the files, since gRPC would only say that it cannot listen."""
-    try:
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        context.load_cert_chain(cert, key, password="")
-        if client_ca:
-            context.load_verify_locations(client_ca)
-    except OSError as error:
-        raise StartupError(f"the files of {flag}-* must be PEM, with an unencrypted key that fits: {error}") from error

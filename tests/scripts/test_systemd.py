@@ -1,5 +1,6 @@
 """The units, and the config file that they read."""
 
+import json
 import os
 import re
 import shlex
@@ -8,6 +9,7 @@ import socket
 import subprocess
 import sys
 from contextlib import ExitStack
+from http.client import HTTPConnection
 from pathlib import Path
 from unittest import mock
 
@@ -19,6 +21,7 @@ from lorakeet.clients import Client
 from scripts.server import Process
 from tests.support.calls import join
 from tests.support.commands import run
+from tests.support.gateway import answer_on
 
 UNITS = Path(__file__).parents[2] / "scripts/systemd"
 CONFIG = """\
@@ -48,6 +51,8 @@ def write_config(folder, model):
     """Copies the units' config file, with a test's own model and paths."""
     config = (UNITS / "lorakeet.toml").read_text()
     config = config.replace('"127.0.0.1:50051"', f'"unix:{folder}/public"')
+    config = config.replace('# http = "127.0.0.1:8000"', 'http = "127.0.0.1:0"')
+    config = config.replace("# served_model_name", "served_model_name")
     config = re.sub(r'model = ".*"', f'model = "{model}"', config)
     config = re.sub(r"/(var/lib|run)/lorakeet", str(folder / "own"), config)
     (folder / "lorakeet.toml").write_text(config)
@@ -68,7 +73,8 @@ class Unit:
             "WATCHDOG_USEC": "3000000",
             "PATH": f"{Path(sys.executable).parent}:{os.defpath}",
         }
-        self.process = stack.enter_context(Process(program=shlex.split(command), env=os.environ | env)).process
+        self.command = stack.enter_context(Process(program=shlex.split(command), env=os.environ | env))
+        self.process = self.command.process
 
     def wait_for(self, state):
         notifications = (self._listener.recv(100) for _ in range(120))
@@ -81,6 +87,9 @@ def test_their_command_lines_notify_and_serve(tied, tmp_path):
         scheduler = Unit("lorakeet-scheduler.service", tmp_path, stack)
         executor = Unit("lorakeet-executor@.service", tmp_path, stack)
         scheduler.wait_for(b"READY=1")
+        gateway = HTTPConnection(scheduler.command.wait_for(r"http://(\S+)/v1")[1], timeout=60)
+        gateway.request("GET", "/v1/models")
+        assert json.loads(answer_on(gateway).body)["data"][0]["id"] == "smollm2"
         executor.wait_for(b"READY=1")
 
         with Client(f"unix:{tmp_path}/public") as client:

@@ -1,6 +1,7 @@
 """`lorakeet gateway`."""
 
 import re
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, cast
 
 import click
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
 
 ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[^/?#@*,\s]+")
 DEFAULT_PORTS = {"http": ":80", "https": ":443"}
+EXTRA_MODULES = ("starlette", "uvicorn")  # what lorakeet[gateway] installs
 
 
 def _read_origins(_context: click.Context, _option: click.Parameter, given: tuple[str, ...]) -> list[str]:
@@ -27,12 +29,7 @@ def _read_origins(_context: click.Context, _option: click.Parameter, given: tupl
     return origins
 
 
-@click.command()
-@address_option
-@tls_options
-@click.option("--listen", default="127.0.0.1:8000", show_default=True, metavar="HOST:PORT")
-@click.option("--allow-unauthenticated", is_flag=True, help="Listens beyond loopback for a server without API keys.")
-@click.option(
+origin_option = click.option(
     "--allow-origin",
     "allowed_origins",
     multiple=True,
@@ -40,15 +37,29 @@ def _read_origins(_context: click.Context, _option: click.Parameter, given: tupl
     callback=_read_origins,
     help="Lets web pages from this origin call the gateway. It can be repeated.",
 )
+
+
+def check_gateway_extra() -> None:
+    missing = [module for module in EXTRA_MODULES if find_spec(module) is None]
+    if missing:
+        raise click.ClickException(f"the gateway needs {' and '.join(missing)}; run: pip install 'lorakeet[gateway]'")
+
+
+@click.command()
+@address_option
+@tls_options
+@click.option("--listen", default="127.0.0.1:8000", show_default=True, metavar="HOST:PORT")
+@click.option("--allow-unauthenticated", is_flag=True, help="Listens beyond loopback for a server without API keys.")
+@origin_option
 def gateway(server: str, listen: str, allow_unauthenticated: bool, allowed_origins: list[str], **tls: Any) -> None:
     """Serves OpenAI's HTTP API in front of a running server. Needs lorakeet[gateway].
+
+    `lorakeet serve --http` runs a server and its gateway together.
 
     Example: lorakeet gateway --server 127.0.0.1:50051 --listen 127.0.0.1:8000
     """
     set_up_logging("gateway")
-    try:
-        from lorakeet.clients.gateway.app import run_gateway
-    except ModuleNotFoundError as error:
-        raise click.ClickException(f"the gateway needs the extra lorakeet[gateway]: {error}") from error
+    check_gateway_extra()
+    from lorakeet.clients.gateway.app import run_gateway
 
     run_gateway(server, cast("ConnectionOptions", tls), listen, allow_unauthenticated, allowed_origins)

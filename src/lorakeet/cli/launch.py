@@ -1,20 +1,23 @@
-"""Starts the scheduler in this process, and for `serve` its executors beside it."""
+"""Starts the scheduler in this process, and beside it the executors of `serve` and the gateway of --http."""
 
 import os
 import resource
 import signal
 import sys
 import tempfile
-from collections.abc import Awaitable, Callable, Mapping
-from contextlib import closing
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from lorakeet.cli.gateway import check_gateway_extra
 from lorakeet.cli.scratch import scratch_folder
 from lorakeet.common.config import ExecutorConfig, SchedulerConfig
+from lorakeet.common.errors import StartupError
 
 if TYPE_CHECKING:
+    from lorakeet.scheduler.gateway_process import GatewayProcess
     from lorakeet.scheduler.supervisor import Supervisor
 
 # How long a busy thread keeps the interpreter's lock from the event loop, which lets go of it at each gRPC operation.
@@ -47,19 +50,37 @@ def serve(settings: Mapping[str, Any], device: str, kernels: str, while_serving:
             grace_period=config.grace_period,
         )
         executor_count = config.replicas * config.tensor_parallel * config.pipeline_parallel
-        # The executors start before the scheduler's slow imports, so that all processes do theirs at once.
-        with closing(Supervisor(executor_config, executor_count)) as supervisor:
-            _run(config, supervisor, while_serving)
+        # The children start before the scheduler's slow imports, so that all processes do theirs at once.
+        with _gateway(config) as gateway, closing(Supervisor(executor_config, executor_count)) as supervisor:
+            _run(config, supervisor, gateway, while_serving)
 
 
 def run_scheduler(settings: Mapping[str, Any]) -> None:
     """Runs a scheduler whose executors are started by someone else. `settings` are SchedulerConfig's fields."""
     _ignore_early_reloads()
-    if settings.get("state_dir"):
-        _run(SchedulerConfig(**settings))
-    else:
-        with scratch_folder() as scratch:
-            _run(_scheduler_config(settings, scratch))
+    with ExitStack() as stack:
+        if settings.get("state_dir"):
+            config = SchedulerConfig(**settings)
+        else:
+            config = _scheduler_config(settings, stack.enter_context(scratch_folder()))
+        gateway = stack.enter_context(_gateway(config))
+        _run(config, supervisor=None, gateway=gateway)
+
+
+@contextmanager
+def _gateway(config: SchedulerConfig) -> Iterator["GatewayProcess | None"]:
+    """Runs the gateway for the length of the block, if --http asks for one."""
+    if not config.http:
+        if config.allowed_origins:
+            raise StartupError("--allow-origin is for the gateway, so it needs --http")
+        yield None
+        return
+
+    from lorakeet.scheduler.gateway_process import GatewayProcess
+
+    check_gateway_extra()
+    with scratch_folder() as scratch, closing(GatewayProcess(config, config.http, scratch)) as gateway:
+        yield gateway
 
 
 def _ignore_early_reloads() -> None:
@@ -75,7 +96,10 @@ def _scheduler_config(settings: Mapping[str, Any], scratch: Path) -> SchedulerCo
 
 
 def _run(
-    config: SchedulerConfig, supervisor: "Supervisor | None" = None, while_serving: WhileServing | None = None
+    config: SchedulerConfig,
+    supervisor: "Supervisor | None",
+    gateway: "GatewayProcess | None",
+    while_serving: WhileServing | None = None,
 ) -> None:
     import torch
     import uvloop
@@ -87,7 +111,7 @@ def _run(
     torch.set_num_threads(1)  # The executors need the cores.
     sys.setswitchinterval(THREAD_SWITCH_SECONDS)
     _raise_open_file_limit()
-    uvloop.run(Scheduler(config, supervisor).run(while_serving))
+    uvloop.run(Scheduler(config, supervisor, gateway).run(while_serving))
 
 
 def _raise_open_file_limit() -> None:

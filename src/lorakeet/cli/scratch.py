@@ -1,4 +1,4 @@
-"""A server's temporary folder, which holds its executors' socket, and its state if there is no --state-dir."""
+"""A temporary folder of a server, for the sockets that its children dial, and its state if there is no --state-dir."""
 
 import fcntl
 import shutil

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import click
 
 from lorakeet.cli import options
+from lorakeet.cli.gateway import origin_option
 from lorakeet.cli.options import Command, file, size, together
 from lorakeet.cli.settings import key_of
 from lorakeet.common.config import REASONING_FORMATS, ROUNDINGS, TOOL_CALL_FORMATS, SchedulerConfig
@@ -136,6 +137,12 @@ _replicas = together(
 
 _access = together(
     click.option("--listen", default=SchedulerConfig.listen, show_default=True, metavar="HOST:PORT"),
+    click.option(
+        "--http",
+        metavar="HOST:PORT|unix:PATH",
+        help="Also serves OpenAI's HTTP API there, with the same keys and TLS. Needs lorakeet[gateway]. Default: off.",
+    ),
+    origin_option,
     file("--api-keys", "A TOML file of keys. Every call then needs one."),
     file("--tls-cert", "Turns on TLS."),
     file("--tls-key", "Its private key."),

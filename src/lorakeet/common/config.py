@@ -1,7 +1,9 @@
-"""The settings of the two processes, named as their flags are. A size of None is fitted to the machine."""
+"""The settings of the server's processes, named as their flags are. A size of None is fitted to the machine."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 BASE_NAME = "base"  # On every server it means the base model, unless an adapter has that name.
 PROTOCOL_VERSION = 4  # of executor.proto. A scheduler refuses an executor that has another.
@@ -90,6 +92,10 @@ class SchedulerConfig(Limits):
     allow_control_tokens: bool = False
     metrics_listen: str | None = None
 
+    # The gateway, if this server runs one.
+    http: str | None = None
+    allowed_origins: Sequence[str] = ()
+
 
 @dataclass(frozen=True)
 class ExecutorConfig:
@@ -105,3 +111,24 @@ class ExecutorConfig:
     kv_memory: int | None = None
     adapter_memory: int | None = None
     grace_period: float = 30
+
+
+class TlsFiles(NamedTuple):
+    """The paths of a server's PEM files. With `client_ca`, a client needs a certificate that it has signed."""
+
+    cert: str
+    key: str
+    client_ca: str | None
+
+
+@dataclass(frozen=True)
+class GatewayConfig:
+    """What a server tells the gateway that it starts for --http."""
+
+    server_socket: str  # the path to dial
+    server_pid: int
+    ready_file: str  # The gateway makes it once it can answer.
+    listener: int  # the descriptor of the HTTP socket, which the gateway inherits
+    tls: TlsFiles | None
+    allowed_origins: Sequence[str]
+    grace_period: float

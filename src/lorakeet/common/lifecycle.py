@@ -1,7 +1,9 @@
-"""What both processes need to live under a supervisor: systemd's notifications, and pauses between restarts."""
+"""What the processes need to live under a supervisor: systemd's notifications, and pauses between restarts."""
 
 import contextlib
+import ctypes
 import os
+import signal
 import socket
 
 STEADY_SECONDS = 60  # After a process has run this long, its earlier restarts no longer count as recent.
@@ -10,12 +12,19 @@ LONGEST_PAUSE = 15
 MOST_DOUBLINGS = 10  # This only keeps the power from overflowing.
 LONGEST_TICK = 1
 TICKS_PER_WATCHDOG_PERIOD = 3
+PR_SET_PDEATHSIG = 1
 
 
 def restart_pause(recent_restarts: int) -> float:
     """Returns the seconds to wait before a restart. The pause doubles with each recent restart, up to a limit."""
     doublings = min(recent_restarts, MOST_DOUBLINGS)
     return min(LONGEST_PAUSE, FIRST_PAUSE * 2.0**doublings)
+
+
+def die_with_parent() -> None:
+    """Asks the kernel to kill this process when its parent ends, which works even while this one is stopped."""
+    libc = ctypes.CDLL(None)
+    libc.prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def notify(state: str) -> None:
