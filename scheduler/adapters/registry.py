@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from weakref import WeakValueDictionary
 
-from lorakeet.common.errors import LorakeetError, StartupError, UnavailableError, quoted
+from lorakeet.common.errors import LorakeetError, NotFoundError, StartupError, UnavailableError, quoted
 from lorakeet.link.shared_memory import footprint
 from lorakeet.lora.files import Files, find_files
 from lorakeet.scheduler.adapters.adapter_dirs import AdapterDirs, MayRead, operator_folder
@@ -111,6 +111,9 @@ class Registry:
     # Using adapters
 
     def find(self, name: str) -> Version:
+        """Returns the version that a change to `name` is about."""
+        if name in self._base.names and not self._names.has_adapter(name, self._base.path):
+            raise NotFoundError(f"there is no adapter named {quoted(name)}; that name means the base model")
         return self._names.find(name)
 
     def means_base(self, name: str, may_use: MayRead) -> bool:
@@ -189,7 +192,7 @@ class Registry:
 
     async def set_pinned(self, name: str, pinned: bool) -> Version:
         async with self._lock_for(name):
-            version = self._names.find(name)
+            version = self.find(name)
             if version.record is not None:
                 pin = await self._residency.pin(version) if pinned else None
                 await uninterrupted(self._commit_pin(version, pin))
@@ -201,7 +204,7 @@ class Registry:
 
     async def unload(self, name: str) -> None:
         async with self._lock_for(name):
-            self._names.find(name)  # Refuses an unknown name.
+            self.find(name)  # Refuses an unknown name.
             await uninterrupted(self._commit_unload(name))
 
     def _lock_for(self, name: str) -> asyncio.Lock:

@@ -101,8 +101,26 @@ def test_an_adapter_with_such_a_name_wins_only_for_keys_that_may_use_it(named):
 
     named.admin.unload_adapter("base")
     assert_same(answer(named.admin, adapter="base"), base)
-    with refused("NOT_FOUND"):
-        named.admin.unload_adapter("base")
+
+
+def test_the_base_is_not_managed_as_an_adapter(named):
+    for name in ("base", "parrot", "org/polly", named.model):
+        for change in (named.admin.pin_adapter, named.admin.unload_adapter):
+            with refused("NOT_FOUND", "means the base model"):
+                change(name)
+
+
+def test_the_commands_take_every_name(named):
+    def generate(*flags):
+        connection = "--server", named.address, "--api-key", ADMIN
+        done = run("generate", PROMPT, "--max-tokens", 8, "--temperature", 0, *connection, *flags)
+        assert done.exit_code == 0, done.output
+        return done.stdout
+
+    base = generate()
+    assert generate("--adapter", "taken") != base
+    for name in ("base", "parrot", named.model):
+        assert generate("--adapter", name) == base
 
 
 def test_a_subfolder_wins_only_if_it_is_an_adapter(named):
