@@ -33,7 +33,7 @@ adapters = ["r4"]
 """
 ORIGIN = "https://app.example"
 PROMPT = "the fox"
-LONG_REPLY = 1000  # tokens
+REPLY_TOKENS = 20
 
 
 class Http:
@@ -190,9 +190,9 @@ def test_a_drain_lets_streams_finish_and_a_second_signal_ends_them(tied, tmp_pat
         child = gateway.child()
         executor = psutil.Process(client.server_info().executors[0].pid)
         options = {"stream": True, "stream_options": {"include_usage": True}}
-        with closing(gateway.complete(max_tokens=LONG_REPLY, request_id="open", **options)) as connection:
-            stream = connection.getresponse()
-            executor.suspend()  # So that the request is surely still open.
+        executor.suspend()  # So that the request is surely open when the signal comes.
+        with closing(gateway.complete(max_tokens=REPLY_TOKENS, **options)) as connection:
+            eventually(lambda: client.server_info().running_requests)
             server.process.terminate()
             eventually(lambda: gateway.health().status == 503)
             assert answer_on(gateway.complete()).status == 503
@@ -200,19 +200,19 @@ def test_a_drain_lets_streams_finish_and_a_second_signal_ends_them(tied, tmp_pat
             if signals == 1:
                 child.suspend()  # So that the reply ends in the scheduler well before the gateway has passed it on.
                 executor.resume()
-                server.wait_for("Request 'open' .* ended OK")
+                server.wait_for("ended OK", seconds=PATIENCE)
                 with pytest.raises(psutil.TimeoutExpired):
                     psutil.Process(server.process.pid).wait(timeout=2)
                 child.resume()
+                *_, last, done = connection.getresponse().read().decode().strip().split("\n\n")
+                assert json.loads(last.removeprefix("data: "))["usage"]["completion_tokens"] == REPLY_TOKENS
+                assert done == "data: [DONE]"
             else:
                 server.process.terminate()
-            events = [line.removeprefix("data: ") for line in stream.read().decode().splitlines() if line]
+                answer = answer_on(connection)
+                assert answer.status == 503
+                assert "stopping" in answer.error["message"]
 
-        last = json.loads([event for event in events if event != "[DONE]"][-1])
-        if signals == 1:
-            assert last["usage"]["completion_tokens"] == LONG_REPLY
-        else:
-            assert "stopping" in last["error"]["message"]
         assert server.process.wait(STOP_SECONDS) == 0
         assert is_gone(child.pid)
         assert "Another starts" not in server.log
