@@ -5,12 +5,14 @@ import os
 import re
 import shlex
 import shutil
-import socket
 import subprocess
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from http.client import HTTPConnection
 from pathlib import Path
+from queue import SimpleQueue
+from socketserver import BaseRequestHandler, UnixDatagramServer
+from threading import Thread
 from unittest import mock
 
 import click
@@ -21,7 +23,7 @@ from lorakeet.clients import Client
 from scripts.server import Process
 from tests.support.calls import join
 from tests.support.commands import run
-from tests.support.gateway import answer_on
+from tests.support.gateway import PATIENCE, answer_on
 
 UNITS = Path(__file__).parents[2] / "scripts/systemd"
 CONFIG = """\
@@ -58,6 +60,24 @@ def write_config(folder, model):
     (folder / "lorakeet.toml").write_text(config)
 
 
+@contextmanager
+def notifications_at(path):
+    """Reads them as they come. The kernel may keep as few as ten, and a sender drops those that do not fit."""
+    notifications = SimpleQueue()
+
+    class Handler(BaseRequestHandler):
+        def handle(self):
+            datagram, _ = self.request
+            notifications.put(datagram)
+
+    with UnixDatagramServer(path, Handler) as listener:
+        Thread(target=listener.serve_forever, args=[0.05]).start()
+        try:
+            yield notifications
+        finally:
+            listener.shutdown()
+
+
 class Unit:
     """Runs a unit's command line as systemd would, and listens for its notifications."""
 
@@ -65,9 +85,7 @@ class Unit:
         command = re.search(r"^ExecStart=(.*)", (UNITS / name).read_text(), re.M)[1]
         command = command.replace("/etc/lorakeet", str(folder))
         socket_path = str(folder / name.removeprefix("lorakeet-").removesuffix(".service"))
-        self._listener = stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
-        self._listener.bind(socket_path)
-        self._listener.settimeout(60)
+        self._notifications = stack.enter_context(notifications_at(socket_path))
         env = {
             "NOTIFY_SOCKET": socket_path,
             "WATCHDOG_USEC": "3000000",
@@ -77,7 +95,7 @@ class Unit:
         self.process = self.command.process
 
     def wait_for(self, state):
-        notifications = (self._listener.recv(100) for _ in range(120))
+        notifications = (self._notifications.get(timeout=PATIENCE) for _ in range(120))
         assert state in notifications
 
 
@@ -87,7 +105,7 @@ def test_their_command_lines_notify_and_serve(tied, tmp_path):
         scheduler = Unit("lorakeet-scheduler.service", tmp_path, stack)
         executor = Unit("lorakeet-executor@.service", tmp_path, stack)
         scheduler.wait_for(b"READY=1")
-        gateway = HTTPConnection(scheduler.command.wait_for(r"http://(\S+)/v1")[1], timeout=60)
+        gateway = HTTPConnection(scheduler.command.wait_for(r"http://(\S+)/v1")[1], timeout=PATIENCE)
         gateway.request("GET", "/v1/models")
         assert json.loads(answer_on(gateway).body)["data"][0]["id"] == "smollm2"
         executor.wait_for(b"READY=1")
