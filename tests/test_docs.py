@@ -87,19 +87,21 @@ def clone(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def server_address(clone):
+def readme_server(clone):
     command = readme_command("serve").replace(" src/", f" {clone}/src/").replace(" state", f" {clone}/state")
-    arguments = shlex.split(command)[1:]
+    arguments = shlex.split(command.replace(DEFAULT_GATEWAY, "127.0.0.1:0"))[1:]
     with Process(*arguments, "--listen", "127.0.0.1:0") as server:
-        yield server.wait_for(r"Serving .* on (\S+)\.\n")[1]
+        yield server
 
 
 @pytest.fixture(scope="module")
-def gateway_address(server_address):
-    command = readme_command("gateway").replace(DEFAULT_SERVER, server_address).replace(":8000", ":0")
-    arguments = shlex.split(command)[1:]
-    with Process(*arguments) as gateway:
-        yield gateway.wait_for(r"http://(\S+)/v1")[1]
+def server_address(readme_server):
+    return readme_server.wait_for(r"Serving .* on (\S+)\.\n")[1]
+
+
+@pytest.fixture(scope="module")
+def gateway_address(readme_server):
+    return readme_server.wait_for(r"OpenAI's API is at http://(\S+)/v1")[1]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
