@@ -7,6 +7,8 @@ import subprocess
 
 import pytest
 
+from lorakeet.cli.generate import _print_reply
+from lorakeet.protos import inference_pb2 as pb
 from scripts.server import LORAKEET, Server
 from tests.support import tiny
 from tests.support.calls import ask
@@ -31,6 +33,21 @@ def test_generate(server):
     assert missing.exit_code == 1
     assert missing.output.count("\n") == 1
     assert "NOT_FOUND" in missing.output
+
+
+def test_generate_keeps_reasoning_text_and_calls_on_lines_of_their_own(capsys):
+    call = pb.ToolCall(name="weather", arguments='{\n "city": "Århus"\n}')
+    _print_reply(
+        [
+            pb.GenerateResponse(reasoning="I need"),
+            pb.GenerateResponse(reasoning=" a tool.", text="One"),
+            pb.GenerateResponse(tool_calls=[call]),
+            pb.GenerateResponse(text=" moment.", finish_reason=pb.FINISH_REASON_TOOL_CALLS),
+        ]
+    )
+    printed = capsys.readouterr()
+    assert printed.err == "I need a tool.\n"
+    assert printed.out == 'One moment.\n{"name": "weather", "arguments": {"city": "Århus"}}\n'
 
 
 def test_adapters_commands(tied, plain_adapters):
