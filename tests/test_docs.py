@@ -115,14 +115,19 @@ def test_examples(page, clone, server_address, gateway_address, monkeypatch):
         assert len(answers) == 3
 
 
+def anchor_of(heading):
+    """As GitHub makes it: in lower case, without punctuation, and with hyphens for spaces."""
+    return re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-")
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", page.read_text()):
         file = page.parent / target if target else page
         assert file.exists()
         if anchor:
-            anchors = [line.lstrip("# ").lower().replace(" ", "-") for line in file.read_text().splitlines()]
-            assert anchor in anchors
+            headings = re.findall(r"^#+ (.*)", file.read_text(), re.M)
+            assert anchor in [anchor_of(heading) for heading in headings]
 
 
 def test_every_public_field_and_rpc_has_a_comment():
