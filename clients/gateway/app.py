@@ -119,7 +119,10 @@ def _allow_many_connections() -> None:
 
 def _open_listener(host: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if host.startswith("[") else socket.AF_INET
-    return socket.create_server((host.strip("[]"), port), family=family, backlog=BACKLOG)
+    listener = socket.create_server((host.strip("[]"), port), family=family, backlog=BACKLOG)
+    # Without this, a body waits 40 ms behind its headers. asyncio sets it only on a socket that names TCP as protocol.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
 
 
 def _needs_keys(connection: Connection) -> bool:

@@ -1,12 +1,14 @@
 """What the gateway does before a call reaches the server: keys, limits, health and web pages."""
 
 import json
+import socket
 
 import pytest
 from click.testing import CliRunner
 from grpc_health.v1.health_pb2 import HealthCheckResponse
 
 from lorakeet.cli.gateway import gateway as gateway_command
+from lorakeet.clients.gateway.app import _open_listener
 from tests.support.calls import eventually
 from tests.support.gateway import Gateway, StandIn, answer_on
 
@@ -188,3 +190,10 @@ def test_what_is_no_origin_is_refused(origin):
     result = CliRunner().invoke(gateway_command, ["--allow-origin", origin])
     assert result.exit_code == 2
     assert "is not an origin" in result.output
+
+
+def test_small_writes_are_not_held_back():
+    with _open_listener("127.0.0.1", 0) as listener, socket.create_connection(listener.getsockname()):
+        accepted, _ = listener.accept()
+        with accepted:
+            assert accepted.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
