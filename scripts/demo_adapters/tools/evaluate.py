@@ -56,7 +56,7 @@ def is_right(reply: Reply, conversation: Conversation) -> bool:
 
 @click.command(help=__doc__)
 @click.option("--adapter", default=ADAPTERS["tools"])
-@click.option("--scenes", "count", default=150)
+@click.option("--scenes", "count", default=100)
 @click.option("--temperature", default=0.0)
 @click.option("--failures", is_flag=True, help="Prints each wrong reply.")
 def main(adapter: str, count: int, temperature: float, failures: bool) -> None:
