@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+AGENTS := .venv/agents
 
 .PHONY: demo test lint stubs bench gpu-check
 
@@ -11,10 +12,16 @@ $(INSTALLED): pyproject.toml setup.py constraints.txt $(shell find kernels/cpu/n
 	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps --upgrade --target .venv/packers autoawq gptqmodel
 	touch $@
 
+# The client libraries that tests/agents runs. They import a small part of their code, so none is compiled ahead.
+$(AGENTS)/installed: tests/agents/requirements.txt | $(INSTALLED)
+	$(BIN)/python -m venv --clear --without-pip $(AGENTS)
+	$(BIN)/pip --python $(AGENTS)/bin/python install --quiet --no-deps --no-compile --requirement $<
+	touch $@
+
 demo: $(INSTALLED)
 	$(BIN)/lorakeet demo
 
-test: $(INSTALLED)
+test: $(INSTALLED) $(AGENTS)/installed
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: $(INSTALLED)
