@@ -69,7 +69,7 @@ def describe(error: Exception) -> Failure:
         return Failure(error.status_code, error.detail)
     if isinstance(error, grpc.RpcError):
         status = HTTP_STATUSES.get(error.code(), 500)
-        return Failure(status, error.details() or "", code=_error_code(error))
+        return Failure(status, _message_of(error), code=_error_code(error))
     assert isinstance(error, BadRequestError)
     return Failure(400, str(error), param=error.param)
 
@@ -79,6 +79,14 @@ def shortened(text: str) -> str:
     if len(text) > LONGEST_QUOTE:
         return f"{text[:LONGEST_QUOTE]}..."
     return text
+
+
+def _message_of(error: grpc.RpcError) -> str:
+    """gRPC's own words for a server that is not there would give a caller nothing but its private address."""
+    details = error.details() or ""
+    if error.code() == grpc.StatusCode.UNAVAILABLE and details.startswith("failed to connect"):
+        return "the server is starting, has stopped or cannot be reached; retry once /health answers 200"
+    return details
 
 
 def _error_code(error: grpc.RpcError) -> str | None:

@@ -197,3 +197,11 @@ def test_small_writes_are_not_held_back():
         accepted, _ = listener.accept()
         with accepted:
             assert accepted.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
+
+
+def test_a_server_that_is_not_there_is_said_to_be_so_without_its_address(tmp_path):
+    with Gateway(f"unix:{tmp_path}/absent") as gateway:
+        answer = gateway.ask(COMPLETIONS, {"prompt": "a"})
+    assert answer.status == 503
+    assert "cannot be reached" in answer.error["message"]
+    assert str(tmp_path) not in answer.error["message"]
