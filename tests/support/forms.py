@@ -68,7 +68,11 @@ def save_forms(base, root, projections=tiny.PROJECTIONS):
     for seed, (name, options) in enumerate(OPTIONS.items()):
         options = _with_projections(options, projections)
         added = options.get("added_tokens", 0)
-        forms[name] = Form(tiny.load_peft(base, tiny.save_adapter(base, root / name, seed, **options), added))
+        folder = tiny.save_adapter(base, root / name, seed, **options)
+        if "rank_pattern" in options:  # The first to match counts, and PEFT before 0.22 sorts them as it saves.
+            patterns = {field: options[field] for field in ("rank_pattern", "alpha_pattern")}
+            tiny.edit_json(folder / "adapter_config.json", **patterns)
+        forms[name] = Form(tiny.load_peft(base, folder, added))
         forms[name].prompt[2:2] = range(tiny.VOCAB, tiny.VOCAB + added)
     forms["new_embeddings"] = _new_embeddings(base, root / "new_embeddings", projections)
     forms["changed_base_table"] = _changed_base_table(base, root / "changed_base_table")
