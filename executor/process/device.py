@@ -2,10 +2,11 @@
 
 import logging
 import os
+import subprocess
 
 import torch
 
-from lorakeet.common.errors import StartupError
+from lorakeet.common.errors import StartupError, first_line
 from lorakeet.executor.process.cores import Threads, plan_threads
 from lorakeet.kernels.cpu.backend import NativeKernels
 from lorakeet.kernels.interface import Kernels
@@ -93,6 +94,21 @@ def _open_triton(device: torch.device, dtype: torch.dtype) -> Kernels:
             raise StartupError("Triton's interpreter cannot multiply bfloat16; use --dtype float32 or float16")
         log.warning("Without a GPU the Triton kernels run in an interpreter, which is only fit for tests.")
         os.environ["TRITON_INTERPRET"] = "1"
+    else:
+        _start_triton_driver()
     from lorakeet.kernels.gpu.backend import TritonKernels
 
     return TritonKernels(device, dtype)
+
+
+def _start_triton_driver() -> None:
+    """Triton compiles its driver at first use. No restart would mend a failure, so that must stop the start."""
+    from triton.runtime import driver
+
+    try:
+        driver.active.get_current_target()
+    except (RuntimeError, OSError, subprocess.CalledProcessError) as error:
+        raise StartupError(
+            "Triton cannot build its driver, which needs a C compiler and Python's headers on this host "
+            f"(on Debian, gcc and python3-dev): {first_line(error)}"
+        ) from error

@@ -33,6 +33,8 @@ class Lifecycle:
         self._supervised = supervised
         self._grace_period = grace_period
         self._started = time.monotonic()
+        # Pinning a GPU hides the others, and a restart must count them as this start did.
+        self._first_environment = dict(os.environ)
         self._ask_to_leave: Callable[[], None] | None = None
         self._told_to_stop = False
         self._ending = threading.Lock()
@@ -76,7 +78,7 @@ class Lifecycle:
 
         _close_files_on_exec()
         arguments = [sys.executable, *sys.orig_argv[1:]]
-        environment = os.environ | {RESTARTS_VARIABLE: str(recent_restarts + 1)}
+        environment = self._first_environment | {RESTARTS_VARIABLE: str(recent_restarts + 1)}
         os.execve(sys.executable, arguments, environment)
 
     def _stop_on_signal(self, signal_pipe: int) -> None:

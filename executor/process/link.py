@@ -7,6 +7,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import NamedTuple, NoReturn
 
 import grpc
@@ -36,6 +37,8 @@ DIALS_BEFORE_FIRST_WARNING = 100
 DIALS_BETWEEN_WARNINGS = 600
 FAILURE_REPORT_SECONDS = 5
 
+MakeMessage = Callable[[], pb.AttachRequest]
+
 
 class ReceivedPlan(NamedTuple):
     plan: Plan
@@ -50,7 +53,8 @@ class Link:
         self._address = config.scheduler
         self._metadata = _call_metadata(config)
         self._stub = ExecutorServiceStub(_open_channel(config))
-        self._outbox: queue.SimpleQueue[Callable[[], pb.AttachRequest]] = queue.SimpleQueue()
+        self._outbox: queue.SimpleQueue[MakeMessage | Future[pb.AttachRequest]] = queue.SimpleQueue()
+        self._waiter = ThreadPoolExecutor(1, "device-waiter")
         self._assignments: queue.SimpleQueue[pb.Assignment] = queue.SimpleQueue()
         self._plans: queue.SimpleQueue[ReceivedPlan] = queue.SimpleQueue()
 
@@ -94,9 +98,13 @@ class Link:
     def send(self, message: pb.AttachRequest) -> None:
         self.send_later(lambda: message)
 
-    def send_later(self, make_message: Callable[[], pb.AttachRequest]) -> None:
-        """Queues a message that the sending thread makes, so `make_message` may wait for the device."""
+    def send_later(self, make_message: MakeMessage) -> None:
+        """Queues a message that the sending thread makes. That thread also sends heartbeats, so it must not wait."""
         self._outbox.put(make_message)
+
+    def send_when_ready(self, make_message: MakeMessage) -> None:
+        """Queues a message whose making waits for the device. Only heartbeats overtake it."""
+        self._outbox.put(self._waiter.submit(make_message))
 
     def ask_to_leave(self) -> None:
         """Asks the scheduler to finish this replica's requests, and then to close the stream."""
@@ -120,11 +128,16 @@ class Link:
     def _outgoing(self) -> Iterator[pb.AttachRequest]:
         while True:
             try:
-                make_message = self._outbox.get(timeout=HEARTBEAT_SECONDS)
+                queued = self._outbox.get(timeout=HEARTBEAT_SECONDS)
             except queue.Empty:
                 yield pb.AttachRequest(heartbeat=True)
+                continue
+            if isinstance(queued, Future):
+                while wait([queued], timeout=HEARTBEAT_SECONDS).not_done:
+                    yield pb.AttachRequest(heartbeat=True)
+                yield queued.result()
             else:
-                yield make_message()
+                yield queued()
 
     def _read(
         self,

@@ -153,7 +153,11 @@ def _run_plans(link: Link, runner: Runner, shared_memory: SharedMemoryReader | N
         end = time.perf_counter()
         idle_seconds = start - previous_end + outcome.mask_wait_seconds
         busy_seconds = end - start - outcome.mask_wait_seconds
-        link.send_later(partial(_result_message, outcome, idle_seconds, busy_seconds))
+        make_result = partial(_result_message, outcome, idle_seconds, busy_seconds)
+        if outcome.done is None:
+            link.send_later(make_result)
+        else:
+            link.send_when_ready(make_result)
         previous_end = end
 
 
