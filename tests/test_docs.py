@@ -22,8 +22,11 @@ DEFAULT_SERVER = "127.0.0.1:50051"
 DEFAULT_GATEWAY = "127.0.0.1:8000"
 # These run until they are stopped, so only their flags are checked.
 SERVER_COMMAND = re.compile(r"lorakeet (?P<name>serve|scheduler|executor|gateway) (?P<flags>.*)")
-# These install or measure. CI runs `make`'s targets and the wheel, and the Go example has a test of its own.
-ONLY_PARSED = ("make ", "pip ", "sudo ", "cd clients/", "go ", "python -m scripts.bench", "python -m scripts.soak")
+# These install, measure or train. CI runs `make`'s targets and the wheel, and the Go example has a test of its own.
+ONLY_PARSED = (
+    *("make ", "pip ", "sudo ", "cd clients/", "go ", "python -m scripts.bench", "python -m scripts.soak"),
+    *("python -m scripts.demo_adapters", "OMP_NUM_THREADS=1 python -m scripts.demo_adapters"),
+)
 
 
 def examples(page):

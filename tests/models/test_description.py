@@ -40,6 +40,19 @@ def test_an_executor_with_other_options_is_told_which(tied, tmp_path):
     assert found == ["self_attn.window is 7, and the scheduler's is None"]
 
 
+# A format of replies is named after its first model, but a chat template chooses it, on a base of any family.
+REPLY_FORMAT_NAMES = r'"(qwen3\.5|gemma4|granite|lfm2)"|GEMMA|Gemma(?=Arguments)|gemma(?=_value|_as_json)|(?<=_)gemma'
+REPLY_FORMAT_FILES = ("scheduler/chat/", "scheduler/decoding/argument_grammars", "scheduler/decoding/call_grammars")
+
+
+def code_of(path, package):
+    """Leaves out comments, which may give examples, and the names of formats where those are defined."""
+    code = re.sub(r'""".*?"""|#[^\n]*', "", path.read_text(), flags=re.DOTALL)
+    if path.relative_to(package).as_posix().startswith(REPLY_FORMAT_FILES):
+        return re.sub(REPLY_FORMAT_NAMES, "", code)
+    return code
+
+
 def test_only_the_descriptions_name_a_family_or_a_module_of_a_layer():
     names = re.compile(
         r"qwen|lfm2|siglip|ministral|gemma|granite|olmo|"
@@ -47,13 +60,12 @@ def test_only_the_descriptions_name_a_family_or_a_module_of_a_layer():
     )
     package = Path(lorakeet.__file__).parent
     folders = [package / name for name in ("cli", "executor", "kernels", "loading", "lora", "scheduler")]
-    # Comments may give examples, so only code is searched.
     found = [
         f"{path.name}: {line.strip()}"
         for folder in folders
         for path in folder.rglob("*.py")
         if path.name != "gguf_splitting.py"  # GGUF names a tokenizer's splitting rules after their first model.
-        for line in re.sub(r'""".*?"""|#[^\n]*', "", path.read_text(), flags=re.DOTALL).splitlines()
+        for line in code_of(path, package).splitlines()
         if names.search(line.lower())
     ]
     assert found == []

@@ -55,10 +55,9 @@ def ngram(tied, plain_adapters):
     ],
 )
 def test_ngram_output_is_the_same_token_for_token(ngram, server, options):
+    options = options | FEW | {"max_tokens": 150, "request_id": "same"}
     for _ in range(2):  # The second hits the prefix cache.
-        assert ask(ngram, PROMPT, max_tokens=150, **FEW, **options) == ask(
-            server, PROMPT, max_tokens=150, **FEW, **options
-        )
+        assert ask(ngram, PROMPT, **options) == ask(server, PROMPT, **options)
     drafted, accepted = drafted_and_accepted(ngram)
     assert 0 < accepted < drafted
 

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from contextlib import closing
 
 import pytest
 from transformers import AutoTokenizer, Qwen2Tokenizer, Qwen3_5Tokenizer
@@ -10,8 +9,8 @@ from transformers import AutoTokenizer, Qwen2Tokenizer, Qwen3_5Tokenizer
 from lorakeet.common.errors import InvalidArgumentError
 from lorakeet.loading.spec import ModelSpec
 from lorakeet.scheduler.text.tokenizer import Tokenizers
-from tests.scheduler.inputs.test_chats import VOCAB_SIZE, Door
 from tests.support import exports, families, tiny
+from tests.support.inputs import VOCAB_SIZE
 
 OF_PROCESSOR = "{% for m in messages %}{{ m.role }}: {{ m.content[0].text }}{{ eoi_token }}{% endfor %}"
 DATED = (
@@ -29,12 +28,6 @@ def saved_wrapper(tmp_path_factory):
 @pytest.fixture
 def wrapper(saved_wrapper, tmp_path):
     return shutil.copytree(saved_wrapper, tmp_path / "model")
-
-
-@pytest.fixture(scope="module")
-def door():
-    with closing(Door()) as opened:
-        yield opened
 
 
 def tokenizers_of(folder):
