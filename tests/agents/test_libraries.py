@@ -138,13 +138,13 @@ def run(program, url, home):
 def test_an_agent_calls_its_tool_and_states_the_result(outcome_of, case):
     outcome = outcome_of(case)
     assert outcome["asked_cities"] == ["Paris"]
-    assert "foggy" in outcome["result"]
+    assert "fog" in outcome["result"]
     assert "tool_call" not in outcome["result"]
 
 
 @pytest.mark.parametrize("case", REPORTS)
 def test_an_agent_calls_its_tool_and_returns_a_typed_result(outcome_of, case):
-    assert outcome_of(case) == {"asked_cities": ["Paris"], "result": {"city": "Paris", "conditions": "foggy"}}
+    assert outcome_of(case) == {"asked_cities": ["Paris"], "result": {"city": "Paris", "conditions": "fog"}}
 
 
 @pytest.mark.parametrize("case", EXTRACTIONS)

@@ -20,7 +20,7 @@ asked_cities = []
 def get_weather(city: str) -> str:
     """Get the current weather in a city."""
     asked_cities.append(city)
-    return "foggy"
+    return "fog"
 
 
 class Report(BaseModel):
