@@ -138,9 +138,11 @@ class Kernels(ABC):
         """Returns the shape of one row's float32 state. Each value head has its matrix, and then the kept guesses."""
         return rule.value_heads, rule.key_dim * rule.value_dim + rule.draft_tokens * rule.guess_size
 
-    def step_shape(self, tokens: int, spans: int, rank: int, group: int, max_tokens: int) -> StepShape:
+    def step_shape(
+        self, tokens: int, spans: int, rank: int, group: int, max_tokens: int, dense: bool = True
+    ) -> StepShape:
         """Says how to lay out `tokens` tokens of `spans` rows, with `group` query heads for each KV head."""
-        return StepShape(tokens=tokens, query_block=tokens, rank=rank, replayable=False)
+        return StepShape(tokens=tokens, query_block=tokens, rank=rank, dense=dense, replayable=False)
 
     def capture(self, forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """Records `forward`, which has run once, and returns a function that replays it more cheaply."""
@@ -149,7 +151,7 @@ class Kernels(ABC):
     def multiply(self, x: Tensor, matrix: Tensor) -> Tensor:
         """Returns x @ matrix.T for a matrix that is used once, and so is not packed.
 
-        Both are float32, and neither is empty. It is never module of a captured pass.
+        Both are float32, and neither is empty. It is never part of a captured pass.
         """
         return x @ matrix.T
 

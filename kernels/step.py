@@ -87,6 +87,7 @@ class StepShape:
     tokens: int  # with padding
     query_block: int  # the most tokens of one row that attend together
     rank: int  # at least the largest rank in use, and 0 only if no token has an adapter
+    dense: bool  # False only if no adapter in use has a dense difference for a linear module
     replayable: bool
 
 
@@ -96,6 +97,7 @@ class Segments:
 
     pool: PagedPool
     rank: int  # as in StepShape
+    dense: bool
     token_count: Tensor  # [1], without padding
     slots: Tensor  # [tokens]
     tiles: Tensor  # a TokenTile in each row. The base model has no tiles. Padding is all zeros, and comes last.
@@ -136,7 +138,7 @@ def adapter_runs(pieces: Iterable[tuple[int, int]]) -> Iterator[AdapterRun]:
         first = end
 
 
-def make_segments(pool: PagedPool, slots: Sequence[int], rank: int) -> Segments:
+def make_segments(pool: PagedPool, slots: Sequence[int], rank: int, dense: bool = True) -> Segments:
     """Returns segments for a call that is never captured, such as the head's. `slots` has one entry for each token."""
     tiles = _flatten(_cut_tiles((slot, 1) for slot in slots))
     uploaded = upload([len(slots), *slots, *tiles], np.int32, pool.storage.device)
@@ -144,6 +146,7 @@ def make_segments(pool: PagedPool, slots: Sequence[int], rank: int) -> Segments:
     return Segments(
         pool=pool,
         rank=rank if tiles else 0,
+        dense=dense,
         token_count=token_count,
         slots=token_slots,
         tiles=flat_tiles.view(-1, TILE_FIELDS),
@@ -204,6 +207,7 @@ class StepBuffers:
         segments = Segments(
             pool=self._pool,
             rank=shape.rank,
+            dense=shape.dense,
             token_count=buffer[layout.token_count],
             slots=buffer[layout.slots],
             tiles=buffer[layout.tiles].view(-1, TILE_FIELDS)[:tile_count],

@@ -12,6 +12,7 @@ from lorakeet.kernels.pool import LINE, Field, PagedPool
 from lorakeet.link.plan import Capacity, Handle, Install
 from lorakeet.link.shared_memory import Memory
 from lorakeet.models.architecture import Architecture
+from lorakeet.models.modules import Kind
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Resident:
     """What the host needs to know of an adapter without asking the device."""
 
     rank: int
+    dense: bool  # whether it has a dense difference for a linear module
     added_tokens: int
     directory: Tensor
     embedding_entries: dict[int, list[int]]  # each embedding's row of the directory, by its index there
@@ -47,6 +49,11 @@ class AdapterPool:
         )
         self._embedding_indices = [architecture.directory_index[table.name] for table in architecture.embeddings]
         self._head_index = architecture.directory_index[architecture.head.name]
+        self._linear_indices = [
+            architecture.directory_index[name]
+            for name, module in architecture.modules.items()
+            if module.kind is Kind.LINEAR
+        ]
         self._device = kernels.device
         self._residents: dict[int, Resident] = {}
         self._copy_stream = torch.cuda.Stream() if self._device.type == "cuda" else None
@@ -57,6 +64,9 @@ class AdapterPool:
     def largest_rank(self, slots: Iterable[int]) -> int:
         """It is at least 1 if any slot is an adapter's."""
         return max((max(1, self._residents[slot].rank) for slot in slots if slot), default=0)
+
+    def any_dense(self, slots: Iterable[int]) -> bool:
+        return any(self._residents[slot].dense for slot in slots if slot)
 
     def install(self, install: Install, memory: Memory) -> None:
         """The slot's whole directory is rewritten, so nothing of its last adapter can be reached."""
@@ -71,6 +81,7 @@ class AdapterPool:
 
         self._residents[install.slot] = Resident(
             rank=int(directory[:, Field.RANK].max()),
+            dense=bool(directory[self._linear_indices, Field.DENSE].any()),
             added_tokens=handles.added_tokens,
             directory=directory,
             embedding_entries={index: directory[index].tolist() for index in self._embedding_indices},
@@ -79,11 +90,12 @@ class AdapterPool:
             head_rows=memory.read(handles.head_rows, pinned).to(self._device, non_blocking=True),
         )
 
-    def install_dummy(self, slot: int, rank: int) -> None:
+    def install_dummy(self, slot: int, rank: int, dense: bool = False) -> None:
         """An adapter that changes nothing, but makes a step take the shape that `rank` gives it."""
         no_ids = torch.empty(0, dtype=torch.int64)
         self._residents[slot] = Resident(
             rank=rank,
+            dense=dense,
             added_tokens=0,
             directory=torch.zeros(self.pool.directory.shape[1:]),
             embedding_entries={index: [] for index in self._embedding_indices},

@@ -90,8 +90,15 @@ class Runner:
         return hidden
 
     def _prepare_step(self, plan: Plan, tokens: int) -> Step:
-        rank = self.adapters.largest_rank(chunk.slot for chunk in plan.chunks)
-        shape = self.kernels.step_shape(tokens, len(plan.chunks), rank, self.model.query_group, self._max_tokens)
+        slots = {chunk.slot for chunk in plan.chunks}
+        shape = self.kernels.step_shape(
+            tokens=tokens,
+            spans=len(plan.chunks),
+            rank=self.adapters.largest_rank(slots),
+            dense=self.adapters.any_dense(slots),
+            group=self.model.query_group,
+            max_tokens=self._max_tokens,
+        )
         guesses = []
         if self.model.has_recurrent_state:
             guesses = [self._rows.settle(chunk) for chunk in plan.chunks]

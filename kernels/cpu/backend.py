@@ -88,12 +88,15 @@ class NativeKernels(Kernels):
         matrix_size = rule.key_dim * round_up(rule.value_dim, calls.constants.WIDEST_STRIP)
         return rule.value_heads, matrix_size + round_up(rule.draft_tokens * rule.guess_size, panels.PANEL)
 
-    def step_shape(self, tokens: int, spans: int, rank: int, group: int, max_tokens: int) -> StepShape:
+    def step_shape(
+        self, tokens: int, spans: int, rank: int, group: int, max_tokens: int, dense: bool = True
+    ) -> StepShape:
         # These kernels read counts and ranks from memory, so one recording, at the largest size, serves every step.
         return StepShape(
             tokens=max_tokens if self.records else tokens,
             query_block=max(1, QUERY_ROWS // group),
             rank=1,
+            dense=True,
             replayable=self.records,
         )
 

@@ -1,6 +1,7 @@
 """Paged attention. A long context may be split among several programs, whose results are then joined."""
 
 import math
+from dataclasses import dataclass
 
 import torch
 import triton
@@ -36,17 +37,24 @@ LEAST_TOTAL = tl.constexpr(1e-30)
 LOG2_E = tl.constexpr(math.log2(math.e))  # Scores are multiplied by it, so that the softmax can use exp2.
 TANH_SERIES_LIMIT = tl.constexpr(0.25)
 
-MOST_SPLITS = 16
 TILE_BYTES = 16 << 10  # of queries, keys or values. A program has one tile of each in shared memory, or two.
 
 
-def run(launch: Launch, qkv: Tensor, cache: Tensor, heads: Heads, step: Step) -> Tensor:
+@dataclass(frozen=True)
+class TileSizes:
+    most_splits: int = 16
+
+
+CANDIDATES = tuple(TileSizes(most_splits) for most_splits in (8, 16))
+
+
+def run(launch: Launch, sizes: TileSizes, qkv: Tensor, cache: Tensor, heads: Heads, step: Step) -> Tensor:
     """Attends with queries that are already rotated, to a cache that holds this step's tokens too."""
     tokens = len(qkv)
     splits = 1
     if step.shape.query_block == 1:
         kv_heads = cache.shape[1]
-        splits = count_splits(programs=len(step.blocks) * kv_heads, most=MOST_SPLITS)
+        splits = count_splits(programs=len(step.blocks) * kv_heads, most=sizes.most_splits)
     y = qkv.new_empty((tokens, heads.count * heads.dim))
     log_totals = qkv.new_empty((tokens, heads.count, splits), dtype=torch.float32)
     if splits == 1:

@@ -1,6 +1,7 @@
-"""Launches the Triton kernels, and replays decoding steps as CUDA graphs."""
+"""Launches the Triton kernels, and replays steps as CUDA graphs."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,24 +17,14 @@ from lorakeet.kernels.gpu import (
     norms,
     quantized,
     sampling,
+    shapes,
     short_conv,
 )
 from lorakeet.kernels.gpu.delta import rule as delta_rule
-from lorakeet.kernels.gpu.launching import TERM_BLOCK_BYTES, dot_size, optional
+from lorakeet.kernels.gpu.tuning import Tuning
 from lorakeet.kernels.interface import Activation, Convolution, DeltaRule, Draws, Heads, Norm, Slices, Weight
-from lorakeet.kernels.quantized import Scaling
 from lorakeet.kernels.row_major import RowMajorKernels
-from lorakeet.kernels.sizes import ceil_div, next_power_of_two, round_up
 from lorakeet.kernels.step import Segments, Step, StepShape
-
-DECODE_PADDING = 16  # A larger decoding batch is padded to a multiple of this, and a smaller one to a power of two.
-
-# What one program takes at a time.
-PREFILL_QUERIES = 64
-LOGIT_BLOCK = 4096
-FEW_TOKENS = 32  # Up to this many tokens, the quantized product takes small blocks.
-SMALL_TOKEN_BLOCK = 16
-LARGE_TOKEN_BLOCK = 64
 
 
 class TritonKernels(RowMajorKernels):
@@ -41,22 +32,20 @@ class TritonKernels(RowMajorKernels):
 
     name = "triton"
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, device: torch.device, dtype: torch.dtype, tuning: Tuning | None = None) -> None:
         super().__init__(device, dtype)
-        self._term_block = TERM_BLOCK_BYTES // dtype.itemsize
+        self.tuning = tuning or Tuning()
+        self._side_stream = torch.cuda.Stream() if device.type == "cuda" else None
         self._graph_memory = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
         self._graphs: list[torch.cuda.CUDAGraph] = []  # Their shared memory pool ends with the last of them.
 
     def delta_state_shape(self, rule: DeltaRule) -> tuple[int, ...]:
         return delta_rule.state_shape(rule)
 
-    def step_shape(self, tokens: int, spans: int, rank: int, group: int, max_tokens: int) -> StepShape:
-        rank = lora.padded_rank(rank)
-        if tokens > spans:  # Some row has several tokens.
-            query_block = max(1, PREFILL_QUERIES // group)
-            return StepShape(tokens=tokens, query_block=query_block, rank=rank, replayable=False)
-        padded = min(_padded_batch(tokens), max_tokens)
-        return StepShape(tokens=padded, query_block=1, rank=rank, replayable=True)
+    def step_shape(
+        self, tokens: int, spans: int, rank: int, group: int, max_tokens: int, dense: bool = True
+    ) -> StepShape:
+        return shapes.step_shape(tokens, spans, rank, dense, group, max_tokens)
 
     def capture(self, forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
         if self.device.type != "cuda":
@@ -75,13 +64,10 @@ class TritonKernels(RowMajorKernels):
         return replay
 
     def linear(self, x: Tensor, weight: Weight, slices: Slices, segments: Segments) -> Tensor:
-        if weight.scaling is None:
-            y = functional.linear(x, weight.data, weight.bias)
-        else:
-            y = self._quantized_product(x, weight, weight.scaling)
-        if segments.rank > 0:
-            lora.run(self.launch, slices, segments, x=x, y=y)
-        return y
+        base_product = partial(self._base_product, x, weight)
+        if segments.rank == 0:
+            return base_product()
+        return lora.run(self.launch, self.tuning.lora, self._side_stream, slices, segments, x, base_product)
 
     def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm, segments: Segments) -> Tensor:
         y = residual.new_empty(residual.shape)
@@ -111,59 +97,16 @@ class TritonKernels(RowMajorKernels):
 
     def attention(self, qkv: Tensor, cache: Tensor, heads: Heads, step: Step) -> Tensor:
         kv_cache.run(self.launch, qkv, cache, heads, step)
-        return attention.run(self.launch, qkv, cache, heads, step)
+        return attention.run(self.launch, self.tuning.attention, qkv, cache, heads, step)
 
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:
-        rows, width = logits.shape
-        tokens = logits.new_empty(rows, dtype=torch.int32)
-        self.launch(
-            sampling.sample,
-            grid=(rows,),
-            all_logits=logits.contiguous(),
-            all_floats=draws.floats,
-            all_integers=draws.integers,
-            tokens=tokens,
-            width=width,
-            BLOCK=LOGIT_BLOCK,
-            num_warps=8,
-        )
-        return tokens
+        return sampling.run(self.launch, logits, draws)
 
     def launch(self, kernel: Any, grid: tuple[int, ...], **arguments: object) -> None:
         """Runs a kernel. Every launch comes through here, so that a test can compile the kernel instead."""
         kernel[grid](**arguments)
 
-    def _quantized_product(self, x: Tensor, weight: Weight, scaling: Scaling) -> Tensor:
-        tokens = len(x)
-        token_block = SMALL_TOKEN_BLOCK if tokens <= FEW_TOKENS else LARGE_TOKEN_BLOCK
-        output_block = 2 * token_block
-        y = x.new_empty((tokens, weight.outputs))
-        self.launch(
-            quantized.product,
-            grid=(ceil_div(tokens, token_block), ceil_div(weight.outputs, output_block)),
-            x=scaling.ordered(x).contiguous(),
-            values=weight.data,
-            scales=scaling.scales,
-            offsets=optional(scaling.offsets, stand_in=y),
-            table=optional(scaling.table, stand_in=y),
-            bias=optional(weight.bias, stand_in=y),
-            y=y,
-            tokens=tokens,
-            OUTPUTS=weight.outputs,
-            COLUMNS=scaling.columns,
-            GROUP=scaling.group,
-            CODE=scaling.code.value,
-            HAS_OFFSETS=scaling.offsets is not None,
-            HAS_BIAS=weight.bias is not None,
-            TOKEN_BLOCK=token_block,
-            OUTPUT_BLOCK=output_block,
-            COLUMN_BLOCK=min(self._term_block, dot_size(scaling.group)),
-        )
-        return y
-
-
-def _padded_batch(tokens: int) -> int:
-    """Returns the size at which a decoding batch runs. There are few such sizes, so few graphs are captured."""
-    if tokens <= DECODE_PADDING:
-        return next_power_of_two(tokens)
-    return round_up(tokens, DECODE_PADDING)
+    def _base_product(self, x: Tensor, weight: Weight) -> Tensor:
+        if weight.scaling is None:
+            return functional.linear(x, weight.data, weight.bias)
+        return quantized.run(self.launch, self.tuning.quantized, x, weight, weight.scaling)

@@ -1,6 +1,9 @@
 """Segmented LoRA: one shrink and one expand launch for a fused layer, each adapter at its own rank."""
 
 import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import triton
@@ -36,25 +39,56 @@ from lorakeet.kernels.sizes import ceil_div
 from lorakeet.kernels.step import Segments
 
 RANK_BLOCK = tl.constexpr(16)  # the least that tl.dot takes
-ADAPTER_BLOCK_BYTES = 512  # of each vector, that one program takes at a time
 MOST_SHRINK_SPLITS = 8
 MOST_USEFUL_ALIGNMENT = 16
 
 
-def padded_rank(rank: int) -> int:
-    """Returns the rank that sizes the grid and the scratch space. Programs past an adapter's own rank do nothing."""
+@dataclass(frozen=True)
+class TileSizes:
+    block_bytes: int = 512  # of each vector, that one program takes at a time
+
+
+CANDIDATES = tuple(TileSizes(block_bytes) for block_bytes in (256, 512))
+
+
+class AdapterClass(NamedTuple):
+    """What the launches for a step's adapters depend on."""
+
+    rank: int  # sizes the grid and the scratch space. Programs past an adapter's own rank do nothing.
+    dense: bool
+
+
+NO_ADAPTERS = AdapterClass(rank=0, dense=False)
+# The steps of any other class run without a graph.
+REPLAYED_CLASSES = (AdapterClass(rank=256, dense=True), AdapterClass(rank=64, dense=False), NO_ADAPTERS)
+
+
+def classify(rank: int, dense: bool) -> AdapterClass:
+    """Returns the least class that covers some adapters, of which the largest has `rank`."""
     if rank == 0:
-        return 0
-    return dot_size(rank)
+        return NO_ADAPTERS
+    for replayed in reversed(REPLAYED_CLASSES):
+        if rank <= replayed.rank and dense <= replayed.dense:
+            return replayed
+    return AdapterClass(dot_size(rank), dense)
 
 
-def run(launch: Launch, slices: Slices, segments: Segments, *, x: Tensor, y: Tensor) -> None:
-    """Applies each token's adapter to `y`, which holds the base product of `x`."""
+def run(
+    launch: Launch,
+    sizes: TileSizes,
+    side_stream: torch.cuda.Stream | None,
+    slices: Slices,
+    segments: Segments,
+    x: Tensor,
+    base_product: Callable[[], Tensor],
+) -> Tensor:
+    """Returns the base product of `x`, with each token's adapter applied."""
+    y = base_product()
     tokens, inputs = x.shape
     tile_count = len(segments.tiles)
     slice_count = len(slices.widths)
-    max_rank = padded_rank(segments.rank)
-    block_lines = ADAPTER_BLOCK_BYTES // (LINE.value * x.itemsize)
+    max_rank = dot_size(segments.rank)
+    block_lines = sizes.block_bytes // (LINE.value * x.itemsize)
     rank_blocks = slice_count * max_rank // RANK_BLOCK.value
     input_blocks = lines(inputs) // block_lines
     splits = count_splits(programs=tile_count * rank_blocks, most=min(MOST_SHRINK_SPLITS, input_blocks))
@@ -86,6 +120,7 @@ def run(launch: Launch, slices: Slices, segments: Segments, *, x: Tensor, y: Ten
         ALIGNMENT=math.gcd(MOST_USEFUL_ALIGNMENT, *widths),
         num_stages=1,
     )
+    return y
 
 
 @triton.jit

@@ -1,14 +1,60 @@
 """The product with a quantized matrix, in the layout of row_major.py."""
 
+from dataclasses import dataclass
+
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from lorakeet.kernels.gpu.fp8 import from_fp8
-from lorakeet.kernels.quantized import Code
+from lorakeet.kernels.gpu.launching import TERM_BLOCK_BYTES, Launch, dot_size, optional
+from lorakeet.kernels.interface import Weight
+from lorakeet.kernels.quantized import Code, Scaling
+from lorakeet.kernels.sizes import ceil_div
 
 FP8 = tl.constexpr(Code.FP8.value)
 INT4 = tl.constexpr(Code.INT4.value)
 TABLE4 = tl.constexpr(Code.TABLE4.value)
+
+FEW_TOKENS = 32  # Up to this many tokens, the product takes small blocks.
+SMALL_TOKEN_BLOCK = 16
+
+
+@dataclass(frozen=True)
+class TileSizes:
+    large_token_block: int = 64
+
+
+CANDIDATES = tuple(TileSizes(block) for block in (32, 64))
+
+
+def run(launch: Launch, sizes: TileSizes, x: Tensor, weight: Weight, scaling: Scaling) -> Tensor:
+    tokens = len(x)
+    token_block = SMALL_TOKEN_BLOCK if tokens <= FEW_TOKENS else sizes.large_token_block
+    output_block = 2 * token_block
+    y = x.new_empty((tokens, weight.outputs))
+    launch(
+        product,
+        grid=(ceil_div(tokens, token_block), ceil_div(weight.outputs, output_block)),
+        x=scaling.ordered(x).contiguous(),
+        values=weight.data,
+        scales=scaling.scales,
+        offsets=optional(scaling.offsets, stand_in=y),
+        table=optional(scaling.table, stand_in=y),
+        bias=optional(weight.bias, stand_in=y),
+        y=y,
+        tokens=tokens,
+        OUTPUTS=weight.outputs,
+        COLUMNS=scaling.columns,
+        GROUP=scaling.group,
+        CODE=scaling.code.value,
+        HAS_OFFSETS=scaling.offsets is not None,
+        HAS_BIAS=weight.bias is not None,
+        TOKEN_BLOCK=token_block,
+        OUTPUT_BLOCK=output_block,
+        COLUMN_BLOCK=min(TERM_BLOCK_BYTES // x.itemsize, dot_size(scaling.group)),
+    )
+    return y
 
 
 @triton.jit

@@ -3,10 +3,16 @@
 It works on gaps: how far each logit is below its row's maximum, over the temperature.
 """
 
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from lorakeet.kernels.gpu.constants import NO_TOKEN
+from lorakeet.kernels.gpu.launching import Launch
+from lorakeet.kernels.interface import Draws
+
+LOGIT_BLOCK = 4096  # that one program takes at a time
 
 # The columns of Draws.floats, and of Draws.integers.
 DRAW_FIELDS = tl.constexpr(3)
@@ -20,6 +26,23 @@ SECOND_KEY = tl.constexpr(2)
 # A uniform number is made of a hash's top 23 bits.
 UNUSED_BITS = tl.constexpr(32 - 23)
 UNIFORM_STEPS = tl.constexpr(2.0**23)
+
+
+def run(launch: Launch, logits: Tensor, draws: Draws) -> Tensor:
+    rows, width = logits.shape
+    tokens = logits.new_empty(rows, dtype=torch.int32)
+    launch(
+        sample,
+        grid=(rows,),
+        all_logits=logits.contiguous(),
+        all_floats=draws.floats,
+        all_integers=draws.integers,
+        tokens=tokens,
+        width=width,
+        BLOCK=LOGIT_BLOCK,
+        num_warps=8,
+    )
+    return tokens
 
 
 @triton.jit
