@@ -16,15 +16,15 @@ def load_vectors(
     first_line: tl.tensor,
     vector_lines: tl.tensor,
     LINES: tl.constexpr,
-    PAGE_SHIFT: tl.constexpr,
+    page_shift: tl.tensor,
 ) -> tl.tensor:
     """Returns [len(vectors), LINES * LINE]: some lines of the chosen vectors of the matrix at `address`."""
     lines = first_line + tl.arange(0, LINES)
     addresses = address + vectors[:, None] * vector_lines + lines[None, :]
     mask = wanted[:, None] & (lines[None, :] < vector_lines)
-    page = tl.load(pages + (addresses >> PAGE_SHIFT), mask, other=0).to(tl.int64)
-    line_in_page = addresses & ((1 << PAGE_SHIFT) - 1)
-    starts = ((page << PAGE_SHIFT) + line_in_page) * LINE
+    page = tl.load(pages + (addresses >> page_shift), mask, other=0).to(tl.int64)
+    line_in_page = addresses & ((1 << page_shift) - 1)
+    starts = ((page << page_shift) + line_in_page) * LINE
     values = tl.load(storage + starts[:, :, None] + tl.arange(0, LINE)[None, None, :], mask[:, :, None], other=0.0)
     return tl.reshape(values, (vectors.shape[0], LINES * LINE))
 
@@ -37,23 +37,23 @@ def load_vector(
     first_line: tl.tensor,
     vector_lines: tl.tensor,
     LINES: tl.constexpr,
-    PAGE_SHIFT: tl.constexpr,
+    page_shift: tl.tensor,
 ) -> tl.tensor:
     """Returns float32 [1, LINES * LINE]: some lines of the vector at `address`, or zeros if the address is 0."""
     vector_zero = tl.arange(0, 1)
     present = vector_zero + address > 0  # The sum has the shape [1], which load_vectors needs.
-    values = load_vectors(storage, pages, address, vector_zero, present, first_line, vector_lines, LINES, PAGE_SHIFT)
+    values = load_vectors(storage, pages, address, vector_zero, present, first_line, vector_lines, LINES, page_shift)
     return values.to(tl.float32)
 
 
 @triton.jit
 def load_value(
-    storage: tl.tensor, pages: tl.tensor, address: tl.tensor, index: tl.tensor, PAGE_SHIFT: tl.constexpr
+    storage: tl.tensor, pages: tl.tensor, address: tl.tensor, index: tl.tensor, page_shift: tl.tensor
 ) -> tl.tensor:
     """Returns one value of the vector at `address` as float32, or zero if the address is 0."""
     present = address > 0
     line = address + index // LINE
-    page = tl.load(pages + (line >> PAGE_SHIFT), present, other=0).to(tl.int64)
-    line_in_page = line & ((1 << PAGE_SHIFT) - 1)
-    start = ((page << PAGE_SHIFT) + line_in_page) * LINE
+    page = tl.load(pages + (line >> page_shift), present, other=0).to(tl.int64)
+    line_in_page = line & ((1 << page_shift) - 1)
+    start = ((page << page_shift) + line_in_page) * LINE
     return tl.load(storage + start + index % LINE, present, other=0.0).to(tl.float32)

@@ -11,11 +11,26 @@ ENOUGH_PROGRAMS = 512  # Sums are split until a launch has about this many: a fe
 LEAST_DOT_SIZE = 16  # of each side of a tl.dot
 TERM_BLOCK_BYTES = 128  # of each row, that a program takes at a time along the sum of a product
 
+# They differ from one pool to the next, so a kernel that reads adapters lists them in `do_not_specialize`.
+POOL_SIZES = ("slot_pages", "page_shift")
+
 
 class Launch(Protocol):
     """Runs a kernel on a grid."""
 
     def __call__(self, kernel: Any, grid: tuple[int, ...], **arguments: object) -> None: ...
+
+
+def adapter_arguments(pool: PagedPool) -> dict[str, Any]:
+    """Returns the arguments through which a kernel reads adapters."""
+    return {
+        "storage": pool.storage,
+        "page_table": pool.page_table,
+        "directory": pool.directory,
+        "slot_pages": pool.slot_pages,
+        "page_shift": pool.page_shift,
+        "MODULES": pool.modules,
+    }
 
 
 def pool_arguments(pool: PagedPool) -> dict[str, Any]:
