@@ -47,9 +47,11 @@ class Outcome:
 
     plan: Plan
     tokens: Tensor | None = None  # each chunk's samples in turn
+    drawn: Tensor | None = None  # the same tokens, on the device
     scores: list[ScoreBatch] = field(default_factory=list)
     vectors: dict[int, Tensor] = field(default_factory=dict)  # by chunk
     proposals: dict[int, list[int]] = field(default_factory=dict)  # by chunk
+    read_proposals: Callable[[], dict[int, list[int]]] = dict  # by chunk, once the device is done
     done: torch.cuda.Event | None = None
     mask_wait_seconds: float = 0.0
 
@@ -71,7 +73,7 @@ class Outcome:
             tokens=[list(islice(sampled, chunk.samples)) for chunk in chunks],
             scores=self._scores_by_chunk(),
             vectors={index: vector.numpy().tobytes() for index, vector in self.vectors.items()},
-            proposals=self.proposals,
+            proposals=self.proposals or self.read_proposals(),
         )
 
     def _scores_by_chunk(self) -> dict[int, list[Score]]:
@@ -175,6 +177,7 @@ class Outputs:
         tokens = sample(self._kernels, logits, self._rows, targets, masks)
         tokens = self._model.parallel.agree(tokens)
         self._rows.append(rows, positions, tokens)
+        outcome.drawn = tokens
         outcome.tokens = tokens.to("cpu", non_blocking=True)
 
         if alternatives:
