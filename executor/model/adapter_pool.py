@@ -56,6 +56,9 @@ class AdapterPool:
         ]
         self._device = kernels.device
         self._residents: dict[int, Resident] = {}
+        # Every step asks for these two, by slot.
+        self._ranks = [0] * slots
+        self._is_dense = [False] * slots
         self._copy_stream = torch.cuda.Stream() if self._device.type == "cuda" else None
 
     def __getitem__(self, slot: int) -> Resident:
@@ -63,10 +66,10 @@ class AdapterPool:
 
     def largest_rank(self, slots: Iterable[int]) -> int:
         """It is at least 1 if any slot is an adapter's."""
-        return max((max(1, self._residents[slot].rank) for slot in slots if slot), default=0)
+        return max(map(self._ranks.__getitem__, slots), default=0)
 
     def any_dense(self, slots: Iterable[int]) -> bool:
-        return any(self._residents[slot].dense for slot in slots if slot)
+        return any(map(self._is_dense.__getitem__, slots))
 
     def install(self, install: Install, memory: Memory) -> None:
         """The slot's whole directory is rewritten, so nothing of its last adapter can be reached."""
@@ -79,7 +82,7 @@ class AdapterPool:
         directory = memory.read(handles.directory, pinned)
         self.pool.directory[install.slot].copy_(directory, non_blocking=True)
 
-        self._residents[install.slot] = Resident(
+        resident = Resident(
             rank=int(directory[:, Field.RANK].max()),
             dense=bool(directory[self._linear_indices, Field.DENSE].any()),
             added_tokens=handles.added_tokens,
@@ -89,20 +92,31 @@ class AdapterPool:
             embedding_rows=memory.read(handles.embedding_rows, pinned).to(self._device, non_blocking=True),
             head_rows=memory.read(handles.head_rows, pinned).to(self._device, non_blocking=True),
         )
+        self._settle(install.slot, resident)
 
     def install_dummy(self, slot: int, rank: int, dense: bool = False) -> None:
-        """An adapter that changes nothing, but makes a step take the shape that `rank` gives it."""
+        """An adapter that changes nothing, but makes a step and its head launch what a real one of its kind would."""
+        self.pool.directory[slot].zero_()
+        head_entry = [0] * len(Field)
+        head_entry[Field.RANK] = rank
+        head_entry[Field.DENSE] = int(dense)
         no_ids = torch.empty(0, dtype=torch.int64)
-        self._residents[slot] = Resident(
+        resident = Resident(
             rank=rank,
             dense=dense,
             added_tokens=0,
             directory=torch.zeros(self.pool.directory.shape[1:]),
             embedding_entries={index: [] for index in self._embedding_indices},
-            head_entry=[],
+            head_entry=head_entry,
             embedding_rows=no_ids,
             head_rows=no_ids,
         )
+        self._settle(slot, resident)
+
+    def _settle(self, slot: int, resident: Resident) -> None:
+        self._residents[slot] = resident
+        self._ranks[slot] = max(1, resident.rank)
+        self._is_dense[slot] = resident.dense
 
     def _copy_weights(self, handle: Handle, pages: Sequence[int], memory: Memory) -> None:
         lines = self.pool.storage.view(-1, LINE)
