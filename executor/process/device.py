@@ -3,6 +3,7 @@
 import logging
 import os
 import subprocess
+from pathlib import Path
 
 import torch
 
@@ -47,7 +48,12 @@ def torch_device(device_name: str) -> torch.device:
 
 
 def open_kernels(
-    choice: str, device_name: str, dtype: torch.dtype, neighbours: int = 1, place: int | None = None
+    choice: str,
+    device_name: str,
+    dtype: torch.dtype,
+    neighbours: int = 1,
+    place: int | None = None,
+    tuning_file: Path | None = None,
 ) -> Kernels:
     """Opens the back end that --kernels names.
 
@@ -58,12 +64,12 @@ def open_kernels(
     threads = plan_threads(neighbours, place)
     torch.set_num_threads(threads.count)
 
+    if choice == "triton" or (choice == "auto" and device.type == "cuda"):
+        return _open_triton(device, dtype, tuning_file)
+    if tuning_file:
+        log.warning("--tuning %s is not read, since only the Triton kernels have tile sizes.", tuning_file)
     if choice == "reference":
         return ReferenceKernels(device, dtype)
-    if choice == "triton":
-        return _open_triton(device, dtype)
-    if choice == "auto" and device.type == "cuda":
-        return _open_triton(device, dtype)
     return _open_native(device, dtype, threads, may_fall_back=choice != "native")
 
 
@@ -88,7 +94,7 @@ def _open_native(device: torch.device, dtype: torch.dtype, threads: Threads, may
     return kernels
 
 
-def _open_triton(device: torch.device, dtype: torch.dtype) -> Kernels:
+def _open_triton(device: torch.device, dtype: torch.dtype, tuning_file: Path | None) -> Kernels:
     if device.type == "cpu":
         if dtype == torch.bfloat16:
             raise StartupError("Triton's interpreter cannot multiply bfloat16; use --dtype float32 or float16")
@@ -96,9 +102,10 @@ def _open_triton(device: torch.device, dtype: torch.dtype) -> Kernels:
         os.environ["TRITON_INTERPRET"] = "1"
     else:
         _start_triton_driver()
+    from lorakeet.executor.process.tuning_file import card_name, load_tuning
     from lorakeet.kernels.gpu.backend import TritonKernels
 
-    return TritonKernels(device, dtype)
+    return TritonKernels(device, dtype, load_tuning(tuning_file, card_name(device)))
 
 
 def _start_triton_driver() -> None:

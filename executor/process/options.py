@@ -1,6 +1,7 @@
 """The operator's choices that shape a runner."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,5 +17,6 @@ class RunnerOptions:
     fp8_cache: bool = False
     draft_tokens: int = 0
     draft_model: str = ""
+    tuning_file: Path | None = None  # of tile sizes. None stands for the default file, if there is one.
     neighbours: int = 1  # executors on this host, this one included
     place: int | None = None  # this executor's index among them, if it is known

@@ -33,7 +33,13 @@ def default_socket() -> str:
     return f"unix:{parent}/lorakeet-{os.getuid()}/executor.sock"
 
 
-def serve(settings: Mapping[str, Any], device: str, kernels: str, while_serving: WhileServing | None = None) -> None:
+def serve(
+    settings: Mapping[str, Any],
+    device: str,
+    kernels: str,
+    while_serving: WhileServing | None = None,
+    tuning: str | None = None,
+) -> None:
     """Runs a scheduler with its executors as child processes. `settings` are SchedulerConfig's fields."""
     from lorakeet.scheduler.supervisor import Supervisor
 
@@ -47,6 +53,7 @@ def serve(settings: Mapping[str, Any], device: str, kernels: str, while_serving:
             executor_secret_file=config.executor_secret_file,
             device=device,
             kernels=kernels,
+            tuning=tuning,
             grace_period=config.grace_period,
         )
         executor_count = config.replicas * config.tensor_parallel * config.pipeline_parallel

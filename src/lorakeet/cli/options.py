@@ -76,5 +76,10 @@ kernels = click.option(
     default="auto",
     help="auto is triton on a GPU and native on a CPU, where triton runs in its interpreter.",
 )
+tuning = click.option(
+    "--tuning",
+    type=click.Path(exists=True, dir_okay=False),
+    help="Tile sizes for the Triton kernels, from `make gpu-check`. Default: ~/.cache/lorakeet/tuning.toml, if any.",
+)
 kv_memory = size("--kv-memory", "The KV cache, such as 512MiB or 2GiB. Default: fitted to the machine.")
 adapter_memory = size("--adapter-memory", "The adapter pool on the device. Default: fitted to the machine.")

@@ -177,6 +177,7 @@ executor_options = together(
     options.device,
     options.dtype,
     options.kernels,
+    options.tuning,
     options.kv_memory,
     options.adapter_memory,
     _grace_period,

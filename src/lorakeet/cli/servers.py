@@ -18,13 +18,14 @@ log = logging.getLogger(__name__)
 @scheduler_options
 @options.device
 @options.kernels
-def serve(device: str, kernels: str, **settings: Any) -> None:
+@options.tuning
+def serve(device: str, kernels: str, tuning: str | None, **settings: Any) -> None:
     """Runs a server: the scheduler here, and its executors as children.
 
     Example: lorakeet serve --model HuggingFaceTB/SmolLM2-135M-Instruct --adapter-dir ./adapters --http 127.0.0.1:8000
     """
     set_up_logging("scheduler")
-    launch.serve(settings, device=device, kernels=kernels)
+    launch.serve(settings, device=device, kernels=kernels, tuning=tuning)
 
 
 @click.command()

@@ -108,6 +108,7 @@ class ExecutorConfig:
     device: str = "auto"
     dtype: str = "auto"
     kernels: str = "auto"
+    tuning: str | None = None  # a path
     kv_memory: int | None = None
     adapter_memory: int | None = None
     grace_period: float = 30
