@@ -1,0 +1,21 @@
+"""The rules that every compiled kernel is held to, and the exceptions."""
+
+from tests.kernels.compiled.models import MODELS
+
+SHARED_MEMORY = 99 << 10  # that a program may have on every GPU from sm_80 on
+LEAST_VECTOR_SHARE = 0.5
+
+
+def violations(report):
+    """Returns the rules that one variant breaks."""
+    broken = []
+    if report.shared > SHARED_MEMORY:
+        broken.append("too much shared memory")
+    if report.dtype != "float32":
+        if report.spilled > 0:
+            broken.append("spills")
+        if report.scalar_products > 0:
+            broken.append("a product without tensor cores")
+    if MODELS[report.model].is_aligned and report.vector_share < LEAST_VECTOR_SHARE:
+        broken.append("narrow loads")
+    return broken
