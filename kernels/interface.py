@@ -125,6 +125,7 @@ class Kernels(ABC):
         # or if no two of its steps are alike.
         self.records = True
         self.keeps_scales_compact = False  # If not, a quantized matrix's scales are held in float32.
+        self.skips_padding = False  # If not, it computes on padding tokens too, so their inputs must be finite.
 
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Returns zeroed memory that lasts as long as the model."""

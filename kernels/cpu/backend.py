@@ -33,6 +33,7 @@ class NativeKernels(Kernels):
         super().__init__(torch.device("cpu"), dtype)
         self.activation_dtype = torch.float32
         self.keeps_scales_compact = dtype != torch.float32  # Only the integer products do, and they round.
+        self.skips_padding = True
         self.name = build or calls.usable_builds()[-1]
         self._pair_dtype = pairs.DTYPE_OF_BUILD.get(self.name) if dtype == torch.bfloat16 else None
         self._library = calls.open_build(self.name)
