@@ -12,6 +12,7 @@ from lorakeet.common.sizes import exact_size
 from lorakeet.link.plan import Capacity, Masks, Plan, Result
 from lorakeet.protos import inference_pb2 as pb
 from lorakeet.scheduler.adapters.residency.staging import Staging
+from lorakeet.scheduler.engine.pacing import Pacer
 from lorakeet.scheduler.engine.replica import Replica
 from lorakeet.scheduler.engine.stats import Stats
 from lorakeet.scheduler.engine.streams import MAX_BACKLOG, Stream
@@ -41,6 +42,7 @@ class Engine:
         self._config = config
         self._stats = stats
         self._streams: dict[Request, Stream] = {}
+        self._pacer = Pacer()
         self._pins: dict[str, Adapter] = {}  # by digest
         self._last_planner: Planner | None = None  # Requests are checked against its sizes while there is no replica.
         self._outage_timer: asyncio.TimerHandle | None = None  # runs while no replica serves
@@ -110,6 +112,7 @@ class Engine:
     def _close(self, request: Request) -> Stream:
         """Forgets a request, and returns its stream."""
         stream = self._streams.pop(request)
+        self._pacer.send_now(stream)
         if stream.lease:
             stream.lease.release()
         stream.resume()
@@ -188,6 +191,7 @@ class Engine:
             stream = self._streams.get(output.request)
             if stream and output.request not in updating:
                 self._deliver(output, stream)
+        self._give_turns()
         replica.log_throughput(result)
         if not replica.planner.pending_plans and not self._holds_plans:
             replica.planner.check()
@@ -234,6 +238,7 @@ class Engine:
                 replica.planner.end(request, output.end)
             self._feed_soon(replica)
         self._deliver(output, stream)
+        self._give_turns()
 
     def _abort_for_a_fault(self, request: Request, error: BaseException) -> None:
         log.error("A decoding guide failed unexpectedly.", exc_info=error)
@@ -244,12 +249,22 @@ class Engine:
         if output.end is End.NOT_A_NUMBER:
             self._close(request).fail(NotANumberError())
             return
+        is_first = stream.last_token_at is None
         self._stats.count_tokens(output, stream)
         stream.put(output)
         if output.end:
             self._close(request)
-        elif stream.backlog > MAX_BACKLOG:
+            return
+        may_be_last = stream.lookout and stream.lookout.sees_one(output.tokens)
+        if is_first or may_be_last:
+            self._pacer.send_now(stream)
+        else:
+            self._pacer.line_up(stream)
+        if stream.backlog > MAX_BACKLOG:
             self._pause(request, stream)
+
+    def _give_turns(self) -> None:
+        self._pacer.give_turns(running=sum(len(replica.planner.running) for replica in self.replicas))
 
     def _pause(self, request: Request, stream: Stream) -> None:
         """Takes a request off its replica until its slow client reads again, and fails it if that takes too long."""

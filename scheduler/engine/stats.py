@@ -40,18 +40,18 @@ class Stats:
         count = len(output.tokens)
         if not count and not output.end:
             return
-        request = output.request
-        tenant = self._label(request.tenant)
         now = time.monotonic()
 
         if stream.last_token_at is None:
+            request = output.request
+            stream.tenant_label = self._label(request.tenant)
             self.first_token.add(now - stream.opened_at)
-            self.prompt_tokens[tenant] += request.prompt_length
+            self.prompt_tokens[stream.tenant_label] += request.prompt_length
             self.events["cached_prompt_tokens"] += request.progress.cached_tokens or 0
         else:
             self.between_tokens.add(now - stream.last_token_at, count)
         stream.last_token_at = now
-        self.generated_tokens[tenant] += count
+        self.generated_tokens[stream.tenant_label] += count
         if output.drafted:
             self.events["drafted_tokens"] += output.drafted
             self.events["accepted_draft_tokens"] += output.accepted

@@ -10,6 +10,7 @@ from lorakeet.scheduler.adapters.residency.interface import Lease
 from lorakeet.scheduler.engine.replica import Replica
 from lorakeet.scheduler.inputs.attachments import Attachment
 from lorakeet.scheduler.policy.request import Request, StepOutput
+from lorakeet.scheduler.text.lookout import Lookout
 
 MAX_BACKLOG = 1 << 14  # tokens and alternatives. Past it, the request is paused until its client has caught up.
 
@@ -28,19 +29,28 @@ class DecodingGuide(Protocol):
 
 
 class Stream:
-    """The engine puts outputs in, and the call takes them out. They pile up while the client is slow."""
+    """The engine puts outputs in and flushes them, and the call takes them out. They pile up if the client is slow."""
 
-    def __init__(self, lease: Lease | None, attachment: Attachment | None, guide: DecodingGuide | None = None) -> None:
+    def __init__(
+        self,
+        lease: Lease | None,
+        attachment: Attachment | None,
+        guide: DecodingGuide | None = None,
+        lookout: Lookout | None = None,
+    ) -> None:
+        """`lookout` watches for text that must not wait, such as a stop string."""
         self.lease = lease
         self.attachment = attachment
         self.guide = guide
+        self.lookout = lookout
         self.replica: Replica | None = None
         self.opened_at = time.monotonic()
         self.last_token_at: float | None = None
+        self.tenant_label = ""  # in the metrics, from its first token on
         self.backlog = 0  # tokens and alternatives that have not been taken
         self._outputs: list[StepOutput] = []
         self._error: LorakeetError | None = None
-        self._arrived = asyncio.Event()
+        self._flushed = asyncio.Event()
         self._on_resume: Callable[[], None] | None = None
 
     @property
@@ -52,20 +62,26 @@ class Stream:
         alternatives = output.request.sampling.logprobs or 0
         self.backlog += tokens * (1 + alternatives)
         self._outputs.append(output)
-        self._arrived.set()
+
+    def flush(self) -> None:
+        """Lets the call take the outputs."""
+        self._flushed.set()
 
     def fail(self, error: LorakeetError) -> None:
         """Makes `take` raise, once the outputs so far have been taken."""
         self._error = error
-        self._arrived.set()
+        self.flush()
 
     async def take(self) -> list[StepOutput]:
-        """Waits for an output, and returns all that have piled up."""
+        """Waits for a flush, and returns all the outputs that have piled up."""
+        await self._flushed.wait()
         while not self._outputs:
             if self._error:
                 raise self._error
-            self._arrived.clear()
-            await self._arrived.wait()
+            self._flushed.clear()
+            await self._flushed.wait()
+        if self._error is None:
+            self._flushed.clear()
         outputs = self._outputs
         self._outputs = []
         self.backlog = 0

@@ -102,7 +102,7 @@ class InferenceService:
                 responder = Responder(
                     message, request, model.tokenizer.vocabulary, model.digests, model.tokenizer.eos_ids, reply
                 )
-                stream = Stream(model.lease, prompt.attachment, guide)
+                stream = Stream(model.lease, prompt.attachment, guide, responder.lookout)
                 with call.running(request, stream):
                     await self._write_responses(request, stream, responder, _header(call, model), context)
 

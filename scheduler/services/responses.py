@@ -12,6 +12,7 @@ from lorakeet.scheduler.chat.messages import opens_reply
 from lorakeet.scheduler.policy.request import End, Request, StepOutput
 from lorakeet.scheduler.replies.form import ReplyForm
 from lorakeet.scheduler.replies.parser import ReplyParser
+from lorakeet.scheduler.text.lookout import Lookout
 from lorakeet.scheduler.text.stream import TextStream
 from lorakeet.scheduler.text.vocabulary import Vocabulary
 
@@ -56,14 +57,24 @@ class Responder:
             markers=self._parser.flagged_tokens if self._parser else None,
             kept_stops=set(stopping.stop) if stopping.keep_stop_string else (),
         )
+        self.lookout = _lookout_for(vocabulary, stops, reply)
+        has_scores = message.HasField("logprobs") or message.prompt_logprobs
+        self._is_plain = not (stops or reply or has_scores)  # Nothing has to look at each token.
         self._alternatives = message.logprobs
         self._tokens_per_message = MAX_ENTRIES // (1 + self._alternatives)
         self._generated = 0  # tokens written
+        self._unsent_text = ""  # A parser keeps its own.
         self._reasoning_tokens = 0
         self._scored = 0  # prompt scores written
 
     def messages(self, outputs: Sequence[StepOutput]) -> Iterator[pb.GenerateResponse]:
         """Yields one message for the outputs, or several if a great deal has piled up."""
+        if self._is_plain:
+            tokens = [token for output in outputs for token in output.tokens]
+            if len(tokens) <= self._tokens_per_message:
+                yield self._plain_message(tokens, outputs[-1].end)
+                return
+
         response = pb.GenerateResponse()
         for output in outputs:
             for score in output.prompt_scores:
@@ -73,7 +84,7 @@ class Responder:
                 self._write_prompt_score(response, score)
 
             if len(response.token_ids) >= self._tokens_per_message:
-                yield response
+                yield self._with_text(response)
                 response = pb.GenerateResponse()
             self._write_tokens(response, output)
 
@@ -83,7 +94,15 @@ class Responder:
             if output.end:
                 self._finish(response, output.end)
                 break
-        yield response
+        yield self._with_text(response)
+
+    def _plain_message(self, tokens: Sequence[int], end: End | None) -> pb.GenerateResponse:
+        self._generated += len(tokens)
+        response = pb.GenerateResponse(token_ids=tokens)
+        self._unsent_text += self._text.push_all(tokens)
+        if end:
+            self._finish(response, end)
+        return self._with_text(response)
 
     def _write_prompt_score(self, response: pb.GenerateResponse, score: Score) -> None:
         self._scored += 1  # First, since the prompt's first token has no score.
@@ -95,7 +114,7 @@ class Responder:
             self._generated += 1
             may_stop = self._generated >= self._request.sampling.min_tokens
             response.token_ids.append(token)
-            self._write_text(response, self._text.push(token, may_stop=may_stop))
+            self._add_text(self._text.push(token, may_stop))
             if output.scores:
                 span = self._text.span
                 entry = response.logprobs.add(text_offset=span.start, text_length=len(span))
@@ -106,16 +125,27 @@ class Responder:
     def _has_stopped(self) -> bool:
         return self._text.stopped or bool(self._parser and self._parser.is_complete)
 
-    def _write_text(self, response: pb.GenerateResponse, text: str) -> None:
+    def _add_text(self, text: str) -> None:
         parser = self._parser
         if parser is None:
-            response.text += text
+            self._unsent_text += text
             return
         was_thinking = parser.is_thinking
         parser.push(text)
         if was_thinking or parser.is_thinking:
             self._reasoning_tokens = self._generated
-        _write_parts(response, parser)
+
+    def _with_text(self, response: pb.GenerateResponse) -> pb.GenerateResponse:
+        """Completes a message with all that has been decoded since the last."""
+        if self._parser is None:
+            response.text = self._unsent_text
+            self._unsent_text = ""
+            return response
+        parts = self._parser.take_parts()
+        response.reasoning = parts.reasoning
+        response.text = parts.text
+        response.tool_calls.extend(parts.calls)
+        return response
 
     def _write_score(self, entry: pb.TokenLogprob, token: int, score: Score) -> None:
         entry.token_id = token
@@ -129,11 +159,10 @@ class Responder:
 
     def _finish(self, response: pb.GenerateResponse, end: End) -> None:
         self.finished = True
-        self._write_text(response, self._text.finish())
+        self._add_text(self._text.finish())
         response.finish_reason = FINISH_REASONS[end]
         if self._parser:
             self._parser.finish(is_cut_short=end is End.LENGTH)
-            _write_parts(response, self._parser)
             if self._parser.call_count and end is End.STOP:
                 response.finish_reason = pb.FINISH_REASON_TOOL_CALLS
         response.usage.prompt_tokens = self._request.prompt_length
@@ -143,11 +172,14 @@ class Responder:
         response.adapter_digests.extend(self._digests)
 
 
-def _write_parts(response: pb.GenerateResponse, parser: ReplyParser) -> None:
-    parts = parser.take_parts()
-    response.reasoning += parts.reasoning
-    response.text += parts.text
-    response.tool_calls.extend(parts.calls)
+def _lookout_for(vocabulary: Vocabulary, stops: Sequence[str], reply: ReplyForm | None) -> Lookout | None:
+    """Watches for the text that can end a reply without the planner's knowing: a stop string, or a call's end."""
+    endings = list(stops)
+    if reply and reply.calls:
+        endings.append(reply.calls.closer or reply.calls.opener)
+    if not endings:
+        return None
+    return Lookout(vocabulary, endings)
 
 
 def embed_response(outputs: Sequence[StepOutput], normalize: bool) -> pb.EmbedResponse:

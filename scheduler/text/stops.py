@@ -13,6 +13,9 @@ class Verdict(NamedTuple):
     withheld: int  # characters: those that a stop string cuts off, or else an ending that could grow into one
 
 
+ALL_CLEAR = Verdict(stopped=False, withheld=0)
+
+
 class StopFinder:
     def __init__(self, stops: Iterable[str], kept: Collection[str] = ()) -> None:
         """The text ends after a stop string that is among the `kept`, and before any other."""
@@ -64,6 +67,7 @@ class Stops:
 
     def __init__(self, stops: Sequence[str], kept: Collection[str] = ()) -> None:
         self._stops = stops
+        self._first_characters = frozenset(stop[0] for stop in stops)
         self._shown = StopFinder(stops, kept)
         self._spelt = StopFinder(stops, kept)
         self._is_shown: list[bool] = []  # for each character of the spelt view's tail
@@ -72,6 +76,9 @@ class Stops:
 
     def push(self, text: str, is_shown: bool, may_stop: bool) -> Verdict:
         """Takes a token's text, or a hidden token's spelling."""
+        is_in_a_match = self._shown.tail or self._spelt.tail
+        if is_shown and not is_in_a_match and self._first_characters.isdisjoint(text):  # as for most tokens
+            return ALL_CLEAR
         if not is_shown and text not in self._hidden_spellings:
             self._hidden_spellings.add(text)
             self._stops_with_hidden.update(stop for stop in self._stops if text in stop)

@@ -26,24 +26,31 @@ class TextStream:
         kept_stops: Collection[str] = (),
     ) -> None:
         self.stopped = False  # by a stop string
-        self.span = range(0)  # the characters that the last token writes all or part of, before a stop string cuts them
         self._vocabulary = vocabulary
         self._hidden_ids = frozenset() if keep_special else vocabulary.special_ids
         self._hidden_end_ids = frozenset() if keep_special else end_ids
         self._markers = markers or {}
         stop_list = list(stops)
         self._stops = Stops(stop_list, kept_stops) if stop_list else None
-        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._drops_next_space = starts_text and vocabulary.drops_first_space
         self._length = 0  # whole characters decoded
+        self._unfinished = b""  # the bytes after those
+        self._span_start = 0
         self._held = ""  # text that is not sent yet, because it may turn out to begin a stop string
+
+    @property
+    def span(self) -> range:
+        """The characters that the last token writes all or part of, before a stop string cuts them."""
+        return range(self._span_start, self._characters_begun())
 
     def push(self, token: int, may_stop: bool = True) -> str:
         """Takes the next token, and returns the text that can now be sent."""
         spelling = self._vocabulary.token_bytes(token)
         marker = self._markers.get(token)
         is_shown = bool(marker or token not in self._hidden_ids) and token not in self._hidden_end_ids
-        decoded = self._decode(spelling if is_shown else b"")
+        data = spelling if is_shown else b""
+        self._span_start = self._character_at_start_of(data)
+        decoded = self._decode(data)
         new_text = decoded
         if marker and is_shown:
             new_text = decoded[: -len(marker)] + marker
@@ -58,27 +65,35 @@ class TextStream:
         self._held = text[safe_length:]
         return text[:safe_length]
 
+    def push_all(self, tokens: Iterable[int]) -> str:
+        """Does as `push` for each token, but sets no span. It is only for a text without stop strings or markers."""
+        shown = [token for token in tokens if token not in self._hidden_ids and token not in self._hidden_end_ids]
+        return self._decode(b"".join(map(self._vocabulary.token_bytes, shown)))
+
     def finish(self) -> str:
         """Returns the text that was still held back when the reply ended."""
         if self.stopped:
             return ""
-        return self._held + self._utf8.decode(b"", final=True)
+        return self._held + self._unfinished.decode(errors="replace")
 
     def _decode(self, data: bytes) -> str:
-        """Returns the characters that a token's bytes complete, and sets the token's span."""
-        # The first byte either begins a character or goes on with the last one.
-        start = self._characters_begun(more=data[:1])
-        if data:
-            start -= 1
-
-        text = self._utf8.decode(data)
+        """Returns the characters that the next bytes complete."""
+        data = self._unfinished + data
+        text, used = codecs.utf_8_decode(data, "replace")
+        self._unfinished = data[used:]
         if self._drops_next_space and text:
             self._drops_next_space = False
             text = text.removeprefix(" ")
         self._length += len(text)
-        self.span = range(start, self._characters_begun())
         return text
 
+    def _character_at_start_of(self, data: bytes) -> int:
+        if not self._unfinished:
+            return self._length
+        if not data:
+            return self._characters_begun()
+        # The first byte either begins a character or goes on with the last one.
+        return self._characters_begun(more=data[:1]) - 1
+
     def _characters_begun(self, more: bytes = b"") -> int:
-        unfinished, _ = self._utf8.getstate()
-        return self._length + len((unfinished + more).decode(errors="replace"))
+        return self._length + len((self._unfinished + more).decode(errors="replace"))

@@ -1,0 +1,61 @@
+"""Decides when each stream sends its next message.
+
+A message costs several times what a token does. So when tokens come too fast, streams wait in line, and each sends all
+that it has when its turn comes. Each step gives only some of them a turn, which also keeps the next plan from waiting.
+"""
+
+import asyncio
+import time
+from collections import OrderedDict
+from math import ceil
+
+from lorakeet.scheduler.engine.streams import Stream
+
+FREE_RATE = 4000  # messages a second. While tokens come no faster than this, each is sent at once.
+FREE_BURST = 400  # messages
+ROUND_SECONDS = 0.028  # Past that rate, turns come so that every stream has one in about this time.
+# The most of the streams that get a turn at once. Without it, a scheduler that fell behind would send a message for
+# every token, and so stay behind.
+LARGEST_SHARE = 1 / 4
+QUIET_SECONDS = 0.01  # Turns are given after each step, and after this long without one.
+
+
+class Pacer:
+    def __init__(self) -> None:
+        self._line: OrderedDict[Stream, None] = OrderedDict()  # that have outputs and wait for a turn, oldest first
+        self._free_turns: float = FREE_BURST
+        self._last_turns_at = time.monotonic()
+        self._timer: asyncio.TimerHandle | None = None
+
+    def line_up(self, stream: Stream) -> None:
+        """Has a stream wait for its turn. One that is waiting keeps its place."""
+        self._line[stream] = None
+
+    def send_now(self, stream: Stream) -> None:
+        self._line.pop(stream, None)
+        stream.flush()
+
+    def give_turns(self, running: int) -> None:
+        """Flushes the streams whose turn has come. `running` counts the requests that share a round."""
+        for _turn in range(self._take_turns(running)):
+            stream, _ = self._line.popitem(last=False)
+            stream.flush()
+
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+        if self._line:
+            self._timer = asyncio.get_running_loop().call_later(QUIET_SECONDS, self.give_turns, running)
+
+    def _take_turns(self, running: int) -> int:
+        now = time.monotonic()
+        elapsed = now - self._last_turns_at
+        self._last_turns_at = now
+        waiting = len(self._line)
+
+        free_turns = min(self._free_turns + FREE_RATE * elapsed, FREE_BURST)
+        share = min(elapsed / ROUND_SECONDS, LARGEST_SHARE)
+        due_turns = ceil(share * max(running, waiting))
+        turns = min(waiting, max(int(free_turns), due_turns))
+        self._free_turns = max(0, free_turns - turns)
+        return turns
