@@ -12,7 +12,6 @@ from dataclasses import replace
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoConfig
 
 from lorakeet.clients import Client
 from lorakeet.common.errors import StartupError
@@ -23,6 +22,7 @@ from scripts.bench.steps import LocalExecutor
 from scripts.server import Server
 from tests.support import local, tiny, vision
 from tests.support.calls import GREEDY, ask, assert_matches, join
+from tests.support.eagle import draft_logits, save_eagle
 
 METRICS = "--metrics-listen", "127.0.0.1:0"
 # With so few likely tokens, text repeats itself often, and not always.
@@ -101,37 +101,6 @@ def deep(tmp_path_factory):
     return tiny.save_model(tmp_path_factory.mktemp("deep"), num_hidden_layers=7)
 
 
-def save_eagle(target, folder, kept, **options):
-    """Written by speculators, with a vocabulary of the tokens that are `kept`."""
-    from speculators import SpeculatorsConfig, VerifierConfig
-    from speculators.models.eagle3 import Eagle3DraftModel, Eagle3SpeculatorConfig
-    from speculators.proposals.greedy import GreedyTokenProposalConfig
-
-    layer = AutoConfig.from_pretrained(target, num_hidden_layers=1, attn_implementation="eager")
-    verifier = VerifierConfig(name_or_path=str(target), architectures=["LlamaForCausalLM"])
-    about = {
-        "algorithm": "eagle3",
-        "proposal_methods": [GreedyTokenProposalConfig()],
-        "default_proposal_method": "greedy",
-    }
-    config = Eagle3SpeculatorConfig(
-        transformer_layer_config=layer,
-        draft_vocab_size=len(kept),
-        speculators_config=SpeculatorsConfig(verifier=verifier, **about),
-        **options,
-    )
-    torch.manual_seed(1)
-    draft = Eagle3DraftModel(config).eval()
-    with torch.no_grad():
-        for parameter in draft.parameters():
-            parameter.normal_(parameter.dim() == 1, 0.15)
-        draft.embed_tokens.weight.copy_(tiny.load_model(target).get_input_embeddings().weight)
-    draft.d2t.copy_(torch.tensor(kept) - torch.arange(len(kept)))
-    draft.t2d[kept] = True
-    draft.save_pretrained(folder)
-    return draft
-
-
 def to_authors_layout(folder, target):
     config = json.loads((folder / "config.json").read_text())
     target.mkdir()
@@ -141,19 +110,6 @@ def to_authors_layout(folder, target):
     tensors = {key.replace("layers.0", "midlayer"): t for key, t in load_file(folder / "model.safetensors").items()}
     torch.save({key: tensor for key, tensor in tensors.items() if "embed" not in key}, target / "pytorch_model.bin")
     return target
-
-
-@torch.no_grad()
-def draft_logits(draft, target, tokens, taps, guesses):
-    """speculators' logits for each of `guesses`, when it is fed those before."""
-    states = target(input_ids=torch.tensor([tokens[:-1]]), output_hidden_states=True).hidden_states
-    hidden = torch.nn.functional.pad(torch.cat([states[tap] for tap in taps], 2), (0, 0, 0, len(guesses)))
-    ids, logits = torch.tensor([[*tokens[1:], *guesses]]), []
-    hook = draft.lm_head.register_forward_hook(lambda _, __, output: logits.append(output[0, len(tokens) - 2]))
-    with torch.compiler.set_stance("force_eager"):
-        draft(hidden, ids, torch.zeros_like(ids), ttt_steps=len(guesses))
-    hook.remove()
-    return torch.stack(logits)
 
 
 @pytest.mark.parametrize(

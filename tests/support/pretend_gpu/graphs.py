@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from functools import partial
 
 from tests.support.pretend_gpu import streams
-from tests.support.pretend_gpu.memory import Addresses, Place, map_tensors, place_of, plainly, poison
+from tests.support.pretend_gpu.memory import Addresses, Place, map_tensors, place_of, plainly, spoil
 from tests.support.pretend_gpu.state import MisuseError, caller, installed
 
 
@@ -64,7 +64,11 @@ class Capture:
 
     def replay(self):
         storages = self._addresses.check()
-        self._overwrite_later_captures()
+        later = {capture for capture in self._pool.replayed if capture._place_in_pool > self._place_in_pool}
+        self._pool.replayed -= later
+        self._pool.replayed.add(self)
+        for capture in (self, *later):
+            streams.enqueue(capture._spoil_allocations)
         for call in self._calls:
             call()
         streams.enqueue(storages.clear)  # A stream that is held back still needs them.
@@ -74,15 +78,9 @@ class Capture:
             return tensor.clone()  # A scalar goes into the launch by value.
         return self._addresses.alias(tensor)
 
-    def _overwrite_later_captures(self):
-        later = {capture for capture in self._pool.replayed if capture._place_in_pool > self._place_in_pool}
-        self._pool.replayed -= later
-        self._pool.replayed.add(self)
-        if installed().counting:
-            return
-        for capture in later:
-            for tensor in capture.allocations:
-                streams.enqueue(poison, tensor)
+    def _spoil_allocations(self):
+        for tensor in self.allocations:
+            spoil(tensor)
 
 
 class CUDAGraph:

@@ -85,12 +85,9 @@ def _launch(kernel, grid, arguments, options):
         raise MisuseError(f"the grid {grid} of {kernel.__name__} is larger than CUDA allows")
     if not streams.current_capture():
         gpu.launches.append(kernel.__name__)
-    streams.enqueue(_skip if gpu.counting else _run, kernel, grid, arguments, options)
+    streams.enqueue(_run, kernel, grid, arguments, options)
 
 
 def _run(kernel, grid, arguments, options):
-    _interpret(kernel, *arguments, grid=grid, warmup=False, **options)
-
-
-def _skip(*_):
-    pass
+    if not installed().counting:
+        _interpret(kernel, *arguments, grid=grid, warmup=False, **options)

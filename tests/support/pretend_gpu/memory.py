@@ -8,7 +8,7 @@ from enum import Enum
 
 import torch
 
-from tests.support.pretend_gpu.state import MisuseError
+from tests.support.pretend_gpu.state import MisuseError, installed
 
 POISON_BYTE = 0xA5  # Integers that are made of it are negative, and far from any index.
 LARGE_BYTES = 1 << 18
@@ -48,6 +48,12 @@ def poison(tensor):
     else:
         pattern = bytes([POISON_BYTE]) * tensor.itemsize
         tensor.fill_(int.from_bytes(pattern, signed=tensor.dtype.is_signed))
+
+
+def spoil(tensor):
+    """Poisons memory on the device, unless kernels do not run and so nothing would replace the poison."""
+    if not installed().counting:
+        poison(tensor)
 
 
 def untouched_zeros(shape, dtype):

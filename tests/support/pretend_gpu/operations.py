@@ -5,7 +5,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support.pretend_gpu import streams
 from tests.support.pretend_gpu.copies import copy_across, refuse_unfinished
-from tests.support.pretend_gpu.memory import Place, map_tensors, mark, on_device, poison, tensors_in, untouched_zeros
+from tests.support.pretend_gpu.memory import (
+    Place,
+    map_tensors,
+    mark,
+    on_device,
+    poison,
+    spoil,
+    tensors_in,
+    untouched_zeros,
+)
 from tests.support.pretend_gpu.placement import allocated_on_device, call
 from tests.support.pretend_gpu.state import MisuseError, caller, installed
 
@@ -68,14 +77,12 @@ def _run_on_host(operation, arguments, options, place):
 
 
 def _run_on_device(operation, arguments, options):
-    gpu = installed()
     kind = operation.overloadpacket
     _refuse_mixed_devices(operation, arguments, options)
     if kind in EMPTY:
         return _empty(operation(*arguments, **options))
-    if gpu.counting and kind in PRODUCTS and not operation._schema.is_mutable:
-        left, right = tensors_in(arguments)[-2:]
-        return allocated_on_device(untouched_zeros((*left.shape[:-1], right.shape[-1]), left.dtype))
+    if _is_skipped(operation):
+        return _run_later(operation, arguments, options)
     if kind is aten.zeros and not streams.current_capture() and not streams.current_stream().lags:
         return allocated_on_device(untouched_zeros(arguments[0], options.get("dtype") or torch.get_default_dtype()))
 
@@ -92,15 +99,19 @@ def _run_on_device(operation, arguments, options):
     return result
 
 
+def _is_skipped(operation):
+    return installed().counting and operation.overloadpacket in PRODUCTS
+
+
 def _empty(tensor):
     if not installed().counting:
-        poison(allocated_on_device(tensor))
-        if streams.current_capture():
-            streams.enqueue(poison, tensor)
-        return tensor
-    if tensor.is_contiguous():
-        return allocated_on_device(untouched_zeros(tensor.shape, tensor.dtype))
-    return allocated_on_device(tensor.zero_())
+        poison(tensor)
+    elif tensor.is_contiguous():
+        tensor = untouched_zeros(tensor.shape, tensor.dtype)
+    else:
+        tensor.zero_()
+    allocated_on_device(tensor)
+    return tensor
 
 
 def _run_later(operation, arguments, options):
@@ -115,13 +126,14 @@ def _run_later(operation, arguments, options):
     result = _shaped_like_result(operation, arguments, options)
     for tensor in tensors_in(result):
         allocated_on_device(tensor)
-        if not installed().counting:
-            poison(tensor)
+        spoil(tensor)
     streams.enqueue(_compute, operation, arguments, options, tensors_in(result))
     return result
 
 
 def _compute(operation, arguments, options, targets):
+    if _is_skipped(operation):
+        return
     result = operation(*arguments, **options)
     for target, tensor in zip(targets, tensors_in(result), strict=False):
         target.copy_(tensor)
@@ -129,6 +141,9 @@ def _compute(operation, arguments, options, targets):
 
 def _shaped_like_result(operation, arguments, options):
     """The inputs may be poison as yet, so integers are replaced by some that can index, or else divide."""
+    if operation.overloadpacket in PRODUCTS:
+        left, right = tensors_in(arguments)[-2:]
+        return untouched_zeros((*left.shape[:-1], right.shape[-1]), left.dtype)
 
     def run_with(fill):
         def harmless(tensor):

@@ -12,6 +12,7 @@ VARIABLE = "PRETEND_GPU"
 SITE = Path(__file__).parent / "site"
 LOG = "log"
 HOLD = "hold"
+COUNTING = "counting"
 NEXT_WAIT = "next_wait"
 FAIL = "fail"
 FAILURE = "CUDA error: an illegal memory access was encountered"
@@ -20,9 +21,10 @@ FAILURE = "CUDA error: an illegal memory access was encountered"
 class RemoteGPU:
     """The test's side. Pass `environment` to `lorakeet serve` or to `lorakeet executor`."""
 
-    def __init__(self, folder, **options):
+    def __init__(self, folder, counting=False, **options):
         self._folder = folder
         folder.mkdir(exist_ok=True)
+        self.set_counting(counting)
         self.forget()
         self.environment = os.environ | {
             VARIABLE: json.dumps({"folder": str(folder), **options}),
@@ -45,6 +47,13 @@ class RemoteGPU:
 
     def forget(self):
         (self._folder / LOG).write_text("")
+
+    def set_counting(self, counting):
+        """A change holds from the executor's next wait."""
+        if counting:
+            (self._folder / COUNTING).touch()
+        else:
+            (self._folder / COUNTING).unlink(missing_ok=True)
 
     @contextmanager
     def hold(self):
@@ -75,8 +84,8 @@ class ControlledGPU(PretendGPU):
     """The executor's side."""
 
     def __init__(self, folder, **options):
-        super().__init__(**options)
         self._folder = Path(folder)
+        super().__init__(counting=(self._folder / COUNTING).exists(), **options)
         self.before_wait = self._obey
 
     def note(self, log, entry):
@@ -89,6 +98,7 @@ class ControlledGPU(PretendGPU):
         return []
 
     def _obey(self, wait):
+        self.counting = (self._folder / COUNTING).exists()
         taken = self._folder / f"taken by {os.getpid()}"
         try:
             (self._folder / NEXT_WAIT).rename(taken)

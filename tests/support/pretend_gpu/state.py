@@ -32,7 +32,10 @@ class Variant(NamedTuple):
 
 
 class PretendGPU:
-    """A counting GPU runs no kernel and no product, whose results are then zeros. It can take a real model's shape."""
+    """While it is `counting` it runs no kernel and no product, whose results are then zeros, and so it is quick.
+
+    A test may warm up in that way, and then turn it off: the same graphs will give real answers.
+    """
 
     def __init__(self, counting=False, memory=1 << 30, count=1):
         self.counting = counting
