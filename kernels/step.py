@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, groupby
+from itertools import groupby
 from operator import itemgetter
 from typing import Any, NamedTuple, Protocol
 
@@ -12,10 +12,13 @@ import torch
 from torch import Tensor
 
 from lorakeet.kernels.pool import PagedPool
+from lorakeet.kernels.records import Integers, Records, empty_records, flat, spread
+from lorakeet.kernels.sizes import round_up
 
 PAGE_TOKENS = 16
 TILE_TOKENS = 16
 NO_ROW = -1  # the row of a padding token
+ALIGNMENT = 4  # int32 values. Triton compiles another variant of a kernel for an array that is not on 16 bytes.
 
 
 class Span(Protocol):
@@ -138,141 +141,200 @@ def adapter_runs(pieces: Iterable[tuple[int, int]]) -> Iterator[AdapterRun]:
         first = end
 
 
-def make_segments(pool: PagedPool, slots: Sequence[int], rank: int, dense: bool = True) -> Segments:
+def make_segments(pool: PagedPool, slots: Sequence[int] | Integers, rank: int, dense: bool = True) -> Segments:
     """Returns segments for a call that is never captured, such as the head's. `slots` has one entry for each token."""
-    tiles = _flatten(_cut_tiles((slot, 1) for slot in slots))
-    uploaded = upload([len(slots), *slots, *tiles], np.int32, pool.storage.device)
-    token_count, token_slots, flat_tiles = uploaded.split([1, len(slots), len(tiles)])
-    return Segments(
-        pool=pool,
-        rank=rank if tiles else 0,
-        dense=dense,
-        token_count=token_count,
-        slots=token_slots,
-        tiles=flat_tiles.view(-1, TILE_FIELDS),
-    )
+    token_slots = np.asarray(slots, np.int32)
+    tiles = _cut_tiles(token_slots)
+    layout = _SegmentsLayout(len(token_slots), tile_room=len(tiles))
+    host = np.zeros(layout.size, np.int32)
+    layout.write_segments(host, token_slots, tiles)
+    device = pool.storage.device
+    buffer = staged(host, device).to(device, non_blocking=True)
+    return layout.view_segments(buffer, pool, rank if len(tiles) else 0, dense)
 
 
-class _Layout:
-    """Where each array of a step lies in the one flat buffer. There is room for each kind of record for every token."""
+def move_back(step: Step, by: Tensor) -> None:
+    """Moves a step's first tokens `by` positions back, for distances that only the device knows.
 
-    def __init__(self, tokens: int) -> None:
+    Each of the step's spans must have one token, and no guesses.
+    """
+    step.positions[: len(by)].sub_(by)
+    blocks = step.blocks[: len(by)]
+    blocks[:, QueryBlock._fields.index("position")].sub_(by)
+    blocks[:, QueryBlock._fields.index("length")].sub_(by)
+
+
+class _SegmentsLayout:
+    """Where each array of some segments lies in one flat buffer."""
+
+    def __init__(self, tokens: int, tile_room: int) -> None:
         self.size = 0
         self.token_count = self._append(1)
         self.slots = self._append(tokens)
-        self.rows = self._append(tokens)
-        self.positions = self._append(tokens)
-        self.tiles = self._append(tokens * TILE_FIELDS)
-        self.blocks = self._append(tokens * BLOCK_FIELDS)
-        self.spans = self._append(tokens * SPAN_FIELDS)
+        self.tiles = self._append(tile_room * TILE_FIELDS)
+
+    def write_segments(self, host: Integers, slots: Integers, tiles: Records) -> None:
+        host[self.token_count] = len(slots)
+        _write(host[self.slots], slots)
+        _write(host[self.tiles], flat(tiles))
+
+    def view_segments(
+        self, buffer: Tensor, pool: PagedPool, rank: int, dense: bool, tile_count: int | None = None
+    ) -> Segments:
+        return Segments(
+            pool=pool,
+            rank=rank,
+            dense=dense,
+            token_count=buffer[self.token_count],
+            slots=buffer[self.slots],
+            tiles=_table(buffer, self.tiles, TILE_FIELDS, tile_count),
+        )
 
     def _append(self, length: int) -> slice:
         start = self.size
-        self.size += length
-        return slice(start, self.size)
+        self.size += round_up(length, ALIGNMENT)
+        return slice(start, start + length)
+
+
+class _Layout(_SegmentsLayout):
+    """Where each array of a step lies. It has room for the records of any step of `tokens` tokens in `rows` rows."""
+
+    def __init__(self, tokens: int, rows: int, query_block: int) -> None:
+        spans = min(tokens, rows)
+        super().__init__(tokens, tile_room=_most_cuts(tokens, spans, TILE_TOKENS))
+        self.rows = self._append(tokens)
+        self.positions = self._append(tokens)
+        self.blocks = self._append(_most_cuts(tokens, spans, query_block) * BLOCK_FIELDS)
+        self.spans = self._append(spans * SPAN_FIELDS)
+
+
+class _Counts(NamedTuple):
+    """How many records of each kind the kernels see. None stands for all the room."""
+
+    tiles: int | None = None
+    blocks: int | None = None
+    spans: int | None = None
 
 
 class StepBuffers:
-    """The device memory that holds one step at a time."""
+    """The device memory that holds one step at a time. A step has at most one span for each row of `page_table`."""
 
     def __init__(self, pool: PagedPool, page_table: Tensor, max_tokens: int, rope_widths: Sequence[int]) -> None:
         device = page_table.device
         self._pool = pool
         self._page_table = page_table
+        self._row_count = len(page_table)
         self._ropes = [torch.zeros(max_tokens, width, device=device) for width in rope_widths]
-        self._buffer = torch.zeros(_Layout(max_tokens).size, dtype=torch.int32, device=device)
+        largest = _Layout(max_tokens, self._row_count, query_block=1)
+        self._buffer = torch.zeros(largest.size, dtype=torch.int32, device=device)
         self._replayable_steps: dict[StepShape, Step] = {}
 
     def prepare(self, spans: Sequence[Span], shape: StepShape, guesses: Sequence[Guesses] = ()) -> Step:
         """Overwrites the buffers with this step, in one copy. A recurrent model gives `guesses` for every span."""
-        tiles = _cut_tiles((span.slot, span.count) for span in spans)
-        blocks = _cut_blocks(spans, shape.query_block)
-        layout = _Layout(shape.tokens)
-        host = _write_on_host(spans, tiles, blocks, layout)
-        if guesses:
-            host[layout.spans][: len(spans) * SPAN_FIELDS] = _flatten(_row_spans(spans, guesses))
-        self._buffer[: len(host)].copy_(staged(host, self._buffer.device), non_blocking=True)
+        layout = _Layout(shape.tokens, self._row_count, shape.query_block)
+        host = np.zeros(layout.size, np.int32)
+        counts = _write_step(host, layout, spans, shape, guesses)
+        self._buffer[: layout.size].copy_(staged(host, self._buffer.device), non_blocking=True)
 
         if not shape.replayable:
-            return self._view(shape, tile_count=len(tiles), block_count=len(blocks), span_count=len(guesses))
+            return self._view(shape, layout, counts)
         if shape not in self._replayable_steps:
             # A capture serves every step of its shape, so it sees all the room for records.
-            room = shape.tokens
-            self._replayable_steps[shape] = self._view(shape, tile_count=room, block_count=room, span_count=room)
+            self._replayable_steps[shape] = self._view(shape, layout, _Counts())
         return self._replayable_steps[shape]
 
-    def _view(self, shape: StepShape, tile_count: int, block_count: int, span_count: int) -> Step:
-        layout = _Layout(shape.tokens)
+    def _view(self, shape: StepShape, layout: _Layout, counts: _Counts) -> Step:
         buffer = self._buffer
-        segments = Segments(
-            pool=self._pool,
-            rank=shape.rank,
-            dense=shape.dense,
-            token_count=buffer[layout.token_count],
-            slots=buffer[layout.slots],
-            tiles=buffer[layout.tiles].view(-1, TILE_FIELDS)[:tile_count],
-        )
         return Step(
             shape=shape,
-            segments=segments,
+            segments=layout.view_segments(buffer, self._pool, shape.rank, shape.dense, counts.tiles),
             rows=buffer[layout.rows],
             positions=buffer[layout.positions],
-            blocks=buffer[layout.blocks].view(-1, BLOCK_FIELDS)[:block_count],
-            spans=buffer[layout.spans].view(-1, SPAN_FIELDS)[:span_count],
+            blocks=_table(buffer, layout.blocks, BLOCK_FIELDS, counts.blocks),
+            spans=_table(buffer, layout.spans, SPAN_FIELDS, counts.spans),
             page_table=self._page_table,
             ropes=tuple(rope[: shape.tokens] for rope in self._ropes),
         )
 
 
-def _cut_tiles(pieces: Iterable[tuple[int, int]]) -> list[TokenTile]:
-    tiles = []
-    for slot, start, end in adapter_runs(pieces):
-        for first in range(start, end, TILE_TOKENS):
-            tokens = min(TILE_TOKENS, end - first)
-            tiles.append(TokenTile(first, tokens, slot))
+def _write_step(
+    host: Integers, layout: _Layout, spans: Sequence[Span], shape: StepShape, guesses: Sequence[Guesses]
+) -> _Counts:
+    span_slots = _integers([span.slot for span in spans])
+    span_rows = _integers([span.row for span in spans])
+    starts = _integers([span.start for span in spans])
+    counts = _integers([span.count for span in spans])
+    owners, indices = spread(counts)  # each token's span, and its index there
+
+    slots = span_slots[owners]
+    tiles = _cut_tiles(slots)
+    layout.write_segments(host, slots, tiles)
+
+    rows = span_rows[owners]
+    positions = starts[owners] + indices
+    host[layout.rows] = NO_ROW
+    _write(host[layout.rows], rows)
+    _write(host[layout.positions], positions)
+
+    firsts = (indices % shape.query_block == 0).nonzero()[0]
+    blocks = empty_records(len(firsts), QueryBlock._fields)
+    blocks["first"] = firsts
+    blocks["row"] = rows[firsts]
+    blocks["position"] = positions[firsts]
+    blocks["length"] = (starts + counts)[owners[firsts]]
+    blocks["tokens"] = np.minimum(blocks["length"] - blocks["position"], shape.query_block)
+    _write(host[layout.blocks], flat(blocks))
+
+    if guesses:
+        _write(host[layout.spans], flat(_row_spans(span_rows, starts, counts, guesses)))
+    return _Counts(tiles=len(tiles), blocks=len(blocks), spans=len(guesses))
+
+
+def _cut_tiles(slots: Integers) -> Records:
+    """Returns the TokenTiles of a flat batch whose tokens have `slots`."""
+    if not np.count_nonzero(slots):
+        return empty_records(0, TokenTile._fields)
+    changes = (slots[1:] != slots[:-1]).nonzero()[0] + 1
+    run_bounds = np.concatenate(([0], changes, [len(slots)]))
+    runs, indices = spread(run_bounds[1:] - run_bounds[:-1])
+    firsts = ((indices % TILE_TOKENS == 0) & (slots != 0)).nonzero()[0]
+    tiles = empty_records(len(firsts), TokenTile._fields)
+    tiles["first"] = firsts
+    tiles["tokens"] = np.minimum(run_bounds[1:][runs[firsts]] - firsts, TILE_TOKENS)
+    tiles["slot"] = slots[firsts]
     return tiles
 
 
-def _cut_blocks(spans: Sequence[Span], block_tokens: int) -> list[QueryBlock]:
-    blocks = []
-    first = 0
-    for span in spans:
-        length = span.start + span.count
-        for position in range(span.start, length, block_tokens):
-            tokens = min(block_tokens, length - position)
-            blocks.append(QueryBlock(first, tokens, span.row, position, length))
-            first += tokens
-    return blocks
+def _row_spans(rows: Integers, starts: Integers, counts: Integers, guesses: Sequence[Guesses]) -> Records:
+    if len(guesses) != len(rows):
+        raise ValueError(f"A step of {len(rows)} spans has guesses for {len(guesses)}.")
+    spans = empty_records(len(rows), RowSpan._fields)
+    spans["first"] = counts.cumsum() - counts
+    spans["tokens"] = counts
+    spans["row"] = rows
+    spans["position"] = starts
+    spans["accepted"] = [guessed.accepted for guessed in guesses]
+    spans["drafted"] = [guessed.drafted for guessed in guesses]
+    return spans
 
 
-def _row_spans(spans: Sequence[Span], guesses: Sequence[Guesses]) -> Iterator[RowSpan]:
-    first = 0
-    for span, guessed in zip(spans, guesses, strict=True):
-        yield RowSpan(first, span.count, span.row, span.start, guessed.accepted, guessed.drafted)
-        first += span.count
+def _most_cuts(tokens: int, spans: int, size: int) -> int:
+    """Returns the most stretches of up to `size` tokens that `spans` spans can make. Each may end with a lone token."""
+    return spans + (tokens - spans) // size
 
 
-def _write_on_host(
-    spans: Sequence[Span], tiles: Sequence[TokenTile], blocks: Sequence[QueryBlock], layout: _Layout
-) -> npt.NDArray[np.int32]:
-    counts = np.array([span.count for span in spans])
-    slots = np.array([span.slot for span in spans])
-    rows = np.array([span.row for span in spans])
-    starts = np.array([span.start for span in spans])
-    ends_in_batch = counts.cumsum()
-    tokens = int(ends_in_batch[-1])
-    index_to_position = starts + counts - ends_in_batch  # what each span adds to its tokens' places in the batch
-
-    host = np.zeros(layout.size, np.int32)
-    host[layout.token_count] = tokens
-    host[layout.slots][:tokens] = slots.repeat(counts)
-    host[layout.rows][:tokens] = rows.repeat(counts)
-    host[layout.rows][tokens:] = NO_ROW
-    host[layout.positions][:tokens] = np.arange(tokens) + index_to_position.repeat(counts)
-    host[layout.tiles][: len(tiles) * TILE_FIELDS] = _flatten(tiles)
-    host[layout.blocks][: len(blocks) * BLOCK_FIELDS] = _flatten(blocks)
-    return host
+def _integers(values: list[int]) -> Integers:
+    return np.fromiter(values, np.intp, len(values))
 
 
-def _flatten(records: Iterable[tuple[int, ...]]) -> list[int]:
-    return list(chain.from_iterable(records))
+def _write(room: Integers, values: Integers) -> None:
+    if len(values) > len(room):
+        raise ValueError("A step has more tokens than its shape, or more spans than its page table has rows.")
+    room[: len(values)] = values
+
+
+def _table(buffer: Tensor, room: slice, fields: int, count: int | None) -> Tensor:
+    """Returns the first `count` records in `room`, or all of them."""
+    if count is not None:
+        room = slice(room.start, room.start + count * fields)
+    return buffer[room].view(-1, fields)
