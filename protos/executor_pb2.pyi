@@ -34,6 +34,7 @@ class AttachRequest(google.protobuf.message.Message):
     FAILURE_FIELD_NUMBER: builtins.int
     HEARTBEAT_FIELD_NUMBER: builtins.int
     LEAVE_FIELD_NUMBER: builtins.int
+    COPIED_FIELD_NUMBER: builtins.int
     failure: builtins.str
     """Why the executor could not start."""
     heartbeat: builtins.bool
@@ -46,6 +47,10 @@ class AttachRequest(google.protobuf.message.Message):
     def capacity(self) -> global___Capacity: ...
     @property
     def result(self) -> global___Result: ...
+    @property
+    def copied(self) -> global___Copied:
+        """Answers each of a plan's copies, whenever that ends."""
+
     def __init__(
         self,
         *,
@@ -55,10 +60,11 @@ class AttachRequest(google.protobuf.message.Message):
         failure: builtins.str = ...,
         heartbeat: builtins.bool = ...,
         leave: builtins.bool = ...,
+        copied: global___Copied | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["capacity", b"capacity", "failure", b"failure", "heartbeat", b"heartbeat", "join", b"join", "leave", b"leave", "message", b"message", "result", b"result"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["capacity", b"capacity", "failure", b"failure", "heartbeat", b"heartbeat", "join", b"join", "leave", b"leave", "message", b"message", "result", b"result"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["message", b"message"]) -> typing.Literal["join", "capacity", "result", "failure", "heartbeat", "leave"] | None: ...
+    def HasField(self, field_name: typing.Literal["capacity", b"capacity", "copied", b"copied", "failure", b"failure", "heartbeat", b"heartbeat", "join", b"join", "leave", b"leave", "message", b"message", "result", b"result"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["capacity", b"capacity", "copied", b"copied", "failure", b"failure", "heartbeat", b"heartbeat", "join", b"join", "leave", b"leave", "message", b"message", "result", b"result"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["message", b"message"]) -> typing.Literal["join", "capacity", "result", "failure", "heartbeat", "leave", "copied"] | None: ...
 
 global___AttachRequest = AttachRequest
 
@@ -73,6 +79,7 @@ class AttachResponse(google.protobuf.message.Message):
     PIECE_FIELD_NUMBER: builtins.int
     SERVING_FIELD_NUMBER: builtins.int
     MASKS_FIELD_NUMBER: builtins.int
+    COPY_PIECE_FIELD_NUMBER: builtins.int
     serving: builtins.bool
     """Requests can now reach it."""
     @property
@@ -87,6 +94,10 @@ class AttachResponse(google.protobuf.message.Message):
     def masks(self) -> global___Masks:
         """Follows each plan that has masked rows, before any other plan."""
 
+    @property
+    def copy_piece(self) -> global___Piece:
+        """For an executor without shared memory: part of a tensor that an earlier plan's copy reads."""
+
     def __init__(
         self,
         *,
@@ -95,10 +106,11 @@ class AttachResponse(google.protobuf.message.Message):
         piece: global___Piece | None = ...,
         serving: builtins.bool = ...,
         masks: global___Masks | None = ...,
+        copy_piece: global___Piece | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["assignment", b"assignment", "masks", b"masks", "message", b"message", "piece", b"piece", "plan", b"plan", "serving", b"serving"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["assignment", b"assignment", "masks", b"masks", "message", b"message", "piece", b"piece", "plan", b"plan", "serving", b"serving"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["message", b"message"]) -> typing.Literal["assignment", "plan", "piece", "serving", "masks"] | None: ...
+    def HasField(self, field_name: typing.Literal["assignment", b"assignment", "copy_piece", b"copy_piece", "masks", b"masks", "message", b"message", "piece", b"piece", "plan", b"plan", "serving", b"serving"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["assignment", b"assignment", "copy_piece", b"copy_piece", "masks", b"masks", "message", b"message", "piece", b"piece", "plan", b"plan", "serving", b"serving"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["message", b"message"]) -> typing.Literal["assignment", "plan", "piece", "serving", "masks", "copy_piece"] | None: ...
 
 global___AttachResponse = AttachResponse
 
@@ -308,6 +320,7 @@ class Capacity(google.protobuf.message.Message):
     WINDOW_FIELD_NUMBER: builtins.int
     STATES_FIELD_NUMBER: builtins.int
     RESTART_LENGTH_FIELD_NUMBER: builtins.int
+    BACKGROUND_COPIES_FIELD_NUMBER: builtins.int
     device: builtins.str
     kernels: builtins.str
     rows: builtins.int
@@ -328,6 +341,7 @@ class Capacity(google.protobuf.message.Message):
     window: builtins.int
     states: builtins.int
     restart_length: builtins.int
+    background_copies: builtins.bool
     def __init__(
         self,
         *,
@@ -351,8 +365,9 @@ class Capacity(google.protobuf.message.Message):
         window: builtins.int = ...,
         states: builtins.int = ...,
         restart_length: builtins.int = ...,
+        background_copies: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["adapter_page_bytes", b"adapter_page_bytes", "adapter_pages", b"adapter_pages", "adapter_slots", b"adapter_slots", "bidirectional", b"bidirectional", "device", b"device", "feature_pages", b"feature_pages", "full_groups", b"full_groups", "image_tokens", b"image_tokens", "kernels", b"kernels", "kv_page_tokens", b"kv_page_tokens", "kv_pages", b"kv_pages", "max_batch_tokens", b"max_batch_tokens", "max_context", b"max_context", "recurrent", b"recurrent", "restart_length", b"restart_length", "rows", b"rows", "stages", b"stages", "states", b"states", "window", b"window", "window_groups", b"window_groups"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapter_page_bytes", b"adapter_page_bytes", "adapter_pages", b"adapter_pages", "adapter_slots", b"adapter_slots", "background_copies", b"background_copies", "bidirectional", b"bidirectional", "device", b"device", "feature_pages", b"feature_pages", "full_groups", b"full_groups", "image_tokens", b"image_tokens", "kernels", b"kernels", "kv_page_tokens", b"kv_page_tokens", "kv_pages", b"kv_pages", "max_batch_tokens", b"max_batch_tokens", "max_context", b"max_context", "recurrent", b"recurrent", "restart_length", b"restart_length", "rows", b"rows", "stages", b"stages", "states", b"states", "window", b"window", "window_groups", b"window_groups"]) -> None: ...
 
 global___Capacity = Capacity
 
@@ -392,6 +407,7 @@ class Plan(google.protobuf.message.Message):
     RESTORES_FIELD_NUMBER: builtins.int
     SNAPSHOTS_FIELD_NUMBER: builtins.int
     LATE_DRAWS_FIELD_NUMBER: builtins.int
+    COPIES_FIELD_NUMBER: builtins.int
     epoch: builtins.int
     step: builtins.int
     @property
@@ -428,6 +444,8 @@ class Plan(google.protobuf.message.Message):
     def late_draws(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Packed as chunks are."""
 
+    @property
+    def copies(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Install]: ...
     def __init__(
         self,
         *,
@@ -445,8 +463,9 @@ class Plan(google.protobuf.message.Message):
         restores: collections.abc.Iterable[builtins.int] | None = ...,
         snapshots: collections.abc.Iterable[builtins.int] | None = ...,
         late_draws: collections.abc.Iterable[builtins.int] | None = ...,
+        copies: collections.abc.Iterable[global___Install] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["admissions", b"admissions", "chunks", b"chunks", "encodings", b"encodings", "epoch", b"epoch", "installs", b"installs", "late_draws", b"late_draws", "masked_rows", b"masked_rows", "page_writes", b"page_writes", "placements", b"placements", "proposals", b"proposals", "restores", b"restores", "snapshots", b"snapshots", "step", b"step", "token_writes", b"token_writes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["admissions", b"admissions", "chunks", b"chunks", "copies", b"copies", "encodings", b"encodings", "epoch", b"epoch", "installs", b"installs", "late_draws", b"late_draws", "masked_rows", b"masked_rows", "page_writes", b"page_writes", "placements", b"placements", "proposals", b"proposals", "restores", b"restores", "snapshots", b"snapshots", "step", b"step", "token_writes", b"token_writes"]) -> None: ...
 
 global___Plan = Plan
 
@@ -599,6 +618,24 @@ class Install(google.protobuf.message.Message):
 global___Install = Install
 
 @typing.final
+class Copied(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SLOT_FIELD_NUMBER: builtins.int
+    FAILURE_FIELD_NUMBER: builtins.int
+    slot: builtins.int
+    failure: builtins.str
+    def __init__(
+        self,
+        *,
+        slot: builtins.int = ...,
+        failure: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["failure", b"failure", "slot", b"slot"]) -> None: ...
+
+global___Copied = Copied
+
+@typing.final
 class Admission(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -732,10 +769,12 @@ class Result(google.protobuf.message.Message):
     BUSY_SECONDS_FIELD_NUMBER: builtins.int
     VECTORS_FIELD_NUMBER: builtins.int
     PROPOSALS_FIELD_NUMBER: builtins.int
+    LATE_COMPILES_FIELD_NUMBER: builtins.int
     epoch: builtins.int
     step: builtins.int
     idle_seconds: builtins.float
     busy_seconds: builtins.float
+    late_compiles: builtins.int
     @property
     def token_counts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """How many of `tokens` belong to each chunk of the plan."""
@@ -760,8 +799,9 @@ class Result(google.protobuf.message.Message):
         busy_seconds: builtins.float = ...,
         vectors: collections.abc.Mapping[builtins.int, builtins.bytes] | None = ...,
         proposals: collections.abc.Iterable[global___Proposal] | None = ...,
+        late_compiles: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["busy_seconds", b"busy_seconds", "epoch", b"epoch", "idle_seconds", b"idle_seconds", "proposals", b"proposals", "scores", b"scores", "step", b"step", "token_counts", b"token_counts", "tokens", b"tokens", "vectors", b"vectors"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["busy_seconds", b"busy_seconds", "epoch", b"epoch", "idle_seconds", b"idle_seconds", "late_compiles", b"late_compiles", "proposals", b"proposals", "scores", b"scores", "step", b"step", "token_counts", b"token_counts", "tokens", b"tokens", "vectors", b"vectors"]) -> None: ...
 
 global___Result = Result
 

@@ -7,7 +7,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, NoReturn
 
 import grpc
@@ -17,6 +17,7 @@ from lorakeet.common.credentials import read_file, read_secret
 from lorakeet.common.errors import StartupError
 from lorakeet.link import wire
 from lorakeet.link.plan import Masks, Plan
+from lorakeet.link.shared_memory import ArrivingTensors
 from lorakeet.protos import executor_pb2 as pb
 from lorakeet.protos.executor_pb2_grpc import ExecutorServiceStub
 
@@ -50,10 +51,11 @@ class Link:
     """The stream to the scheduler. Other threads encode and decode its messages, while the main one runs kernels."""
 
     def __init__(self, config: ExecutorConfig) -> None:
+        self.copy_tensors = ArrivingTensors()  # what the plans' copies read, if this executor shares no memory
         self._address = config.scheduler
         self._metadata = _call_metadata(config)
         self._stub = ExecutorServiceStub(_open_channel(config))
-        self._outbox: queue.SimpleQueue[MakeMessage | Future[pb.AttachRequest]] = queue.SimpleQueue()
+        self._outbox: queue.SimpleQueue[MakeMessage] = queue.SimpleQueue()
         self._waiter = ThreadPoolExecutor(1, "device-waiter")
         self._assignments: queue.SimpleQueue[pb.Assignment] = queue.SimpleQueue()
         self._plans: queue.SimpleQueue[ReceivedPlan] = queue.SimpleQueue()
@@ -103,8 +105,9 @@ class Link:
         self._outbox.put(make_message)
 
     def send_when_ready(self, make_message: MakeMessage) -> None:
-        """Queues a message whose making waits for the device. Only heartbeats overtake it."""
-        self._outbox.put(self._waiter.submit(make_message))
+        """Queues a message whose making waits for the device. Such messages keep their order, and others pass them."""
+        making = self._waiter.submit(make_message)
+        making.add_done_callback(lambda made: self.send_later(made.result))
 
     def ask_to_leave(self) -> None:
         """Asks the scheduler to finish this replica's requests, and then to close the stream."""
@@ -128,16 +131,11 @@ class Link:
     def _outgoing(self) -> Iterator[pb.AttachRequest]:
         while True:
             try:
-                queued = self._outbox.get(timeout=HEARTBEAT_SECONDS)
+                make_message = self._outbox.get(timeout=HEARTBEAT_SECONDS)
             except queue.Empty:
                 yield pb.AttachRequest(heartbeat=True)
-                continue
-            if isinstance(queued, Future):
-                while wait([queued], timeout=HEARTBEAT_SECONDS).not_done:
-                    yield pb.AttachRequest(heartbeat=True)
-                yield queued.result()
             else:
-                yield queued()
+                yield make_message()
 
     def _read(
         self,
@@ -168,6 +166,8 @@ class Link:
                 case "piece":
                     tensor = tensors.setdefault(response.piece.offset, bytearray())
                     tensor.extend(response.piece.data)
+                case "copy_piece":
+                    self.copy_tensors.add(response.copy_piece.offset, response.copy_piece.data)
                 case "serving":
                     on_serving()
                 case "assignment":

@@ -4,7 +4,7 @@ import gc
 import logging
 import os
 import socket
-import time
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NoReturn
@@ -15,16 +15,18 @@ from lorakeet.common.config import ExecutorConfig
 from lorakeet.common.errors import StartupError, first_line
 from lorakeet.common.lifecycle import notify
 from lorakeet.executor.model.parallel import Parallel
+from lorakeet.executor.process.copier import Copier
 from lorakeet.executor.process.device import pin_device, torch_device
 from lorakeet.executor.process.launch import Launch
 from lorakeet.executor.process.lifecycle import Lifecycle
 from lorakeet.executor.process.link import Link
 from lorakeet.executor.process.loader import load_runner
 from lorakeet.executor.process.options import RunnerOptions
-from lorakeet.executor.step.outputs import Outcome
+from lorakeet.executor.process.timing import DeviceTimer, HostTimer, MakeResult
 from lorakeet.executor.step.runner import Runner
 from lorakeet.link import wire
-from lorakeet.link.shared_memory import ReceivedMemory, SharedMemoryReader
+from lorakeet.link.plan import AdapterHandles, Copied
+from lorakeet.link.shared_memory import Memory, ReceivedMemory, SharedMemoryReader
 from lorakeet.loading.identity import identify
 from lorakeet.loading.spec import ModelSpec
 from lorakeet.models.sharding import plan_shards
@@ -40,10 +42,14 @@ def run_executor(config: ExecutorConfig, lifecycle: Lifecycle, launch: Launch) -
         link = Link(config)
         settings = link.wait_for_settings()
         shared_memory = SharedMemoryReader.open(settings.shared_memory, settings.run)
-        runner = _start(config, settings, launch, link, lifecycle, shares_memory=shared_memory is not None)
+        device = pin_device(config.device, launch.local_rank)
+        runner = _start(config, settings, launch, link, lifecycle, device, shares_memory=shared_memory is not None)
+        copier = _make_copier(runner, link, shared_memory)
+        capacity = replace(runner.capacity, background_copies=copier is not None)
+        link.send(pb.AttachRequest(capacity=wire.encode_capacity(capacity, device=device, kernels=runner.kernels.name)))
         gc.freeze()  # Otherwise each full collection walks all of torch, in the middle of a step.
         lifecycle.start_serving(ask_to_leave=link.ask_to_leave)
-        _run_plans(link, runner, shared_memory)
+        _run_plans(link, runner, copier, shared_memory)
     except (StartupError, MemoryError, OSError, torch.OutOfMemoryError) as error:
         if lifecycle.is_serving:
             log.exception("A step failed.")
@@ -57,10 +63,15 @@ def run_executor(config: ExecutorConfig, lifecycle: Lifecycle, launch: Launch) -
 
 
 def _start(
-    config: ExecutorConfig, settings: pb.Settings, launch: Launch, link: Link, lifecycle: Lifecycle, shares_memory: bool
+    config: ExecutorConfig,
+    settings: pb.Settings,
+    launch: Launch,
+    link: Link,
+    lifecycle: Lifecycle,
+    device: str,
+    shares_memory: bool,
 ) -> Runner:
-    """Joins a replica, loads the shard that the scheduler assigns, and reports the resulting capacity."""
-    device = pin_device(config.device, launch.local_rank)
+    """Joins a replica, and loads the shard that the scheduler assigns."""
     spec = _find_model(config, settings)
     dtype = settings.dtype if config.dtype == "auto" else config.dtype
     stages = len(settings.stage_layers)
@@ -83,10 +94,7 @@ def _start(
         parallel.connect(peer_listener, assignment.rendezvous, torch_device(device))
 
     options = _runner_options(config, settings, launch, assignment)
-    runner = load_runner(spec, parallel, config.kernels, device, dtype, options)
-    capacity = wire.encode_capacity(runner.capacity, device=device, kernels=runner.kernels.name)
-    link.send(pb.AttachRequest(capacity=capacity))
-    return runner
+    return load_runner(spec, parallel, config.kernels, device, dtype, options)
 
 
 def _find_model(config: ExecutorConfig, settings: pb.Settings) -> ModelSpec:
@@ -134,6 +142,7 @@ def _runner_options(
         draft_model=settings.draft_model,
         neighbours=neighbours,
         place=place,
+        tuning_file=Path(config.tuning) if config.tuning else None,
     )
 
 
@@ -144,26 +153,34 @@ def _report_failure_to_start(error: Exception, link: Link | None, lifecycle: Lif
         link.report_failure(cause)
 
 
-def _run_plans(link: Link, runner: Runner, shared_memory: SharedMemoryReader | None) -> NoReturn:
-    previous_end = time.perf_counter()
+def _make_copier(runner: Runner, link: Link, shared_memory: SharedMemoryReader | None) -> Copier | None:
+    """A CPU gets none: a copy beside a step would only take one of the step's cores."""
+    if runner.kernels.device.type != "cuda":
+        return None
+
+    def memory_of(handles: AdapterHandles) -> Memory:
+        return shared_memory or link.copy_tensors.take(handles.tensors)
+
+    def report(copied: Copied) -> None:
+        link.send(pb.AttachRequest(copied=wire.encode_copied(copied)))
+
+    return Copier(runner.adapters, memory_of, report)
+
+
+def _run_plans(link: Link, runner: Runner, copier: Copier | None, shared_memory: SharedMemoryReader | None) -> NoReturn:
+    on_gpu = runner.kernels.device.type == "cuda"
+    timer = DeviceTimer(runner) if on_gpu else HostTimer(runner)
+    send = link.send_when_ready if on_gpu else link.send_later
     while True:
         plan, tensors, masks = link.receive_plan()
-        start = time.perf_counter()
-        outcome = runner.execute(plan, shared_memory or ReceivedMemory(tensors), receive_masks=masks.get)
-        end = time.perf_counter()
-        idle_seconds = start - previous_end + outcome.mask_wait_seconds
-        busy_seconds = end - start - outcome.mask_wait_seconds
-        make_result = partial(_result_message, outcome, idle_seconds, busy_seconds)
-        if outcome.done is None:
-            link.send_later(make_result)
-        else:
-            link.send_when_ready(make_result)
-        previous_end = end
+        for install in plan.copies:
+            assert copier, "a plan has copies that this executor did not offer to make"
+            copier.start(install)
+        make_result = timer.execute(plan, shared_memory or ReceivedMemory(tensors), masks.get)
+        send(partial(_result_message, make_result))
 
 
-def _result_message(outcome: Outcome, idle_seconds: float, busy_seconds: float) -> pb.AttachRequest:
+def _result_message(make_result: MakeResult) -> pb.AttachRequest:
     """Waits for the device to finish the step, so it must not run on the thread that starts the next."""
-    result = outcome.result()
-    result.idle_seconds = idle_seconds
-    result.busy_seconds = busy_seconds
+    result = make_result()
     return pb.AttachRequest(result=wire.encode_result(result))

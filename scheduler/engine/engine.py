@@ -9,7 +9,7 @@ from functools import partial
 from lorakeet.common.config import SchedulerConfig
 from lorakeet.common.errors import LorakeetError, NotANumberError, ResourceExhaustedError, UnavailableError, first_line
 from lorakeet.common.sizes import exact_size
-from lorakeet.link.plan import Capacity, Masks, Plan, Result
+from lorakeet.link.plan import Capacity, Copied, Masks, Plan, Result
 from lorakeet.protos import inference_pb2 as pb
 from lorakeet.scheduler.adapters.residency.staging import Staging
 from lorakeet.scheduler.engine.pacing import Pacer
@@ -195,6 +195,12 @@ class Engine:
         replica.log_throughput(result)
         if not replica.planner.pending_plans and not self._holds_plans:
             replica.planner.check()
+
+    def end_copy(self, replica: Replica, copied: Copied) -> None:
+        """Takes in the end of an adapter's copy on all of a replica's executors."""
+        for request in replica.end_copy(copied):
+            self._abort(request, LorakeetError(f"an executor could not copy the request's adapter: {copied.failure}"))
+        self._feed(replica)
 
     def _update_guides(self, replica: Replica, outputs: Sequence[StepOutput]) -> set[Request]:
         """Returns the requests whose updates go on. Their outputs are delivered when those are done."""
@@ -405,4 +411,4 @@ class Engine:
             self._feed_soon(replica)
 
     def is_resident(self, digest: str) -> bool:
-        return any(digest in replica.planner.memory.lora.tier for replica in self.replicas)
+        return any(replica.planner.memory.lora.is_ready(digest) for replica in self.replicas)

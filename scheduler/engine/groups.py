@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from lorakeet.common.config import SchedulerConfig
 from lorakeet.common.errors import RefusedExecutorError
 from lorakeet.link import wire
-from lorakeet.link.plan import Masks, Plan, Result
+from lorakeet.link.plan import Copied, Masks, Plan, Result
 from lorakeet.protos import executor_pb2 as pb
 from lorakeet.protos.inference_pb2 import ExecutorInfo
 from lorakeet.scheduler.engine.engine import Engine
@@ -40,7 +40,9 @@ class Group:
     members: list[Member]  # by rank
     replica: Replica | None = None  # None until every member has loaded the model
     results: defaultdict[int, dict[int, Result]] = field(default_factory=lambda: defaultdict(dict))  # by step and rank
+    copies: defaultdict[int, list[Copied]] = field(default_factory=lambda: defaultdict(list))  # answers, by slot
     stalled_seconds: float = 0  # without an answer to a plan
+    copy_seconds: float = 0  # without the end of a copy
 
     def send(self, message: Plan | Masks | pb.AttachResponse) -> None:
         for member in self.members:
@@ -94,6 +96,8 @@ class Groups:
             self._drain(group, member)
         elif message.HasField("result"):
             self._collect_result(group, member, wire.decode_result(message.result))
+        elif message.HasField("copied"):
+            self._collect_copy(group, wire.decode_copied(message.copied))
 
     def leave(self, member: Member) -> None:
         """Forgets an executor whose link has ended, and dismisses the rest of its group."""
@@ -135,11 +139,15 @@ class Groups:
                     group.stalled_seconds += seconds
                 else:
                     group.stalled_seconds = 0
+                if group.replica.planner.memory.lora.copying:
+                    group.copy_seconds += seconds
 
             if member.silent_seconds > self._silence_limit(member):
                 self._give_up_on([member], "has been silent past --executor-timeout")
             elif group and group.stalled_seconds > self._config.step_timeout:
                 self._give_up_on(group.members, "has run one step past --step-timeout")
+            elif group and group.copy_seconds > self._config.step_timeout:
+                self._give_up_on(group.members, "has copied one adapter past --step-timeout")
 
     def _ungrouped(self, group_name: str) -> list[Member]:
         """Returns the members that wait to form a group of this name."""
@@ -189,6 +197,7 @@ class Groups:
         """Passes a step's result on once every rank has answered, since each may be reading its shared memory."""
         if group.replica is None:
             return
+        self._stats.events["late_compiles"] += result.late_compiles
         by_rank = group.results[result.step]
         by_rank[member.rank] = result
         if len(by_rank) < self._group_size:
@@ -197,6 +206,19 @@ class Groups:
         group.stalled_seconds = 0
         sampling_rank = self._group_size - self._config.tensor_parallel  # the first of the last stage
         self._engine.receive(group.replica, by_rank[sampling_rank])
+
+    def _collect_copy(self, group: Group, copied: Copied) -> None:
+        """Passes the end of a copy on once every rank has reported it. It has failed if it failed on any."""
+        if group.replica is None:
+            return
+        answers = group.copies[copied.slot]
+        answers.append(copied)
+        if len(answers) < self._group_size:
+            return
+        del group.copies[copied.slot]
+        group.copy_seconds = 0
+        first_failure = next((answer for answer in answers if answer.failure), None)
+        self._engine.end_copy(group.replica, first_failure or copied)
 
     def _silence_limit(self, member: Member) -> float:
         if member.capacity is None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from lorakeet.link.plan import Masks, Plan, Result
+from lorakeet.link.plan import Copied, Masks, Plan, Result
 from lorakeet.protos import inference_pb2 as pb
 from lorakeet.scheduler.adapters.residency.interface import Lease
 from lorakeet.scheduler.adapters.residency.staging import Staging
@@ -40,10 +40,11 @@ class Replica:
         self._depth = depth
         self._send = send
         self._held: dict[int, list[Lease | Attachment]] = {}  # by step: the shared memory that its plan reads
+        self._held_for_copies: dict[int, Lease] = {}  # by slot
+        self._device_kind, _, _ = executors[0].device.partition(":")
         self._seconds_per_token = 0.0  # in the last step
         self._last_step_seconds = 0.0
-        # A GPU works on while its executor waits, so there the time spent waiting says nothing.
-        self._throughput = ThroughputLog(reports_waiting=executors[0].device == "cpu")
+        self._throughput = ThroughputLog()
 
     @property
     def has_spare_rows(self) -> bool:
@@ -59,8 +60,7 @@ class Replica:
     @property
     def draft_budget(self) -> int:
         """How many drafted tokens each request can add to a step at little cost. It may be negative."""
-        device_kind, _, _ = self.executors[0].device.partition(":")
-        cheap_tokens = min(CHEAP_TOKENS[device_kind], self.planner.capacity.max_batch_tokens)
+        cheap_tokens = min(CHEAP_TOKENS[self._device_kind], self.planner.capacity.max_batch_tokens)
         tokens_per_request = cheap_tokens // max(1, router.load_of(self.planner))
         return tokens_per_request - 1  # One is the request's own last token.
 
@@ -79,7 +79,7 @@ class Replica:
             pending = self.planner.plan()
             if pending is None:
                 return
-            self._held[pending.plan.step] = _hold_shared_memory(pending, staging, attachment_of)
+            self._hold_shared_memory(pending, staging, attachment_of)
             self._send(pending.plan)
             self.send_masks_if_complete()
 
@@ -98,20 +98,38 @@ class Replica:
         self._send(pending.take_masks())
 
     def apply(self, result: Result) -> list[StepOutput]:
-        tokens = self._tokens_in_oldest_plan()
+        tokens = self._weight_of_oldest_plan()
         if tokens:
             self._seconds_per_token = result.busy_seconds / tokens
             self._last_step_seconds = result.busy_seconds
         self._release_step(result.step)
         return self.planner.apply(result)
 
+    def end_copy(self, copied: Copied) -> list[Request]:
+        """Returns the requests that a failed copy has ended."""
+        self._held_for_copies.pop(copied.slot).release()
+        return self.planner.end_copy(copied.slot, failed=bool(copied.failure))
+
     def log_throughput(self, result: Result) -> None:
         self._throughput.record(result, has_more_work=bool(self.planner.pending_plans))
 
     def release_shared_memory(self) -> None:
-        """Lets go of what the pending plans read, when they will never be answered."""
+        """Lets go of what the pending plans and the copies read, when they will never be answered."""
         for step in list(self._held):
             self._release_step(step)
+        for slot in list(self._held_for_copies):
+            self._held_for_copies.pop(slot).release()
+
+    def _hold_shared_memory(self, pending: PendingPlan, staging: Staging, attachment_of: AttachmentOf) -> None:
+        """The adapters, embeddings and pixels that a plan names must outlast their reading, even if no request does."""
+        held: list[Lease | Attachment] = [*_hold_attachments(pending, attachment_of)]
+        for load in pending.loads:
+            lease = staging.hold(load.adapter.digest)
+            if self.planner.capacity.background_copies:
+                self._held_for_copies[load.install.slot] = lease
+            else:
+                held.append(lease)
+        self._held[pending.plan.step] = held
 
     def _release_step(self, step: int) -> None:
         for held in self._held.pop(step):
@@ -127,23 +145,20 @@ class Replica:
         return self._expected_seconds() < SLOW_STEP_SECONDS
 
     def _expected_seconds(self) -> float:
-        return self._tokens_in_oldest_plan() * self._seconds_per_token
+        return self._weight_of_oldest_plan() * self._seconds_per_token
 
-    def _tokens_in_oldest_plan(self) -> int:
+    def _weight_of_oldest_plan(self) -> int:
+        """Counts its tokens. On a GPU a few take as long as many, and would make a long prompt seem far too slow."""
         oldest = self.planner.pending_plans[0].plan
-        return sum(chunk.count for chunk in oldest.chunks)
+        tokens = sum(chunk.count for chunk in oldest.chunks)
+        if tokens and self._device_kind == "cuda":
+            return max(tokens, CHEAP_TOKENS["cuda"])
+        return tokens
 
 
-def _hold_shared_memory(
-    pending: PendingPlan, staging: Staging, attachment_of: AttachmentOf
-) -> list[Lease | Attachment]:
-    """Holds the adapters, embeddings and pixels that a plan reads. They must outlast it, even if a request does not."""
-    held: list[Lease | Attachment] = [staging.hold(adapter.digest) for adapter in pending.installed]
+def _hold_attachments(pending: PendingPlan, attachment_of: AttachmentOf) -> list[Attachment]:
     readers = list(pending.admitted)
     if pending.plan.encodings:
         readers += pending.requests
-    for request in readers:
-        attachment = attachment_of(request)
-        if attachment:
-            held.append(attachment.hold())
-    return held
+    attachments = [attachment_of(request) for request in readers]
+    return [attachment.hold() for attachment in attachments if attachment]

@@ -22,8 +22,7 @@ class _Stretch:
 
 
 class ThroughputLog:
-    def __init__(self, reports_waiting: bool) -> None:
-        self._reports_waiting = reports_waiting
+    def __init__(self) -> None:
         self._stretch: _Stretch | None = None
 
     def record(self, result: Result, has_more_work: bool) -> None:
@@ -46,7 +45,7 @@ class ThroughputLog:
 
     def _log(self, stretch: _Stretch, elapsed: float) -> None:
         waiting = ""
-        if self._reports_waiting:
+        if stretch.busy_seconds:
             idle_share = stretch.idle_seconds / (stretch.idle_seconds + stretch.busy_seconds)
             waiting = f" The executor waited for {idle_share:.2%} of that time."
         log.info("%d steps gave %d tokens in %.1f s.%s", stretch.steps, stretch.tokens, elapsed, waiting)

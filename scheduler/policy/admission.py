@@ -9,7 +9,7 @@ from lorakeet.scheduler.policy.memory import ReplicaMemory
 from lorakeet.scheduler.policy.pending_plan import PendingPlan
 from lorakeet.scheduler.policy.prefix_cache import Prefix
 from lorakeet.scheduler.policy.queue import RequestQueue
-from lorakeet.scheduler.policy.request import Request
+from lorakeet.scheduler.policy.request import Request, Seat
 from lorakeet.scheduler.policy.shares import Preemption
 
 MAX_BLOCKED = 8  # Once this many requests have found too few pages, a step tries no more.
@@ -59,6 +59,8 @@ class Admitter:
         if request.adapter and not self._memory.lora.can_ever_hold(request.adapter):
             self._reject(request)
             return
+        if request.adapter and self._memory.lora.waits_for_a_copy(request.adapter):
+            return
 
         demand = self._page_demand(request)
         if not self._may_pass_blocked_requests(request, demand):
@@ -80,6 +82,16 @@ class Admitter:
             return
 
         self._admit(request, demand)
+
+    def prefill(self, request: Request, seat: Seat) -> None:
+        """Runs as much of a seated request's prompt as the step can take."""
+        if self._needs_a_step_of_its_own(request):
+            self._pending.budget = 0
+            return
+        count = request.runnable_tokens()
+        if not self._capacity.bidirectional:
+            count = min(count, self._pending.budget)
+        self._pending.add_prefill(request, seat, count)
 
     def _needs_a_step_of_its_own(self, request: Request) -> bool:
         """A bidirectional prompt cannot be cut into chunks, and only a plan's first prompt may exceed the budget."""
@@ -120,10 +132,10 @@ class Admitter:
             request.progress.cached_tokens = seat.computed
 
         request.guidance.draft = ()  # Its first chunk has pages only for its known tokens.
-        count = request.runnable_tokens()
-        if not self._capacity.bidirectional:
-            count = min(count, self._pending.budget)
-        self._pending.add_prefill(request, seat, count)
+        if seat.slot in self._memory.lora.copying:
+            seat.awaits_adapter = True
+        else:
+            self.prefill(request, seat)
 
     def _reject(self, request: Request) -> None:
         # A preemptor is offered twice: ahead of the queue, and in its place there.

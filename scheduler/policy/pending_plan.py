@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 from lorakeet.link.plan import Admission, Chunk, Masks, Plan
 from lorakeet.scheduler.policy import isolation
+from lorakeet.scheduler.policy.lora_state import Load
 from lorakeet.scheduler.policy.memory import ReplicaMemory
-from lorakeet.scheduler.policy.request import BASE_SLOT, Adapter, Request, Seat
+from lorakeet.scheduler.policy.request import BASE_SLOT, Request, Seat
 
 
 @dataclass(slots=True)
@@ -30,7 +31,7 @@ class PendingPlan:
         self.scheduled: list[ScheduledChunk] = []
         self.masked: list[ScheduledChunk] = []  # that sample under masks, until those have been sent
         self.admitted: list[Request] = []
-        self.installed: list[Adapter] = []
+        self.loads: list[Load] = []
         self._memory = memory
         self._capacity = memory.capacity
 
@@ -41,7 +42,7 @@ class PendingPlan:
 
     @property
     def is_empty(self) -> bool:
-        return not (self.scheduled or self.admitted or self.installed)
+        return not (self.scheduled or self.admitted or self.loads)
 
     @property
     def has_all_masks(self) -> bool:
@@ -125,9 +126,9 @@ class PendingPlan:
                 self._memory.prefixes.publish(request, request.seat)
         if self._capacity.states:
             self._take_snapshots()
-        for load in self._memory.lora.take_loads():
-            self.installed.append(load.adapter)
-            self.plan.installs.append(load.install)
+        self.loads = self._memory.lora.take_loads()
+        installs = self.plan.copies if self._capacity.background_copies else self.plan.installs
+        installs.extend(load.install for load in self.loads)
         self._list_chunks()
 
     def take_masks(self) -> Masks:

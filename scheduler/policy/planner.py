@@ -208,7 +208,7 @@ class Planner:
             if not pending.may_include(request):
                 continue
             if request.seat:
-                pending.add_prefill(request, request.seat, min(request.runnable_tokens(), budget))
+                admitter.prefill(request, request.seat)
             else:
                 admitter.offer(request)
             self.waiting.charge(request, budget - pending.budget)
@@ -230,7 +230,7 @@ class Planner:
 
     def _plan_with_quarantine(self) -> PendingPlan | None:
         """Alternates between ordinary steps and steps that one quarantined request has to itself."""
-        if self.pending_plans:  # With one plan at a time, a crash has one explanation.
+        if self.pending_plans or self.memory.lora.copying:  # With one thing at a time, a crash has one explanation.
             return None
         self._quarantined.rotate()
         ordinary_step_first = self._step % 2 == 0
@@ -293,9 +293,20 @@ class Planner:
             self._restart(request)
         return output
 
+    def end_copy(self, slot: int, failed: bool) -> list[Request]:
+        """Takes in the end of an adapter's copy on every rank. Returns the requests that its failure has ended."""
+        seated = [request for request in self.running if request.seat and request.seat.slot == slot]
+        for request in seated:
+            assert request.seat is not None
+            request.seat.awaits_adapter = False
+            if failed:
+                self.end(request, End.CANCELLED)
+        self.memory.lora.end_copy(slot, failed)
+        return seated if failed else []
+
     def pending_requests(self) -> set[Request]:
-        """Returns the requests that have a chunk in any pending plan."""
-        requests: set[Request] = set()
+        """Returns the requests that the executors work for: with a chunk in a pending plan, or a copy under way."""
+        requests = {request for request in self.running if request.seat and request.seat.awaits_adapter}
         for pending in self.pending_plans:
             requests.update(pending.requests)
         return requests

@@ -97,6 +97,7 @@ class Seat:
     computed: int = 0  # positions whose keys and values exist, or will once the pending plans have run
     placeholders: int = 0  # the most tokens that the pending plans will sample
     awaits_result: bool = False  # The request joins no plan until those tokens have come back.
+    awaits_adapter: bool = False  # It joins no plan until its adapter's copy has ended.
     owes_draw: bool = False  # Its last token has run, but the mask came too late to sample the next.
     pending_plans: int = 0  # that include the request
 
@@ -157,6 +158,8 @@ class Request:
         seat = self.seat
         if seat is None:
             return self.adapter_from or len(self.progress.tokens)
+        if seat.awaits_adapter:
+            return 0
         length = len(self.progress.tokens) + seat.placeholders
         if seat.placeholders:
             if self.guidance.synchronous or seat.awaits_result:

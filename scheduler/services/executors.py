@@ -4,14 +4,16 @@ import asyncio
 import hashlib
 import hmac
 import logging
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 import grpc
 
 from lorakeet.common.config import PROTOCOL_VERSION
 from lorakeet.common.errors import RefusedExecutorError, UnauthenticatedError, UnavailableError, quoted
 from lorakeet.link import wire
-from lorakeet.link.plan import Masks, Plan
+from lorakeet.link.plan import Handle, Masks, Plan
 from lorakeet.link.shared_memory import SharedMemory, byte_size
 from lorakeet.loading.identity import differences
 from lorakeet.protos import executor_pb2 as pb
@@ -21,6 +23,14 @@ from lorakeet.scheduler.services.status import Context, DisconnectedError, rpc
 log = logging.getLogger(__name__)
 
 PIECE_BYTES = 2 << 20  # of a tensor, in one message
+
+
+class Cut(NamedTuple):
+    """The part of a tensor that goes in one message."""
+
+    offset: int  # of the tensor's handle
+    start: int
+    size: int
 
 
 class ExecutorService:
@@ -105,10 +115,18 @@ class ExecutorService:
             self._groups.receive(member, message)
 
     async def _write(self, member: Member, context: Context) -> None:
+        """What a copy reads is sent only when nothing else waits, so that it holds up no step."""
+        backlog: deque[Cut] = deque()
         while True:
+            if backlog and member.outbox.empty():
+                await context.write(pb.AttachResponse(copy_piece=self._read_piece(backlog.popleft())))
+                continue
             message = await member.outbox.get()
             if isinstance(message, Plan):
                 await self._write_plan(message, member, context)
+                if not member.join.shares_memory:
+                    for install in message.copies:
+                        backlog.extend(_cut(install.handles[member.rank].tensors))
             elif isinstance(message, Masks):
                 await context.write(pb.AttachResponse(masks=wire.encode_masks(message)))
             else:
@@ -120,14 +138,20 @@ class ExecutorService:
         await context.write(pb.AttachResponse(plan=wire.encode_plan(plan, member.rank)))
 
     async def _write_tensors(self, plan: Plan, rank: int, context: Context) -> None:
-        """Sends the tensors that a plan reads to an executor that cannot open the shared memory."""
+        """Sends the tensors that a step reads to an executor that cannot open the shared memory."""
         first_stage = rank < self._settings.tensor_parallel
-        for handle in wire.handles_read(plan, rank, first_stage=first_stage):
-            size = byte_size(handle)
-            for start in range(0, size, PIECE_BYTES):
-                data = self._memory.read(handle.offset + start, min(PIECE_BYTES, size - start))
-                piece = pb.Piece(offset=handle.offset, data=data)
-                await context.write(pb.AttachResponse(piece=piece))
+        for cut in _cut(wire.handles_read(plan, rank, first_stage=first_stage)):
+            await context.write(pb.AttachResponse(piece=self._read_piece(cut)))
+
+    def _read_piece(self, cut: Cut) -> pb.Piece:
+        return pb.Piece(offset=cut.offset, data=self._memory.read(cut.offset + cut.start, cut.size))
+
+
+def _cut(handles: Iterable[Handle]) -> Iterator[Cut]:
+    for handle in handles:
+        size = byte_size(handle)
+        for start in range(0, size, PIECE_BYTES):
+            yield Cut(handle.offset, start, min(PIECE_BYTES, size - start))
 
 
 def _hash(secret: str) -> bytes:

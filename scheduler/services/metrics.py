@@ -26,6 +26,7 @@ EVENTS = {
     "replays": "Running requests that moved because their replica was lost.",
     "drafted_tokens": "Speculated tokens that were checked.",
     "accepted_draft_tokens": "Speculated tokens that were kept.",
+    "late_compiles": "Kernels compiled and graphs captured while serving, over all executors.",
 }
 
 

@@ -55,7 +55,7 @@ class Listener(services.ExecutorServiceServicer):
         return kind
 
 
-def test_heartbeats_go_on_while_a_result_waits_for_the_device(tmp_path):
+def test_heartbeats_and_other_messages_go_on_while_a_result_waits_for_the_device(tmp_path):
     listener = Listener()
     address = f"unix:{tmp_path}/link"
     server = grpc.server(ThreadPoolExecutor(1))
@@ -72,11 +72,11 @@ def test_heartbeats_go_on_while_a_result_waits_for_the_device(tmp_path):
         link = Link(ExecutorConfig(scheduler=address))
         link.attach(pb.Join(), on_serving=lambda: None, on_close=lambda refusal: None)
         link.send_when_ready(make_result)
-        link.ask_to_leave()
-        assert listener.next_but_heartbeats() == "join"
+        link.send(pb.AttachRequest(copied={}))
+        assert [listener.next_but_heartbeats() for _ in range(2)] == ["join", "copied"]
         assert [listener.kinds.get(timeout=PATIENCE) for _ in range(2)] == ["heartbeat"] * 2
         step_done.set()
-        assert [listener.next_but_heartbeats() for _ in range(2)] == ["result", "leave"]
+        assert listener.next_but_heartbeats() == "result"
     finally:
         step_done.set()
         server.stop(grace=None)

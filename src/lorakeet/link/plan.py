@@ -2,6 +2,7 @@
 
 An executor reports its `Capacity` once. From then on it gets a `Plan` for each step, and answers with a `Result`.
 If a plan has masked rows, their `Masks` follow it, and are needed only once its forward pass has run.
+If a plan has copies, each is answered on its own, with `Copied`.
 A row is a running request's place in the executor's tables. A slot is an adapter's place in the executor's pool.
 """
 
@@ -38,6 +39,7 @@ class Capacity:
     states: int = 0  # whole recurrent states, for rows and for snapshots. If there are any, each row needs one.
     # If set, all positions of a longer sequence are rotated differently, so one that grows past it starts again.
     restart_length: int = 0
+    background_copies: bool = False  # If so, it can copy adapters beside its steps, and plans give it `copies`.
 
     @property
     def groups(self) -> int:
@@ -85,6 +87,10 @@ class AdapterHandles:
     embedding_rows: Handle
     head_rows: Handle
 
+    @property
+    def tensors(self) -> tuple[Handle, ...]:
+        return self.weights, self.directory, self.embedding_rows, self.head_rows
+
 
 @dataclass(frozen=True)
 class Install:
@@ -93,6 +99,14 @@ class Install:
     slot: int
     pages: Sequence[int]
     handles: Sequence[AdapterHandles]  # one for each rank. A decoded plan has only the executor's own.
+
+
+@dataclass(frozen=True)
+class Copied:
+    """Says that one of the plans' copies has ended, and that the executor no longer reads its tensors."""
+
+    slot: int
+    failure: str = ""  # the cause, if it failed. The slot then holds no adapter.
 
 
 @dataclass(frozen=True)
@@ -186,6 +200,8 @@ class Plan:
     snapshots: list[tuple[int, int]] = field(default_factory=list)  # after the chunks
     # Chunks of no tokens. Each samples once, from the hidden state that its row kept when its mask was late.
     late_draws: list[Chunk] = field(default_factory=list)
+    # Installs that the step only starts. No chunk may use such a slot until every rank has answered with `Copied`.
+    copies: list[Install] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -216,5 +232,6 @@ class Result:
     scores: dict[int, list[Score]]  # by chunk: its scored prompt tokens, then its sampled ones
     vectors: dict[int, bytes] = field(default_factory=dict)  # by chunk: its pooled hidden state, in float32
     proposals: dict[int, list[int]] = field(default_factory=dict)  # by chunk: the draft model's guesses
-    idle_seconds: float = 0.0  # how long the executor waited for this plan and its masks
-    busy_seconds: float = 0.0  # how long it spent on the plan, without any wait for a GPU to finish
+    idle_seconds: float = 0.0  # how long the device stood waiting for this plan and its masks
+    busy_seconds: float = 0.0  # how long it worked on the plan
+    late_compiles: int = 0  # kernels compiled and graphs captured for this step, which the warm-up had missed

@@ -10,10 +10,11 @@ import os
 import secrets
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -37,9 +38,13 @@ def footprint(tensors: Sequence[Tensor]) -> int:
     return _round_up(total, mmap.ALLOCATIONGRANULARITY)
 
 
-def byte_size(handle: Handle) -> int:
+def dtype_of(handle: Handle) -> torch.dtype:
     dtype: torch.dtype = getattr(torch, handle.dtype)
-    return math.prod(handle.shape) * dtype.itemsize
+    return dtype
+
+
+def byte_size(handle: Handle) -> int:
+    return math.prod(handle.shape) * dtype_of(handle).itemsize
 
 
 class SharedMemory:
@@ -97,7 +102,7 @@ class Memory(ABC):
 
     def read(self, handle: Handle, pinned: bool = False) -> Tensor:
         """Returns a copy of a handle's tensor, on the host."""
-        tensor = torch.empty(handle.shape, dtype=getattr(torch, handle.dtype), pin_memory=pinned)
+        tensor = torch.empty(handle.shape, dtype=dtype_of(handle), pin_memory=pinned)
         if tensor.numel():
             self.read_into(tensor, handle)
         return tensor
@@ -145,8 +150,34 @@ class ReceivedMemory(Memory):
         self._tensors = tensors
 
     def _fill(self, data: memoryview, offset: int, skip: int) -> None:
-        received = memoryview(self._tensors[offset])
-        data[:] = received[skip : skip + len(data)]
+        # NumPy lets other threads run while it copies.
+        received = np.frombuffer(self._tensors[offset], np.uint8, count=len(data), offset=skip)
+        np.copyto(np.frombuffer(data, np.uint8), received)
+
+
+class ArrivingTensors:
+    """Tensors that come over the link in pieces. One thread adds those, while another waits for whole tensors."""
+
+    def __init__(self) -> None:
+        self._tensors: dict[int, bytearray] = {}  # by their handles' offsets
+        self._grown = threading.Condition()
+
+    def add(self, offset: int, piece: bytes) -> None:
+        with self._grown:
+            self._tensors.setdefault(offset, bytearray()).extend(piece)
+            self._grown.notify()
+
+    def take(self, handles: Iterable[Handle]) -> ReceivedMemory:
+        """Waits until these tensors are whole, and hands them over."""
+        # An empty tensor has no pieces, and shares its offset with the next.
+        sizes = {handle.offset: byte_size(handle) for handle in handles if byte_size(handle)}
+
+        def are_whole() -> bool:
+            return all(len(self._tensors.get(offset, b"")) == size for offset, size in sizes.items())
+
+        with self._grown:
+            self._grown.wait_for(are_whole)
+            return ReceivedMemory({offset: self._tensors.pop(offset) for offset in sizes})
 
 
 def _bytes_of(tensor: Tensor) -> memoryview:

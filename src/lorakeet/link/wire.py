@@ -14,6 +14,7 @@ from lorakeet.link.plan import (
     Admission,
     Capacity,
     Chunk,
+    Copied,
     Encoding,
     Handle,
     Install,
@@ -54,6 +55,8 @@ def encode_plan(plan: Plan, rank: int) -> pb.Plan:
         message.snapshots.extend(chain.from_iterable(plan.snapshots))
     for install in plan.installs:
         message.installs.append(_encode_install(install, rank))
+    for install in plan.copies:
+        message.copies.append(_encode_install(install, rank))
     for admission in plan.admissions:
         message.admissions.append(_encode_admission(admission))
     for encoding in plan.encodings:
@@ -79,6 +82,7 @@ def decode_plan(message: pb.Plan) -> Plan:
         restores=list(_in_groups(message.restores, COPY_WIDTH)),
         snapshots=list(_in_groups(message.snapshots, COPY_WIDTH)),
         late_draws=_decode_chunks(message.late_draws),
+        copies=[_decode_install(install) for install in message.copies],
     )
 
 
@@ -90,12 +94,19 @@ def decode_masks(message: pb.Masks) -> Masks:
     return Masks(dict(message.by_row))
 
 
+def encode_copied(copied: Copied) -> pb.Copied:
+    return pb.Copied(slot=copied.slot, failure=copied.failure)
+
+
+def decode_copied(message: pb.Copied) -> Copied:
+    return Copied(message.slot, message.failure)
+
+
 def handles_read(plan: Plan, rank: int, first_stage: bool) -> set[Handle]:
-    """Returns the tensors that one executor reads for a plan. They must be sent to it if it shares no memory."""
+    """Returns the tensors that one executor reads in a plan's step. They must be sent to it if it shares no memory."""
     handles: set[Handle] = set()
     for install in plan.installs:
-        adapter = install.handles[rank]
-        handles.update((adapter.weights, adapter.directory, adapter.embedding_rows, adapter.head_rows))
+        handles.update(install.handles[rank].tensors)
     if first_stage:
         handles.update(admission.embeddings for admission in plan.admissions if admission.embeddings)
         handles.update(encoding.pixels for encoding in plan.encodings)
@@ -111,6 +122,7 @@ def encode_result(result: Result) -> pb.Result:
         vectors=result.vectors,
         idle_seconds=result.idle_seconds,
         busy_seconds=result.busy_seconds,
+        late_compiles=result.late_compiles,
     )
     for chunk, tokens in result.proposals.items():
         message.proposals.add(chunk=chunk, tokens=tokens)
@@ -137,6 +149,7 @@ def decode_result(message: pb.Result) -> Result:
         proposals={proposal.chunk: list(proposal.tokens) for proposal in message.proposals},
         idle_seconds=message.idle_seconds,
         busy_seconds=message.busy_seconds,
+        late_compiles=message.late_compiles,
     )
 
 

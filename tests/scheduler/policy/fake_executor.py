@@ -1,5 +1,6 @@
 """An executor without tensors that keeps real page contents, so that any misuse of memory changes a token."""
 
+from collections import deque
 from operator import attrgetter
 
 from lorakeet.link.plan import Result, Score
@@ -9,6 +10,7 @@ PAGE = 4  # tokens
 VOCAB = 12
 ADAPTER_PAGE_BYTES = 10
 BASE = 0  # the number that stands for no adapter
+GARBAGE = -1  # and for what an unfinished copy leaves in the pool
 
 
 def next_token(history, mask=b""):
@@ -67,6 +69,7 @@ class FakeExecutor:
         self.features = {}  # by page and offset
         self.adapter_pages = {}  # by slot
         self.pool = {}  # by page: an adapter's number
+        self.copies = deque()  # that have begun and not ended
         self.undrawn = {}  # by row: the history that it kept when its mask was late
 
     def run(self, plan, masks=None):
@@ -84,8 +87,15 @@ class FakeExecutor:
         self._copy_states(plan.snapshots)
         return self._sample(plan, histories, masks.by_row if plan.masked_rows else {})
 
+    def end_copy(self, fails):
+        """Ends the oldest copy, and returns its slot. It writes only now, wherever its pages have gone meanwhile."""
+        install = self.copies.popleft()
+        self._write_adapter(install, GARBAGE if fails else install.handles)
+        return install.slot
+
     def _check_limits(self, plan):
-        for install in plan.installs:
+        assert not (plan.installs if self.capacity.background_copies else plan.copies)
+        for install in plan.installs + plan.copies:
             assert 1 <= install.slot <= self.capacity.adapter_slots
             assert max(install.pages) < self.capacity.adapter_pages
         for admission in plan.admissions:
@@ -110,9 +120,13 @@ class FakeExecutor:
 
     def _update_tables(self, plan):
         for install in plan.installs:
-            self.adapter_pages[install.slot] = install.pages
-            for page in install.pages:
-                self.pool[page] = install.handles
+            self._write_adapter(install, install.handles)
+        for install in plan.copies:
+            for earlier in self.copies:
+                assert earlier.slot != install.slot
+                assert set(earlier.pages).isdisjoint(install.pages)
+            self._write_adapter(install, GARBAGE)
+            self.copies.append(install)
         for admission in plan.admissions:
             self.tokens[admission.row] = dict(enumerate(admission.tokens))
             self.admitted_lengths[admission.row] = len(admission.tokens)
@@ -125,6 +139,11 @@ class FakeExecutor:
             self.tokens[row][position] = token
         for table_row, index, page in plan.page_writes:
             self.page_tables[table_row][index] = page
+
+    def _write_adapter(self, install, number):
+        self.adapter_pages[install.slot] = install.pages
+        for page in install.pages:
+            self.pool[page] = number
 
     def _check_states_are_not_being_written(self, plan):
         """A chunk reads the recurrent state before it, which this very step must not be writing."""
@@ -222,6 +241,7 @@ class FakeExecutor:
         if not slot:
             return BASE
         numbers = {self.pool[page] for page in self.adapter_pages[slot]}
+        assert GARBAGE not in numbers, "a row ran before its adapter's copy had ended, or after it failed"
         assert len(numbers) == 1, "a part of the adapter was overwritten"
         return numbers.pop()
 

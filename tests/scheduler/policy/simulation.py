@@ -26,7 +26,7 @@ def capacity(**changes):
 
 class Simulation:
     def __init__(self, capacity, depth=2, rng=None):
-        """With an `rng`, every other free request has drafts, and some masks are late."""
+        """With an `rng`, every other free request has drafts, some masks are late, and copies end or fail at random."""
         self.capacity = capacity
         self.depth = depth
         self.rng = rng
@@ -50,6 +50,8 @@ class Simulation:
 
     def step(self):
         """Makes as many plans as may be pending, and applies the oldest one's result."""
+        while self.rng and self.executor.copies and self.rng.random() < 0.4:
+            self.end_copy(fails=self.rng.random() < 0.05)
         self._compute_masks()
         self._send_masks()
         while len(self.results) < self.depth + self.capacity.stages - 1:
@@ -83,6 +85,11 @@ class Simulation:
                 self._draft(request)
         self.planner.check()
 
+    def end_copy(self, fails=False):
+        slot = self.executor.end_copy(fails)
+        self.ends.update(self.planner.end_copy(slot, fails))
+        self.planner.check()
+
     def crash(self):
         """Loses the executor with its pending plans, and replays the requests on a new one."""
         for request in isolation.record_crash(self.planner.pending_requests()):
@@ -98,6 +105,8 @@ class Simulation:
             if not (self.planner.pending_plans or self.planner.running or self.planner.waiting):
                 return
             self.step()
+            if self.executor.copies and not self.rng:
+                self.end_copy()
         raise AssertionError("the planner is stuck")
 
     def _start_executor(self):

@@ -4,11 +4,12 @@ import random
 from dataclasses import replace
 from unittest.mock import patch
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lorakeet.link.plan import Sampling
-from lorakeet.scheduler.policy import prefix_cache, snapshots
+from lorakeet.scheduler.policy import lora_state, prefix_cache, snapshots
 from lorakeet.scheduler.policy.request import End, ImageTile, Request
 from tests.scheduler.policy.fake_executor import PAGE, adapter, output_alone
 from tests.scheduler.policy.simulation import Simulation, capacity
@@ -32,6 +33,7 @@ def capacities(draw):
         image_tokens=draw(st.integers(1, 12)),
         recurrent=draw(st.booleans()),
         stages=draw(st.integers(1, 2)),
+        background_copies=draw(st.booleans()),
     )
 
 
@@ -116,7 +118,8 @@ def do_something_random(rng, world, adapters):
 @settings(max_examples=400)
 @given(seed=st.integers(0, 2**32), sizes=capacities(), depth=st.integers(1, 2))
 def test_memory_adds_up_and_every_request_ends_once(seed, sizes, depth):
-    check_a_random_run(seed, sizes, depth)
+    with patch.object(lora_state, "MAX_COPIES", 2):
+        check_a_random_run(seed, sizes, depth)
 
 
 @settings(max_examples=150)
@@ -153,8 +156,9 @@ def check_a_random_run(seed, sizes, depth):
             assert world.scored[request] == []
 
 
-def test_a_cold_adapter_is_not_starved_and_others_pass_it_meanwhile():
-    world = Simulation(capacity(adapter_pages=2))
+@pytest.mark.parametrize("background_copies", [False, True])
+def test_a_cold_adapter_is_not_starved_and_others_pass_it_meanwhile(background_copies):
+    world = Simulation(capacity(adapter_pages=2, background_copies=background_copies))
     hot_adapters = [adapter(1, pages=1), adapter(2, pages=1)]
     for hot in hot_adapters:
         world.add(Request([1], 10, Sampling(), hot))
@@ -163,6 +167,8 @@ def test_a_cold_adapter_is_not_starved_and_others_pass_it_meanwhile():
     cold = world.add(Request([1], 1, Sampling(), adapter(3, pages=1)))
     base = world.add(Request([1], 1, Sampling()))
     for step in range(16):
+        while world.executor.copies:
+            world.end_copy()
         world.add(Request([1], 5, Sampling(), hot_adapters[step % 2]))
         world.step()
         if step == 3:
