@@ -4,10 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lorakeet.kernels.gpu.launching import (
-    Launch,
-    optional,
-)
+from lorakeet.kernels.gpu.launching import Launch, optional
 from lorakeet.kernels.interface import Activation
 from lorakeet.kernels.sizes import ceil_div
 

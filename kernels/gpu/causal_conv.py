@@ -9,13 +9,15 @@ from torch import Tensor
 
 from lorakeet.kernels.gpu.adapter import load_vector
 from lorakeet.kernels.gpu.constants import ENTRY_DENSE, ENTRY_FIELDS, LINE
-from lorakeet.kernels.gpu.launching import Launch, pool_arguments
+from lorakeet.kernels.gpu.launching import POOL_SIZES, Launch, adapter_arguments
 from lorakeet.kernels.interface import Convolution
 from lorakeet.kernels.pool import lines
 from lorakeet.kernels.sizes import ceil_div
 from lorakeet.kernels.step import Step
 
 LINES = tl.constexpr(16)  # of channels, that one program takes
+# Their sizes and alignments change with the step and the caches, and must not make new variants of a kernel.
+ROW_ARGUMENTS = ("rows", "positions", "row_table", "row_pages")
 
 
 def run(launch: Launch, x: Tensor, state: Tensor, convolution: Convolution, step: Step) -> Tensor:
@@ -42,15 +44,14 @@ def run(launch: Launch, x: Tensor, state: Tensor, convolution: Convolution, step
         weight=convolution.weight,
         slots=step.segments.slots,
         module=convolution.module,
-        **pool_arguments(step.segments.pool),
+        **adapter_arguments(step.segments.pool),
         CONV_WIDTH=len(convolution.weight),
     )
     launch(keep_in_ring, grid, **shared)
     return y
 
 
-# The step's arrays move with its token count, so a kernel that knew their alignment would have many variants.
-@triton.jit(do_not_specialize=["rows", "positions", "slots", "module"])
+@triton.jit(do_not_specialize=["slots", "module", *ROW_ARGUMENTS, *POOL_SIZES])
 def convolve_with_ring(
     x: tl.tensor,
     x_stride: tl.tensor,
@@ -68,13 +69,13 @@ def convolve_with_ring(
     directory: tl.tensor,
     module: tl.tensor,
     slot_pages: tl.tensor,
+    page_shift: tl.tensor,
     MODULES: tl.constexpr,
-    PAGE_SHIFT: tl.constexpr,
     CHANNELS: tl.constexpr,
     KEPT: tl.constexpr,
     CONV_WIDTH: tl.constexpr,
 ) -> None:
-    """Computes y.
+    """Computes y, which is zero for padding.
 
     Grid: tokens, blocks of channels.
     """
@@ -83,15 +84,15 @@ def convolve_with_ring(
     row = tl.load(rows + token)
     position = tl.load(positions + token)
     slot = tl.load(slots + token)
+    channels = first_line * LINE + tl.arange(0, LINES * LINE)[None, :]
+    mask = channels < CHANNELS
+    total = tl.zeros((1, LINES * LINE), tl.float32)
     if row >= 0:  # It is not padding.
-        channels = first_line * LINE + tl.arange(0, LINES * LINE)[None, :]
-        mask = channels < CHANNELS
         vector_lines: tl.constexpr = (CHANNELS + LINE - 1) // LINE
         ring = state + tl.load(row_table + row * row_pages).to(tl.int64) * state_stride
         adapter_pages = page_table + slot * slot_pages
         dense = tl.load(directory + (slot * MODULES + module) * ENTRY_FIELDS + ENTRY_DENSE)
 
-        total = tl.zeros((1, LINES * LINE), tl.float32)
         for back in tl.static_range(CONV_WIDTH):
             # The input is in this step or in the ring, unless it lies before position 0. A width of 0 loads zeros.
             in_step = tl.load(rows + token - back, token >= back, other=-1) == row
@@ -104,14 +105,14 @@ def convolve_with_ring(
 
             weight_row = CONV_WIDTH - 1 - back
             address = tl.where(dense != 0, dense + weight_row * vector_lines, 0)
-            change = load_vector(storage, adapter_pages, address, first_line, vector_lines, LINES, PAGE_SHIFT)
+            change = load_vector(storage, adapter_pages, address, first_line, vector_lines, LINES, page_shift)
             weights = tl.load(weight + weight_row * CHANNELS + channels, mask, other=0.0) + change
             total += weights * (from_ring + from_step).to(tl.float32)
 
-        tl.store(y + token * CHANNELS + channels, (total * tl.sigmoid(total)).to(y.dtype.element_ty), mask)
+    tl.store(y + token * CHANNELS + channels, (total * tl.sigmoid(total)).to(y.dtype.element_ty), mask)
 
 
-@triton.jit(do_not_specialize=["rows", "positions"])
+@triton.jit(do_not_specialize=ROW_ARGUMENTS)
 def keep_in_ring(
     x: tl.tensor,
     x_stride: tl.tensor,

@@ -5,18 +5,13 @@ import triton.language as tl
 from torch import Tensor
 
 from lorakeet.kernels.gpu.adapter import load_vector
+from lorakeet.kernels.gpu.causal_conv import LINES, ROW_ARGUMENTS
 from lorakeet.kernels.gpu.constants import ENTRY_DENSE, ENTRY_FIELDS, ENTRY_SHIFT, LINE, PAGE_TOKENS
-from lorakeet.kernels.gpu.launching import (
-    Launch,
-    optional,
-    pool_arguments,
-)
+from lorakeet.kernels.gpu.launching import POOL_SIZES, Launch, adapter_arguments, optional
 from lorakeet.kernels.interface import Convolution
 from lorakeet.kernels.pool import lines
 from lorakeet.kernels.sizes import ceil_div
 from lorakeet.kernels.step import Step
-
-LINES = tl.constexpr(8)  # of channels, that one program takes
 
 
 def run(launch: Launch, bcx: Tensor, state: Tensor, convolution: Convolution, step: Step) -> Tensor:
@@ -44,7 +39,7 @@ def run(launch: Launch, bcx: Tensor, state: Tensor, convolution: Convolution, st
         bias=optional(convolution.bias, stand_in=convolution.weight),
         slots=step.segments.slots,
         module=convolution.module,
-        **pool_arguments(step.segments.pool),
+        **adapter_arguments(step.segments.pool),
         CONV_WIDTH=len(convolution.weight),
         HAS_BIAS=convolution.bias is not None,
     )
@@ -69,7 +64,7 @@ def place_in_state(
     return page * page_stride + position % PAGE_TOKENS % KEPT * CHANNELS
 
 
-@triton.jit(do_not_specialize=["module"])
+@triton.jit(do_not_specialize=["slots", "module", *ROW_ARGUMENTS, *POOL_SIZES])
 def convolve(
     bcx: tl.tensor,
     bcx_stride: tl.tensor,
@@ -88,14 +83,14 @@ def convolve(
     directory: tl.tensor,
     module: tl.tensor,
     slot_pages: tl.tensor,
+    page_shift: tl.tensor,
     MODULES: tl.constexpr,
-    PAGE_SHIFT: tl.constexpr,
     CHANNELS: tl.constexpr,
     KEPT: tl.constexpr,
     CONV_WIDTH: tl.constexpr,
     HAS_BIAS: tl.constexpr,
 ) -> None:
-    """Computes y. It only reads the state.
+    """Computes y, which is zero for padding. It only reads the state.
 
     Grid: tokens, blocks of channels.
     """
@@ -104,16 +99,17 @@ def convolve(
     row = tl.load(rows + token)
     position = tl.load(positions + token)
     slot = tl.load(slots + token)
+    channels = first_line * LINE + tl.arange(0, LINES * LINE)[None, :]
+    mask = channels < CHANNELS
+    total = tl.zeros((1, LINES * LINE), tl.float32)
     if row >= 0:  # It is not padding.
-        channels = first_line * LINE + tl.arange(0, LINES * LINE)[None, :]
-        mask = channels < CHANNELS
         vector_lines: tl.constexpr = (CHANNELS + LINE - 1) // LINE
         entry = directory + (slot * MODULES + module) * ENTRY_FIELDS
         adapter_pages = page_table + slot * slot_pages
         dense = tl.load(entry + ENTRY_DENSE)
         shift = tl.load(entry + ENTRY_SHIFT)
 
-        total = load_vector(storage, adapter_pages, shift, first_line, vector_lines, LINES, PAGE_SHIFT)
+        total += load_vector(storage, adapter_pages, shift, first_line, vector_lines, LINES, page_shift)
         if HAS_BIAS:
             total += tl.load(bias + channels, mask, other=0.0)
         for weight_row in tl.static_range(CONV_WIDTH):
@@ -133,15 +129,15 @@ def convolve(
             inputs = from_state + from_step
 
             address = tl.where(dense != 0, dense + weight_row * vector_lines, 0)
-            change = load_vector(storage, adapter_pages, address, first_line, vector_lines, LINES, PAGE_SHIFT)
+            change = load_vector(storage, adapter_pages, address, first_line, vector_lines, LINES, page_shift)
             weights = tl.load(weight + weight_row * CHANNELS + channels, mask, other=0.0) + change
             total += weights * inputs.to(tl.float32)
 
-        c = tl.load(bcx + token * bcx_stride + CHANNELS + channels, mask, other=0.0).to(tl.float32)
-        tl.store(y + token * CHANNELS + channels, (total * c).to(y.dtype.element_ty), mask)
+        total *= tl.load(bcx + token * bcx_stride + CHANNELS + channels, mask, other=0.0).to(tl.float32)
+    tl.store(y + token * CHANNELS + channels, total.to(y.dtype.element_ty), mask)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=ROW_ARGUMENTS)
 def keep_inputs(
     bcx: tl.tensor,
     bcx_stride: tl.tensor,

@@ -22,11 +22,13 @@ from lorakeet.kernels.gpu.constants import (
     SPAN_FIRST,
     SPAN_POSITION,
 )
-from lorakeet.kernels.gpu.delta.records import BETA, G, state_of_row
+from lorakeet.kernels.gpu.delta.records import BETA, G
 from lorakeet.kernels.gpu.delta.recurrent import load_strip, store_strip
+from lorakeet.kernels.gpu.delta.spans import SPAN_ARGUMENTS, is_span, state_of_row
 
 CHUNK_SHIFT = tl.constexpr(5)
 CHUNK = tl.constexpr(1 << CHUNK_SHIFT.value)  # tokens
+LEAST_CHUNKED = tl.constexpr(16)  # A span with fewer certain tokens goes token by token.
 STRIP = tl.constexpr(16)  # columns. A wider strip spills registers, and gives one prompt too few programs.
 
 
@@ -50,7 +52,7 @@ def multiply_finely(left: tl.tensor, right: tl.tensor, DTYPE: tl.constexpr) -> t
 
 
 @triton.jit
-def invert_with_identity(lower: tl.tensor) -> tl.tensor:
+def invert_with_identity(lower: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """Returns (I + lower)^-1 for a strictly lower triangle, by doubling the size of the inverted diagonal blocks.
 
     The inverse of [[A, 0], [C, B]] has A^-1 and B^-1 on its diagonal, and -B^-1 C A^-1 in its corner.
@@ -60,18 +62,29 @@ def invert_with_identity(lower: tl.tensor) -> tl.tensor:
     inverse = tl.where(i == j, 1.0, 0.0) - tl.where((i ^ j) == 1, lower, 0.0)
     for shift in range(1, CHUNK_SHIFT):
         corners = tl.where(((i ^ j) >> shift) == 1, lower, 0.0)
-        inverse -= tl.dot(tl.dot(inverse, corners, input_precision="ieee"), inverse, input_precision="ieee")
+        inverse -= multiply_finely(multiply_finely(inverse, corners, DTYPE), inverse, DTYPE)
     return inverse
 
 
-@triton.jit(do_not_specialize=["rows", "token_count"])
+@triton.jit
+def meets_long_span(rows: tl.tensor, token_room: tl.tensor, chunk: tl.tensor) -> tl.tensor:
+    """Returns whether some LEAST_CHUNKED consecutive tokens of one row overlap the chunk."""
+    lasts = chunk * CHUNK + tl.arange(0, 2 * CHUNK)
+    firsts = lasts - (LEAST_CHUNKED - 1)
+    overlaps = (firsts >= 0) & (firsts < (chunk + 1) * CHUNK) & (lasts < token_room)
+    first_rows = tl.load(rows + firsts, overlaps, other=-1)
+    last_rows = tl.load(rows + lasts, overlaps, other=-1)
+    return tl.max(tl.where(first_rows == last_rows, first_rows, -1)) >= 0
+
+
+@triton.jit(do_not_specialize=["rows", "token_room"])
 def solve_chunks(
     queries: tl.tensor,
     records: tl.tensor,
     solvers: tl.tensor,  # [chunks, HEADS, CHUNK, CHUNK] float32
     scores: tl.tensor,  # likewise
     rows: tl.tensor,
-    token_count: tl.tensor,
+    token_room: tl.tensor,  # the step's tokens, with padding
     HEADS: tl.constexpr,
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
@@ -79,16 +92,20 @@ def solve_chunks(
     KEY_BLOCK: tl.constexpr,
     DTYPE: tl.constexpr,  # of the products' operands
 ) -> None:
-    """Writes each chunk's solver and scores.
+    """Writes the solver and scores of each chunk that `scan_chunks` may need.
 
     Grid: chunks, heads.
     """
     chunk = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1)
+    if not meets_long_span(rows, token_room, chunk):
+        return
+
     i = tl.arange(0, CHUNK)[:, None]
     j = tl.arange(0, CHUNK)[None, :]
     tokens = chunk * CHUNK + tl.arange(0, CHUNK)
-    live = tokens < token_count
+    row = tl.load(rows + tokens, tokens < token_room, other=-1)
+    live = row >= 0
     index = tokens * HEADS + head
     record = records + index * RECORD
     dims = tl.arange(0, KEY_BLOCK)
@@ -96,7 +113,6 @@ def solve_chunks(
     k = load_rows(record, live, dims, KEY_DIM)
     g = tl.load(record + KEY_DIM + VALUE_DIM + G, live, other=0.0)
     beta = tl.load(record + KEY_DIM + VALUE_DIM + BETA, live, other=0.0)
-    row = tl.load(rows + tokens, live, other=-1)
 
     # Each pair sums only the g between its tokens. A difference of running sums would lose digits after a large g.
     decays = tl.exp(tl.cumsum(tl.where(i > j, g[:, None], 0.0), 0))
@@ -108,10 +124,55 @@ def solve_chunks(
     # One row's NaN would spread to the chunk's other rows in the inversion. It reaches its own row's outputs anyway.
     lower = multiply(k, tl.trans(k), DTYPE) * decays * beta[:, None]
     is_number = lower == lower
-    tl.store(solvers + out, invert_with_identity(tl.where(same_row & (i > j) & is_number, lower, 0.0)))
+    tl.store(solvers + out, invert_with_identity(tl.where(same_row & (i > j) & is_number, lower, 0.0), DTYPE))
 
 
-@triton.jit(do_not_specialize=["spans", "least_chunked"])
+@triton.jit
+def take_in_chunk(
+    strip: tl.tensor,
+    queries: tl.tensor,  # Each of these five starts at this head's part for the chunk's first token.
+    records: tl.tensor,
+    solver: tl.tensor,
+    scores: tl.tensor,
+    y: tl.tensor,
+    live: tl.tensor,  # The chunk's other tokens read as zeros, which change nothing.
+    columns: tl.tensor,
+    HEADS: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    RECORD: tl.constexpr,
+    DTYPE: tl.constexpr,
+) -> tl.tensor:
+    """Writes a chunk's outputs, and returns the strip after it. The formulas are transposed, for fewer registers."""
+    i = tl.arange(0, CHUNK)[:, None]
+    j = tl.arange(0, CHUNK)[None, :]
+    both_live = live[:, None] & live[None, :]
+    dims = tl.arange(0, strip.shape[1])
+    index = tl.arange(0, CHUNK) * HEADS
+    record = records + index * RECORD
+    g = tl.load(record + KEY_DIM + VALUE_DIM + G, live, other=0.0)
+    beta = tl.load(record + KEY_DIM + VALUE_DIM + BETA, live, other=0.0)[None, :]
+    decay_through = tl.exp(tl.sum(tl.where(j <= i, g[None, :], 0.0), 1))[None, :]
+    decay_after = tl.exp(tl.sum(tl.where(j > i, g[None, :], 0.0), 1))[None, :]
+
+    k = load_rows(record, live, dims, KEY_DIM)
+    v = load_rows(record + KEY_DIM, live, columns, VALUE_DIM)
+    recalled = decay_through * multiply(strip, tl.trans(k), DTYPE)
+    own_solver = tl.load(solver + i * CHUNK + j, both_live, other=0.0)
+    corrections = multiply_finely(beta * (tl.trans(v) - recalled), tl.trans(own_solver), DTYPE)
+
+    q = load_rows(queries + index * KEY_DIM, live, dims, KEY_DIM)
+    outputs = decay_through * multiply(strip, tl.trans(q), DTYPE)
+    own_scores = tl.load(scores + i * CHUNK + j, both_live, other=0.0)
+    outputs += multiply_finely(corrections, tl.trans(own_scores), DTYPE)
+    places = y + (index * VALUE_DIM)[None, :] + columns[:, None]
+    tl.store(places, outputs.to(y.dtype.element_ty), live[None, :] & (columns < VALUE_DIM)[:, None])
+
+    decayed = strip * tl.exp(tl.sum(g))
+    return multiply(corrections * decay_after, k, DTYPE, decayed)
+
+
+@triton.jit(do_not_specialize=SPAN_ARGUMENTS)
 def scan_chunks(
     queries: tl.tensor,
     records: tl.tensor,
@@ -121,9 +182,9 @@ def scan_chunks(
     state: tl.tensor,
     state_stride: tl.tensor,
     spans: tl.tensor,
+    span_room: tl.tensor,
     row_table: tl.tensor,
     row_pages: tl.tensor,
-    least_chunked: tl.tensor,
     HEADS: tl.constexpr,
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
@@ -132,53 +193,43 @@ def scan_chunks(
     KEY_BLOCK: tl.constexpr,
     DTYPE: tl.constexpr,  # of the products' operands
 ) -> None:
-    """Runs the certain tokens of each span that has at least `least_chunked` of them.
+    """Runs the certain tokens of each span that has at least LEAST_CHUNKED of them.
 
-    The formulas are transposed here, which takes fewer registers.
-
-    Grid: spans, heads, strips.
+    Grid: strips, heads, lanes of spans.
     """
-    span = spans + tl.program_id(0) * SPAN_FIELDS
+    dims = tl.arange(0, KEY_BLOCK)
+    columns = tl.program_id(0) * STRIP + tl.arange(0, STRIP)
     head = tl.program_id(1)
-    first = tl.load(span + SPAN_FIRST)
-    certain = tl.load(span + SPAN_COUNT) - tl.load(span + SPAN_DRAFTED)
-    if certain >= least_chunked:
-        dims = tl.arange(0, KEY_BLOCK)
-        columns = tl.program_id(2) * STRIP + tl.arange(0, STRIP)
-        matrix = state_of_row(state, state_stride, span, row_table, row_pages) + head * HEAD_STRIDE
-        position = tl.load(span + SPAN_POSITION)
-        accepted = tl.load(span + SPAN_ACCEPTED)
-        strip = tl.trans(load_strip(matrix, position, accepted, dims, columns, KEY_DIM, VALUE_DIM, RECORD))
+    span_index = tl.program_id(2)
+    while is_span(spans, span_index, span_room):
+        span = spans + span_index * SPAN_FIELDS
+        certain = tl.load(span + SPAN_COUNT) - tl.load(span + SPAN_DRAFTED)
+        if certain >= LEAST_CHUNKED:
+            matrix = state_of_row(state, state_stride, span, row_table, row_pages) + head * HEAD_STRIDE
+            position = tl.load(span + SPAN_POSITION)
+            accepted = tl.load(span + SPAN_ACCEPTED)
+            strip = tl.trans(load_strip(matrix, position, accepted, dims, columns, KEY_DIM, VALUE_DIM, RECORD))
 
-        i = tl.arange(0, CHUNK)[:, None]
-        j = tl.arange(0, CHUNK)[None, :]
-        end = first + certain
-        for chunk in range(first // CHUNK, tl.cdiv(end, CHUNK)):
-            # The chunk's other tokens read as zeros, which change nothing.
-            tokens = chunk * CHUNK + tl.arange(0, CHUNK)
-            live = (tokens >= first) & (tokens < end)
-            both_live = live[:, None] & live[None, :]
-            pairs = tl.cast(chunk * HEADS + head, tl.int64) * CHUNK * CHUNK + i * CHUNK + j
-            index = tokens.to(tl.int64) * HEADS + head
-            record = records + index * RECORD
-            g = tl.load(record + KEY_DIM + VALUE_DIM + G, live, other=0.0)
-            beta = tl.load(record + KEY_DIM + VALUE_DIM + BETA, live, other=0.0)[None, :]
-            decay_through = tl.exp(tl.sum(tl.where(j <= i, g[None, :], 0.0), 1))[None, :]
-            decay_after = tl.exp(tl.sum(tl.where(j > i, g[None, :], 0.0), 1))[None, :]
-
-            k = load_rows(record, live, dims, KEY_DIM)
-            v = load_rows(record + KEY_DIM, live, columns, VALUE_DIM)
-            recalled = decay_through * multiply(strip, tl.trans(k), DTYPE)
-            solver = tl.load(solvers + pairs, both_live, other=0.0)
-            corrections = multiply_finely(beta * (tl.trans(v) - recalled), tl.trans(solver), DTYPE)
-
-            q = load_rows(queries + index * KEY_DIM, live, dims, KEY_DIM)
-            outputs = decay_through * multiply(strip, tl.trans(q), DTYPE)
-            own_scores = tl.load(scores + pairs, both_live, other=0.0)
-            outputs += multiply_finely(corrections, tl.trans(own_scores), DTYPE)
-            places = y + (index * VALUE_DIM)[None, :] + columns[:, None]
-            tl.store(places, outputs.to(y.dtype.element_ty), live[None, :] & (columns < VALUE_DIM)[:, None])
-
-            decayed = strip * tl.exp(tl.sum(g))
-            strip = multiply(corrections * decay_after, k, DTYPE, decayed)
-        store_strip(matrix, tl.trans(strip), dims, columns, KEY_DIM, VALUE_DIM)
+            first = tl.load(span + SPAN_FIRST)
+            end = first + certain
+            for chunk in range(first // CHUNK, tl.cdiv(end, CHUNK)):
+                tokens = chunk * CHUNK + tl.arange(0, CHUNK)
+                index = tl.cast(chunk, tl.int64) * CHUNK * HEADS + head
+                square = tl.cast(chunk * HEADS + head, tl.int64) * CHUNK * CHUNK
+                strip = take_in_chunk(
+                    strip,
+                    queries=queries + index * KEY_DIM,
+                    records=records + index * RECORD,
+                    solver=solvers + square,
+                    scores=scores + square,
+                    y=y + index * VALUE_DIM,
+                    live=(tokens >= first) & (tokens < end),
+                    columns=columns,
+                    HEADS=HEADS,
+                    KEY_DIM=KEY_DIM,
+                    VALUE_DIM=VALUE_DIM,
+                    RECORD=RECORD,
+                    DTYPE=DTYPE,
+                )
+            store_strip(matrix, tl.trans(strip), dims, columns, KEY_DIM, VALUE_DIM)
+        span_index += tl.num_programs(2)

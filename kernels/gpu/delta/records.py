@@ -15,12 +15,14 @@ from lorakeet.kernels.gpu.constants import (
     SPAN_DRAFTED,
     SPAN_FIELDS,
     SPAN_FIRST,
-    SPAN_ROW,
 )
+from lorakeet.kernels.gpu.delta.spans import SPAN_ARGUMENTS, is_span, state_of_row
+from lorakeet.kernels.gpu.launching import POOL_SIZES
 
 # The places of a record's two numbers, after its k and v.
 G = tl.constexpr(0)
 BETA = tl.constexpr(1)
+TAIL_BLOCK = tl.constexpr(32)  # covers them, and the zeros that fill the record up to its aligned size
 
 LENGTH_EPS = tl.constexpr(interface.LENGTH_EPS)
 LOG_SERIES_LIMIT = tl.constexpr(0.03)
@@ -36,21 +38,11 @@ def softplus(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def load_normalised(places: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    head = tl.load(places, mask, other=0.0).to(tl.float32)
-    return head * tl.rsqrt(tl.sum(head * head) + LENGTH_EPS)
+    heads = tl.load(places, mask, other=0.0).to(tl.float32)
+    return heads * tl.rsqrt(tl.sum(heads * heads, 1, keep_dims=True) + LENGTH_EPS)
 
 
-@triton.jit
-def state_of_row(
-    state: tl.tensor, state_stride: tl.tensor, span: tl.tensor, row_table: tl.tensor, row_pages: tl.tensor
-) -> tl.tensor:
-    """Returns the address of the state of a span's row."""
-    index = tl.load(row_table + tl.load(span + SPAN_ROW) * row_pages)
-    return state + index.to(tl.int64) * state_stride
-
-
-# The step's arrays move with its token count, so a kernel that knew their alignment would have many variants.
-@triton.jit(do_not_specialize=["decay_module", "step_bias_module", "slots"])
+@triton.jit(do_not_specialize=["decay_module", "step_bias_module", "rows", "slots", *POOL_SIZES])
 def write_records(
     qkv: tl.tensor,
     qkv_stride: tl.tensor,
@@ -58,64 +50,76 @@ def write_records(
     gates_stride: tl.tensor,
     queries: tl.tensor,  # [tokens, HEADS, KEY_DIM] float32
     records: tl.tensor,
+    y: tl.tensor,
     decay_log: tl.tensor,
     decay_module: tl.tensor,
     step_bias: tl.tensor,
     step_bias_module: tl.tensor,
+    rows: tl.tensor,
     slots: tl.tensor,
     storage: tl.tensor,
     page_table: tl.tensor,
     directory: tl.tensor,
     slot_pages: tl.tensor,
+    page_shift: tl.tensor,
     MODULES: tl.constexpr,
-    PAGE_SHIFT: tl.constexpr,
     HEADS: tl.constexpr,  # of values
     KEY_HEADS: tl.constexpr,
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     RECORD: tl.constexpr,
     QUERY_LENGTH: tl.constexpr,
+    HEAD_BLOCK: tl.constexpr,  # divides HEADS
     BLOCK: tl.constexpr,  # covers KEY_DIM and VALUE_DIM
 ) -> None:
-    """Writes the step's records, and its normalised queries.
+    """Writes the step's records, and its normalised queries. Padding has none, and gets its output of zeros here.
 
-    Grid: tokens, heads.
+    Grid: tokens, blocks of heads.
     """
     token = tl.program_id(0).to(tl.int64)
-    head = tl.program_id(1)
-    key_head = head // (HEADS // KEY_HEADS)
-    dims = tl.arange(0, BLOCK)
+    heads = tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None]
+    index = token * HEADS + heads
+    dims = tl.arange(0, BLOCK)[None, :]
     in_key = dims < KEY_DIM
     in_value = dims < VALUE_DIM
+    if tl.load(rows + token) < 0:
+        tl.store(y + index * VALUE_DIM + dims, tl.zeros((HEAD_BLOCK, BLOCK), y.dtype.element_ty), in_value)
+        return
+
+    key_heads = heads // (HEADS // KEY_HEADS)
     source = qkv + token * qkv_stride + dims
-    q = load_normalised(source + key_head * KEY_DIM, in_key) * QUERY_LENGTH
-    k = load_normalised(source + (KEY_HEADS + key_head) * KEY_DIM, in_key)
-    v = tl.load(source + 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM, in_value).to(tl.float32)
+    q = load_normalised(source + key_heads * KEY_DIM, in_key) * QUERY_LENGTH
+    k = load_normalised(source + (KEY_HEADS + key_heads) * KEY_DIM, in_key)
+    v = tl.load(source + 2 * KEY_HEADS * KEY_DIM + heads * VALUE_DIM, in_value).to(tl.float32)
 
     slot = tl.load(slots + token)
     pages = page_table + slot * slot_pages
     dense_fields = directory + slot * MODULES * ENTRY_FIELDS + ENTRY_DENSE
-    decay_change = tl.load(dense_fields + decay_module * ENTRY_FIELDS)
-    bias_change = tl.load(dense_fields + step_bias_module * ENTRY_FIELDS)
-    decay_rate = tl.exp(tl.load(decay_log + head) + load_value(storage, pages, decay_change, head, PAGE_SHIFT))
-    bias = tl.load(step_bias + head) + load_value(storage, pages, bias_change, head, PAGE_SHIFT)
-    b = tl.load(gates + token * gates_stride + head).to(tl.float32)
-    a = tl.load(gates + token * gates_stride + HEADS + head).to(tl.float32)
+    decay_change = tl.load(dense_fields + decay_module * ENTRY_FIELDS).broadcast_to(HEAD_BLOCK, 1)
+    bias_change = tl.load(dense_fields + step_bias_module * ENTRY_FIELDS).broadcast_to(HEAD_BLOCK, 1)
+    decay_rate = tl.exp(tl.load(decay_log + heads) + load_value(storage, pages, decay_change, heads, page_shift))
+    bias = tl.load(step_bias + heads) + load_value(storage, pages, bias_change, heads, page_shift)
+    b = tl.load(gates + token * gates_stride + heads).to(tl.float32)
+    a = tl.load(gates + token * gates_stride + HEADS + heads).to(tl.float32)
+    g = -decay_rate * softplus(a + bias)
+    beta = 1 / (1 + tl.exp(-b))
 
-    record = records + (token * HEADS + head) * RECORD
-    tl.store(queries + (token * HEADS + head) * KEY_DIM + dims, q, in_key)
+    record = records + index * RECORD
+    tl.store(queries + index * KEY_DIM + dims, q, in_key)
     tl.store(record + dims, k, in_key)
     tl.store(record + KEY_DIM + dims, v, in_value)
-    tl.store(record + KEY_DIM + VALUE_DIM + G, -decay_rate * softplus(a + bias))
-    tl.store(record + KEY_DIM + VALUE_DIM + BETA, 1 / (1 + tl.exp(-b)))
+    places = tl.arange(0, TAIL_BLOCK)[None, :]
+    tail = tl.where(places == G, g, 0.0) + tl.where(places == BETA, beta, 0.0)
+    tl.store(record + KEY_DIM + VALUE_DIM + places, tail, places < RECORD - KEY_DIM - VALUE_DIM)
 
 
-@triton.jit(do_not_specialize=["spans"])
+@triton.jit(do_not_specialize=SPAN_ARGUMENTS)
 def keep_guesses(
     records: tl.tensor,
     state: tl.tensor,
     state_stride: tl.tensor,
     spans: tl.tensor,
+    span_room: tl.tensor,
     row_table: tl.tensor,
     row_pages: tl.tensor,
     HEADS: tl.constexpr,
@@ -127,15 +131,18 @@ def keep_guesses(
 ) -> None:
     """Copies the records of each span's guesses to its state. Every strip must have read the earlier ones by now.
 
-    Grid: spans, heads.
+    Grid: 1, heads, lanes of spans.
     """
-    span = spans + tl.program_id(0) * SPAN_FIELDS
     head = tl.program_id(1)
-    drafted = tl.load(span + SPAN_DRAFTED)
-    first_guess = (tl.load(span + SPAN_FIRST) + tl.load(span + SPAN_COUNT) - drafted).to(tl.int64)
-    kept = state_of_row(state, state_stride, span, row_table, row_pages) + head * HEAD_STRIDE + KEY_DIM * VALUE_DIM
     places = tl.arange(0, BLOCK)
-    mask = places <= KEY_DIM + VALUE_DIM + BETA
-    for guess in range(drafted):
-        record = tl.load(records + ((first_guess + guess) * HEADS + head) * RECORD + places, mask)
-        tl.store(kept + guess * RECORD + places, record, mask)
+    mask = places < RECORD
+    span_index = tl.program_id(2)
+    while is_span(spans, span_index, span_room):
+        span = spans + span_index * SPAN_FIELDS
+        drafted = tl.load(span + SPAN_DRAFTED)
+        first_guess = (tl.load(span + SPAN_FIRST) + tl.load(span + SPAN_COUNT) - drafted).to(tl.int64)
+        matrix = state_of_row(state, state_stride, span, row_table, row_pages) + head * HEAD_STRIDE
+        for guess in range(drafted):
+            record = tl.load(records + ((first_guess + guess) * HEADS + head) * RECORD + places, mask)
+            tl.store(matrix + KEY_DIM * VALUE_DIM + guess * RECORD + places, record, mask)
+        span_index += tl.num_programs(2)

@@ -14,7 +14,8 @@ from lorakeet.kernels.gpu.constants import (
     SPAN_FIRST,
     SPAN_POSITION,
 )
-from lorakeet.kernels.gpu.delta.records import BETA, G, state_of_row
+from lorakeet.kernels.gpu.delta.records import BETA, G
+from lorakeet.kernels.gpu.delta.spans import SPAN_ARGUMENTS, is_span, state_of_row
 
 STRIP = tl.constexpr(32)  # columns
 
@@ -71,7 +72,7 @@ def store_strip(
     tl.store(matrix + dims[:, None] * VALUE_DIM + columns[None, :], strip, mask)
 
 
-@triton.jit(do_not_specialize=["spans", "least_chunked"])
+@triton.jit(do_not_specialize=["least_chunked", *SPAN_ARGUMENTS])
 def scan_tokens(
     queries: tl.tensor,
     records: tl.tensor,
@@ -79,6 +80,7 @@ def scan_tokens(
     state: tl.tensor,
     state_stride: tl.tensor,
     spans: tl.tensor,
+    span_room: tl.tensor,
     row_table: tl.tensor,
     row_pages: tl.tensor,
     least_chunked: tl.tensor,  # `scan_chunks` has taken in the certain tokens of each span that has this many
@@ -91,29 +93,32 @@ def scan_tokens(
 ) -> None:
     """Runs the tokens that `scan_chunks` has left. The state is stored before the first guess.
 
-    Grid: spans, heads, strips.
+    Grid: strips, heads, lanes of spans.
     """
-    span = spans + tl.program_id(0) * SPAN_FIELDS
+    dims = tl.arange(0, KEY_BLOCK)
+    columns = tl.program_id(0) * STRIP + tl.arange(0, STRIP)
     head = tl.program_id(1)
-    count = tl.load(span + SPAN_COUNT)
-    certain = count - tl.load(span + SPAN_DRAFTED)
-    done = tl.where(certain >= least_chunked, certain, 0)
-    if done < count:  # Padding has no tokens.
-        first = tl.load(span + SPAN_FIRST).to(tl.int64)
-        dims = tl.arange(0, KEY_BLOCK)
-        columns = tl.program_id(2) * STRIP + tl.arange(0, STRIP)
-        matrix = state_of_row(state, state_stride, span, row_table, row_pages) + head * HEAD_STRIDE
-        position = tl.load(span + SPAN_POSITION) + done
-        accepted = tl.where(done > 0, 0, tl.load(span + SPAN_ACCEPTED))
-        strip = load_strip(matrix, position, accepted, dims, columns, KEY_DIM, VALUE_DIM, RECORD)
+    span_index = tl.program_id(2)
+    while is_span(spans, span_index, span_room):
+        span = spans + span_index * SPAN_FIELDS
+        count = tl.load(span + SPAN_COUNT)
+        certain = count - tl.load(span + SPAN_DRAFTED)
+        done = tl.where(certain >= least_chunked, certain, 0)
+        if done < count:
+            first = tl.load(span + SPAN_FIRST).to(tl.int64)
+            matrix = state_of_row(state, state_stride, span, row_table, row_pages) + head * HEAD_STRIDE
+            position = tl.load(span + SPAN_POSITION) + done
+            accepted = tl.where(done > 0, 0, tl.load(span + SPAN_ACCEPTED))
+            strip = load_strip(matrix, position, accepted, dims, columns, KEY_DIM, VALUE_DIM, RECORD)
 
-        for offset in range(done, count):
-            if offset == certain:
+            for offset in range(done, count):
+                if offset == certain:
+                    store_strip(matrix, strip, dims, columns, KEY_DIM, VALUE_DIM)
+                index = (first + offset) * HEADS + head
+                strip = take_in(strip, records + index * RECORD, dims, columns, KEY_DIM, VALUE_DIM)
+                q = tl.load(queries + index * KEY_DIM + dims, dims < KEY_DIM, other=0.0)
+                output = tl.sum(strip * q[:, None], 0)
+                tl.store(y + index * VALUE_DIM + columns, output.to(y.dtype.element_ty), columns < VALUE_DIM)
+            if count == certain:
                 store_strip(matrix, strip, dims, columns, KEY_DIM, VALUE_DIM)
-            index = (first + offset) * HEADS + head
-            strip = take_in(strip, records + index * RECORD, dims, columns, KEY_DIM, VALUE_DIM)
-            q = tl.load(queries + index * KEY_DIM + dims, dims < KEY_DIM, other=0.0)
-            output = tl.sum(strip * q[:, None], 0)
-            tl.store(y + index * VALUE_DIM + columns, output.to(y.dtype.element_ty), columns < VALUE_DIM)
-        if count == certain:
-            store_strip(matrix, strip, dims, columns, KEY_DIM, VALUE_DIM)
+        span_index += tl.num_programs(2)

@@ -1,16 +1,22 @@
 """Launches the delta rule's kernels, in an order that lets no program read what another is writing."""
 
+import math
+
 import torch
 import triton.language as tl
 from torch import Tensor
 
 from lorakeet.kernels.gpu.delta import chunked, records, recurrent
-from lorakeet.kernels.gpu.launching import Launch, dot_size, pool_arguments
+from lorakeet.kernels.gpu.launching import Launch, adapter_arguments, dot_size
 from lorakeet.kernels.interface import UNLIMITED, DeltaRule
 from lorakeet.kernels.sizes import ceil_div, round_up
-from lorakeet.kernels.step import Step
+from lorakeet.kernels.step import Step, StepShape
 
-LEAST_CHUNKED = 16  # A span with fewer certain tokens goes token by token.
+MOST_RECORD_HEADS = 8  # that one program writes
+WARP_VALUES = 256  # Each thread then loads a whole vector of 16-bit values.
+# Spans are given lanes until a launch has about this many programs, which is several times what a GPU runs at once.
+CHUNKED_PROGRAMS = 1024
+RECURRENT_PROGRAMS = 8192
 ALIGNMENT = 16  # Triton makes wide loads only where it knows that offsets are multiples of this.
 OPERAND_TYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 
@@ -37,37 +43,42 @@ def run(launch: Launch, qkv: Tensor, gates: Tensor, state: Tensor, rule: DeltaRu
         "state": state,
         "state_stride": state.stride(0),
         "spans": step.spans,
+        "span_room": len(step.spans),
         "row_table": step.page_table,
         "row_pages": step.page_table.shape[1],
         "HEAD_STRIDE": state.shape[2],
     }
     key_block = dot_size(rule.key_dim)
 
+    head_block = math.gcd(heads, MOST_RECORD_HEADS)
+    dim_block = dot_size(max(rule.key_dim, rule.value_dim))
     launch(
         records.write_records,
-        grid=(tokens, heads),
+        grid=(tokens, heads // head_block),
         qkv=qkv,
         qkv_stride=qkv.stride(0),
         gates=gates,
         gates_stride=gates.stride(0),
         queries=queries,
+        y=y,
         **inputs,
         decay_log=rule.decay_log,
         decay_module=rule.decay_module,
         step_bias=rule.step_bias,
         step_bias_module=rule.step_bias_module,
+        rows=step.rows,
         slots=step.segments.slots,
-        **pool_arguments(step.segments.pool),
+        **adapter_arguments(step.segments.pool),
         KEY_HEADS=rule.key_heads,
         QUERY_LENGTH=rule.key_dim**-0.5,
-        BLOCK=dot_size(max(rule.key_dim, rule.value_dim)),
-        num_warps=1,
+        HEAD_BLOCK=head_block,
+        BLOCK=dim_block,
+        num_warps=ceil_div(head_block * dim_block, WARP_VALUES),
     )
 
     least_chunked = UNLIMITED
-    longest_possible_span = tokens - len(step.spans) + 1
-    if longest_possible_span >= LEAST_CHUNKED:
-        least_chunked = LEAST_CHUNKED
+    if _may_have_long_spans(step.shape):
+        least_chunked = chunked.LEAST_CHUNKED.value
         chunk = chunked.CHUNK.value
         chunks = ceil_div(tokens, chunk)
         in_chunks = {
@@ -79,13 +90,13 @@ def run(launch: Launch, qkv: Tensor, gates: Tensor, state: Tensor, rule: DeltaRu
             "DTYPE": OPERAND_TYPES[qkv.dtype],
             "num_stages": 1,
         }
-        launch(chunked.solve_chunks, grid=(chunks, heads), **in_chunks, rows=step.rows, token_count=tokens)
-        grid = (len(step.spans), heads, ceil_div(rule.value_dim, chunked.STRIP.value))
-        launch(chunked.scan_chunks, grid, **in_chunks, **states, y=y, least_chunked=least_chunked)
+        launch(chunked.solve_chunks, grid=(chunks, heads), **in_chunks, rows=step.rows, token_room=tokens)
+        grid = _grid(step, rule, strip=chunked.STRIP.value, programs=CHUNKED_PROGRAMS)
+        launch(chunked.scan_chunks, grid, **in_chunks, **states, y=y)
 
     launch(
         recurrent.scan_tokens,
-        grid=(len(step.spans), heads, ceil_div(rule.value_dim, recurrent.STRIP.value)),
+        grid=_grid(step, rule, strip=recurrent.STRIP.value, programs=RECURRENT_PROGRAMS),
         **inputs,
         **states,
         queries=queries,
@@ -94,8 +105,21 @@ def run(launch: Launch, qkv: Tensor, gates: Tensor, state: Tensor, rule: DeltaRu
         KEY_BLOCK=key_block,
     )
     if rule.draft_tokens > 0:
-        launch(records.keep_guesses, grid=(len(step.spans), heads), **inputs, **states, BLOCK=dot_size(rule.guess_size))
+        grid = _grid(step, rule, strip=rule.value_dim, programs=RECURRENT_PROGRAMS)
+        launch(records.keep_guesses, grid, **inputs, **states, BLOCK=dot_size(_record_size(rule)))
     return y
+
+
+def _may_have_long_spans(shape: StepShape) -> bool:
+    """Only the shape can tell, since the same launches may be replayed for any other step that has it."""
+    return shape.query_block > 1 and shape.tokens >= int(chunked.LEAST_CHUNKED.value)
+
+
+def _grid(step: Step, rule: DeltaRule, *, strip: int, programs: int) -> tuple[int, int, int]:
+    """Returns the numbers of strips, of heads, and of the lanes that spans.py describes."""
+    strips = ceil_div(rule.value_dim, strip)
+    lanes = min(len(step.spans), ceil_div(programs, strips * rule.value_heads))
+    return strips, rule.value_heads, lanes
 
 
 def _record_size(rule: DeltaRule) -> int:

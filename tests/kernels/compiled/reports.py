@@ -14,6 +14,7 @@ TENSOR_CORE_INSTRUCTION = re.compile(r"\b(mma\.sync|wgmma(?=\.mma_async)|tcgen05
 LOAD = re.compile(r"\bld\.global[\w.:]*?(?:\.v(\d))?\.[bfsu](\d+)\s")
 COPY_TO_SHARED = re.compile(r"\bcp\.async\.c[ag]\.shared\.global[^;]*?\],[^;]*?\],\s*(\w+)")
 BULK_COPY_TO_SHARED = re.compile(r"\bcp\.async\.bulk[\w.]*\.shared::\w+\.global")
+SINGLE_LOAD = re.compile(r"= tt\.load .* : !tt\.ptr<[a-z]+(\d+)>(?: loc|$)", re.MULTILINE)
 # A product that no tensor core takes keeps the plain layout.
 SCALAR_PRODUCT = re.compile(r"= tt\.dot .*-> tensor<\w+, #blocked\d*>")
 
@@ -33,17 +34,18 @@ class Report:
     shared: int  # bytes of a program
     tensor_cores: list[str]  # the kinds of instruction
     scalar_products: int  # how many of its matrix products do without tensor cores
-    loads: list[tuple[int, int]]  # (a width in bytes, how many instructions load that much from global memory)
+    loads: list[tuple[int, int]]  # (a width in bytes, how many instructions load that much of a tensor)
 
     @property
     def vector_share(self):
-        """How much of what the instructions load comes in vectors. Indices and other single numbers count too."""
+        """How much of what those instructions load comes in vectors."""
         in_vectors = sum(width * count for width, count in self.loads if width >= VECTOR_BYTES)
         return in_vectors / max(1, sum(width * count for width, count in self.loads))
 
 
 def measure(compiled):
     """Returns the fields of a report that the compiler decides."""
+    ttgir = compiled.asm["ttgir"]
     ptx = compiled.asm["ptx"]
     registers, stack = registers_and_stack(compiled.asm["cubin"])
     return {
@@ -52,8 +54,8 @@ def measure(compiled):
         "spilled": stack,
         "shared": compiled.metadata.shared,
         "tensor_cores": tensor_core_instructions(ptx),
-        "scalar_products": len(SCALAR_PRODUCT.findall(compiled.asm["ttgir"])),
-        "loads": global_loads(ptx),
+        "scalar_products": len(SCALAR_PRODUCT.findall(ttgir)),
+        "loads": tensor_loads(ptx, ttgir),
     }
 
 
@@ -71,8 +73,10 @@ def tensor_core_instructions(ptx):
     return sorted(set(TENSOR_CORE_INSTRUCTION.findall(ptx)))
 
 
-def global_loads(ptx):
+def tensor_loads(ptx, ttgir):
+    """Counts the loads from global memory by width, but for those of a single number for the whole program."""
     widths = [int(values or 1) * int(bits) // 8 for values, bits in LOAD.findall(ptx)]
     widths += [int(size, base=0) for size in COPY_TO_SHARED.findall(ptx)]
     widths += [VECTOR_BYTES] * len(BULK_COPY_TO_SHARED.findall(ptx))
-    return sorted(Counter(widths).items(), reverse=True)
+    single_widths = [int(bits) // 8 for bits in SINGLE_LOAD.findall(ttgir)]
+    return sorted((Counter(widths) - Counter(single_widths)).items(), reverse=True)
