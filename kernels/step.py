@@ -11,6 +11,8 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
+from lorakeet.kernels import attention_work
+from lorakeet.kernels.attention_work import ITEM_FIELDS, JOIN_FIELDS, AttentionWork, Room
 from lorakeet.kernels.pool import PagedPool
 from lorakeet.kernels.records import Integers, Records, empty_records, flat, spread
 from lorakeet.kernels.sizes import round_up
@@ -92,6 +94,7 @@ class StepShape:
     rank: int  # at least the largest rank in use, and 0 only if no token has an adapter
     dense: bool  # False only if no adapter in use has a dense difference for a linear module
     replayable: bool
+    splits_keys: bool = False  # whether attention needs work items
 
 
 @dataclass(frozen=True)
@@ -115,6 +118,7 @@ class Step:
     rows: Tensor  # [tokens], NO_ROW for padding
     positions: Tensor  # [tokens]
     blocks: Tensor  # a QueryBlock in each row. Padding is all zeros, and comes last.
+    work: AttentionWork
     spans: Tensor  # a RowSpan in each row, padded likewise. Only a model with a recurrent state has any.
     page_table: Tensor  # [rows, pages]
     ropes: tuple[Tensor, ...]  # each [tokens, its rotated width] float32: cosines, then sines. The model fills them.
@@ -197,15 +201,24 @@ class _SegmentsLayout:
 
 
 class _Layout(_SegmentsLayout):
-    """Where each array of a step lies. It has room for the records of any step of `tokens` tokens in `rows` rows."""
+    """Where each array of a step lies. It has room for the records of any step of its shape that the rows can hold."""
 
-    def __init__(self, tokens: int, rows: int, query_block: int) -> None:
+    def __init__(self, shape: StepShape, rows: int, context: int) -> None:
+        tokens = shape.tokens
         spans = min(tokens, rows)
+        blocks = _most_cuts(tokens, spans, shape.query_block)
+        work = Room(items=0, joins=0)
+        if shape.splits_keys:
+            work = attention_work.room_for(tokens, blocks, shape.query_block, context)
+
         super().__init__(tokens, tile_room=_most_cuts(tokens, spans, TILE_TOKENS))
         self.rows = self._append(tokens)
         self.positions = self._append(tokens)
-        self.blocks = self._append(_most_cuts(tokens, spans, query_block) * BLOCK_FIELDS)
+        self.blocks = self._append(blocks * BLOCK_FIELDS)
         self.spans = self._append(spans * SPAN_FIELDS)
+        self.items = self._append(work.items * ITEM_FIELDS)
+        self.joins = self._append(work.joins * JOIN_FIELDS)
+        self.join_count = self._append(1)
 
 
 class _Counts(NamedTuple):
@@ -214,6 +227,7 @@ class _Counts(NamedTuple):
     tiles: int | None = None
     blocks: int | None = None
     spans: int | None = None
+    items: int | None = None
 
 
 class StepBuffers:
@@ -223,15 +237,18 @@ class StepBuffers:
         device = page_table.device
         self._pool = pool
         self._page_table = page_table
-        self._row_count = len(page_table)
+        self._rows = len(page_table)
+        self._context = page_table.shape[1] * PAGE_TOKENS
         self._ropes = [torch.zeros(max_tokens, width, device=device) for width in rope_widths]
-        largest = _Layout(max_tokens, self._row_count, query_block=1)
-        self._buffer = torch.zeros(largest.size, dtype=torch.int32, device=device)
+        # Blocks of one token are the most numerous, but longer ones may need a join for every token.
+        shape = StepShape(max_tokens, query_block=1, rank=0, dense=False, replayable=True, splits_keys=True)
+        size = _Layout(shape, self._rows, self._context).size + max_tokens * JOIN_FIELDS
+        self._buffer = torch.zeros(size, dtype=torch.int32, device=device)
         self._replayable_steps: dict[StepShape, Step] = {}
 
     def prepare(self, spans: Sequence[Span], shape: StepShape, guesses: Sequence[Guesses] = ()) -> Step:
         """Overwrites the buffers with this step, in one copy. A recurrent model gives `guesses` for every span."""
-        layout = _Layout(shape.tokens, self._row_count, shape.query_block)
+        layout = _Layout(shape, self._rows, self._context)
         host = np.zeros(layout.size, np.int32)
         counts = _write_step(host, layout, spans, shape, guesses)
         self._buffer[: layout.size].copy_(staged(host, self._buffer.device), non_blocking=True)
@@ -245,12 +262,18 @@ class StepBuffers:
 
     def _view(self, shape: StepShape, layout: _Layout, counts: _Counts) -> Step:
         buffer = self._buffer
+        work = AttentionWork(
+            items=_table(buffer, layout.items, ITEM_FIELDS, counts.items),
+            joins=buffer[layout.joins].view(-1, JOIN_FIELDS),
+            join_count=buffer[layout.join_count],
+        )
         return Step(
             shape=shape,
             segments=layout.view_segments(buffer, self._pool, shape.rank, shape.dense, counts.tiles),
             rows=buffer[layout.rows],
             positions=buffer[layout.positions],
             blocks=_table(buffer, layout.blocks, BLOCK_FIELDS, counts.blocks),
+            work=work,
             spans=_table(buffer, layout.spans, SPAN_FIELDS, counts.spans),
             page_table=self._page_table,
             ropes=tuple(rope[: shape.tokens] for rope in self._ropes),
@@ -287,7 +310,19 @@ def _write_step(
 
     if guesses:
         _write(host[layout.spans], flat(_row_spans(span_rows, starts, counts, guesses)))
-    return _Counts(tiles=len(tiles), blocks=len(blocks), spans=len(guesses))
+    item_count = 0
+    if shape.splits_keys:
+        item_count = _write_work(host, layout, blocks)
+    return _Counts(tiles=len(tiles), blocks=len(blocks), spans=len(guesses), items=item_count)
+
+
+def _write_work(host: Integers, layout: _Layout, blocks: Records) -> int:
+    """Returns the number of work items."""
+    items, joins = attention_work.plan(blocks)
+    _write(host[layout.items], flat(items))
+    _write(host[layout.joins], flat(joins))
+    host[layout.join_count] = len(joins)
+    return len(items)
 
 
 def _cut_tiles(slots: Integers) -> Records:
@@ -329,7 +364,7 @@ def _integers(values: list[int]) -> Integers:
 
 def _write(room: Integers, values: Integers) -> None:
     if len(values) > len(room):
-        raise ValueError("A step has more tokens than its shape, or more spans than its page table has rows.")
+        raise ValueError("A step has more tokens than its shape, or does not fit its page table.")
     room[: len(values)] = values
 
 

@@ -1,13 +1,15 @@
-"""Paged attention. A long context may be split among several programs, whose results are then joined."""
+"""Paged attention over a step's work items. The parts of a long context go to several programs, and are then joined."""
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from lorakeet.kernels.attention_work import LEAST_PART_KEYS, scratch_rows
 from lorakeet.kernels.gpu.constants import (
     BLOCK_COUNT,
     BLOCK_FIELDS,
@@ -15,22 +17,26 @@ from lorakeet.kernels.gpu.constants import (
     BLOCK_LENGTH,
     BLOCK_POSITION,
     BLOCK_ROW,
+    ITEM_BLOCK,
+    ITEM_FIELDS,
+    ITEM_PART,
+    ITEM_PARTS,
+    ITEM_SCRATCH,
+    JOIN_BLOCK,
+    JOIN_FIELDS,
+    JOIN_PARTS,
+    JOIN_SCRATCH,
+    JOIN_TOKEN,
+    MOST_PARTS,
     PAGE_TOKENS,
 )
-from lorakeet.kernels.gpu.kv_cache import load_cached
-from lorakeet.kernels.gpu.launching import (
-    LEAST_DOT_SIZE,
-    TERM_BLOCK_BYTES,
-    Launch,
-    count_splits,
-    dot_size,
-    optional,
-)
-from lorakeet.kernels.interface import FP8_CACHE, Heads
+from lorakeet.kernels.gpu.kv_cache import PAGE_TABLE_ARGUMENTS, load_cached, load_fp8_pairs
+from lorakeet.kernels.gpu.launching import LEAST_DOT_SIZE, Launch, dot_size, optional
+from lorakeet.kernels.interface import FP8_CACHE, UNLIMITED, Heads
 from lorakeet.kernels.sizes import ceil_div
 from lorakeet.kernels.step import Step
 
-# Both are finite, so that a query which sees no key in its split gives weight 0 instead of NaN.
+# Both are finite, so that a query which sees no key in its part gives weight 0 instead of NaN.
 LOWEST_SCORE = tl.constexpr(-1e30)
 LEAST_TOTAL = tl.constexpr(1e-30)
 
@@ -38,83 +44,99 @@ LOG2_E = tl.constexpr(math.log2(math.e))  # Scores are multiplied by it, so that
 TANH_SERIES_LIMIT = tl.constexpr(0.25)
 
 TILE_BYTES = 16 << 10  # of queries, keys or values. A program has one tile of each in shared memory, or two.
+JOIN_VALUES = 4096  # that a joining program loads at once
+JOIN_PROGRAMS = 64  # for each head
 
 
 @dataclass(frozen=True)
 class TileSizes:
-    most_splits: int = 16
+    part_keys: int = 256  # the fewest keys that are worth a program of their own
+    key_bytes: int = 128  # the most keys that are scored at once, times the size of a number
+    stages: int = 2  # of the pipeline that loads keys and values
+
+    def __post_init__(self) -> None:
+        if not LEAST_PART_KEYS <= self.part_keys <= UNLIMITED:
+            raise ValueError(f"part_keys must be from {LEAST_PART_KEYS} to {UNLIMITED}, not {self.part_keys}")
+        if self.key_bytes not in (64, 128):
+            raise ValueError(f"key_bytes must be 64 or 128, not {self.key_bytes}")
+        if not 1 <= self.stages <= 4:
+            raise ValueError(f"stages must be from 1 to 4, not {self.stages}")
 
 
-CANDIDATES = tuple(TileSizes(most_splits) for most_splits in (8, 16))
+CANDIDATES = (
+    TileSizes(),
+    TileSizes(part_keys=128),
+    TileSizes(part_keys=512),
+    TileSizes(stages=3),
+    TileSizes(part_keys=512, stages=3),
+    TileSizes(key_bytes=64, stages=3),
+)
 
 
 def run(launch: Launch, sizes: TileSizes, qkv: Tensor, cache: Tensor, heads: Heads, step: Step) -> Tensor:
-    """Attends with queries that are already rotated, to a cache that holds this step's tokens too."""
+    """Attends with queries that are already rotated, to a cache that holds this step's tokens too. Padding gives 0."""
     tokens = len(qkv)
-    splits = 1
-    if step.shape.query_block == 1:
-        kv_heads = cache.shape[1]
-        splits = count_splits(programs=len(step.blocks) * kv_heads, most=sizes.most_splits)
+    dim_block = dot_size(heads.dim)
+    rows = scratch_rows(tokens, step.shape.query_block)
     y = qkv.new_empty((tokens, heads.count * heads.dim))
-    log_totals = qkv.new_empty((tokens, heads.count, splits), dtype=torch.float32)
-    if splits == 1:
-        _attend_in_splits(launch, qkv, cache, heads, step, y=y, log_totals=log_totals)
-        return y
-
-    parts = qkv.new_empty((tokens, heads.count, splits, heads.dim), dtype=torch.float32)
-    _attend_in_splits(launch, qkv, cache, heads, step, y=parts, log_totals=log_totals)
+    shared = {
+        "y": y,
+        "partials": qkv.new_empty((rows, heads.count, heads.dim), dtype=torch.float32),
+        "log_totals": qkv.new_empty((rows, heads.count), dtype=torch.float32),
+        "blocks": step.blocks,
+        "HEADS": heads.count,
+        "DIM": heads.dim,
+        "DIM_BLOCK": dim_block,
+        "BEHIND": heads.behind,
+        "AHEAD": heads.ahead,
+        "PART_KEYS": sizes.part_keys,
+    }
+    _launch_attend(launch, sizes, qkv, cache, heads, step, shared)
     launch(
-        join_splits,
-        grid=(tokens, heads.count),
-        parts=parts,
-        log_totals=log_totals,
-        y=y,
-        rows=step.rows,
-        HEADS=heads.count,
-        DIM=heads.dim,
-        DIM_BLOCK=dot_size(heads.dim),
-        SPLITS=splits,
+        join_parts,
+        grid=(min(tokens, JOIN_PROGRAMS), heads.count),
+        **shared,
+        joins=step.work.joins,
+        join_count=step.work.join_count,
+        token_count=step.segments.token_count,
+        padded_tokens=tokens,
+        PARTS=min(MOST_PARTS.value, ceil_div(JOIN_VALUES, dim_block)),
     )
     return y
 
 
-def _attend_in_splits(
-    launch: Launch, qkv: Tensor, cache: Tensor, heads: Heads, step: Step, *, y: Tensor, log_totals: Tensor
+def _launch_attend(
+    launch: Launch, sizes: TileSizes, qkv: Tensor, cache: Tensor, heads: Heads, step: Step, shared: dict[str, Any]
 ) -> None:
     kv_heads = cache.shape[1]
-    splits = log_totals.shape[2]
-    dim_block = dot_size(heads.dim)
-    head_bytes = dim_block * qkv.itemsize
+    group = heads.count // kv_heads
+    head_bytes = dot_size(heads.dim) * qkv.itemsize
     tile_heads = max(LEAST_DOT_SIZE, TILE_BYTES // head_bytes)
     is_oversized = tile_heads * head_bytes > TILE_BYTES
-    block_queries = step.shape.query_block * heads.count // kv_heads
+    block_queries = step.shape.query_block * group
     tile_queries = min(tile_heads, dot_size(block_queries))
+    query_tiles = ceil_div(block_queries, tile_queries)
     launch(
         attend,
-        grid=(len(step.blocks), kv_heads * ceil_div(block_queries, tile_queries), splits),
+        grid=(len(step.work.items) * query_tiles * kv_heads,),
+        **shared,
         qkv=qkv,
         qkv_stride=qkv.stride(0),
         cache=cache,
         page_stride=cache.stride(0),
-        y=y,
-        log_totals=log_totals,
-        blocks=step.blocks,
+        items=step.work.items,
         kv_scales=optional(heads.kv_scales, stand_in=qkv),
         page_table=step.page_table,
         row_pages=step.page_table.shape[1],
-        HEADS=heads.count,
         KV_HEADS=kv_heads,
-        DIM=heads.dim,
-        DIM_BLOCK=dim_block,
+        QUERY_TILES=query_tiles,
         QUERIES=tile_queries,
-        KEYS=min(tile_heads, TERM_BLOCK_BYTES // qkv.itemsize),
+        FEW_QUERIES=min(tile_queries, dot_size(group)),
+        KEYS=min(tile_heads, sizes.key_bytes // qkv.itemsize),
         SCALE=heads.scale,
         SOFTCAP=heads.softcap,
-        BEHIND=heads.behind,
-        AHEAD=heads.ahead,
         FP8=cache.dtype == FP8_CACHE,
-        SPLITS=splits,
-        num_stages=1 if is_oversized else 2,
+        num_stages=1 if is_oversized else sizes.stages,
     )
 
 
@@ -128,14 +150,28 @@ def tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def window_of(
+    block: tl.tensor, planned_parts: tl.tensor, BEHIND: tl.constexpr, AHEAD: tl.constexpr, PART_KEYS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Returns the positions [begin, end) that some query of a block sees, and into how many parts they are cut."""
+    position = tl.load(block + BLOCK_POSITION)
+    begin = tl.maximum(position - BEHIND, 0)
+    end = tl.minimum(position + tl.load(block + BLOCK_COUNT) + AHEAD, tl.load(block + BLOCK_LENGTH))
+    parts = tl.minimum(tl.maximum((end - begin) // PART_KEYS, 1), planned_parts)
+    return begin, end, parts
+
+
+@triton.jit(do_not_specialize=PAGE_TABLE_ARGUMENTS)
 def attend(
+    y: tl.tensor,  # [tokens, HEADS, DIM], for the blocks that are in one part
+    partials: tl.tensor,  # [scratch rows, HEADS, DIM] float32, for the others
+    log_totals: tl.tensor,  # [scratch rows, HEADS] float32, to base 2
+    blocks: tl.tensor,
     qkv: tl.tensor,
     qkv_stride: tl.tensor,
     cache: tl.tensor,
     page_stride: tl.tensor,
-    y: tl.tensor,  # [tokens, HEADS, SPLITS, DIM]
-    log_totals: tl.tensor,  # [tokens, HEADS, SPLITS] float32, to base 2; used when SPLITS > 1
-    blocks: tl.tensor,
+    items: tl.tensor,
     kv_scales: tl.tensor,
     page_table: tl.tensor,
     row_pages: tl.tensor,
@@ -143,108 +179,152 @@ def attend(
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
+    BEHIND: tl.constexpr,
+    AHEAD: tl.constexpr,
+    PART_KEYS: tl.constexpr,
+    QUERY_TILES: tl.constexpr,  # in a full block
     QUERIES: tl.constexpr,  # in a tile
+    FEW_QUERIES: tl.constexpr,  # in the lower tile that serves a decoding row
     KEYS: tl.constexpr,  # that are scored at once
     SCALE: tl.constexpr,
     SOFTCAP: tl.constexpr,
-    BEHIND: tl.constexpr,
-    AHEAD: tl.constexpr,
     FP8: tl.constexpr,
-    SPLITS: tl.constexpr,
 ) -> None:
     """Attends with an online softmax, which rescales its sums whenever a higher score goes by.
 
-    Grid: blocks of tokens, KV heads * tiles of a block's queries, splits of the context.
+    Grid: work items * tiles of a block's queries * KV heads.
     """
-    block = blocks + tl.program_id(0) * BLOCK_FIELDS
-    kv_head = tl.program_id(1) % KV_HEADS
-    first_query = tl.program_id(1) // KV_HEADS * QUERIES
-    split = tl.program_id(2)
-    count = tl.load(block + BLOCK_COUNT)
-    first_position = tl.load(block + BLOCK_POSITION)
+    program = tl.program_id(0)
+    item = items + program // (QUERY_TILES * KV_HEADS) * ITEM_FIELDS
+    planned_parts = tl.load(item + ITEM_PARTS)
+    if planned_parts == 0:  # It is padding.
+        return
 
-    # There is one query for each of the KV head's query heads, for each token. Padding has no tokens.
+    # There is one query for each of the KV head's query heads, for each token.
     group: tl.constexpr = HEADS // KV_HEADS
-    if first_query < count * group:
-        queries = first_query + tl.arange(0, QUERIES)
-        in_block = queries // group
-        head = kv_head * group + queries % group
-        token = (tl.load(block + BLOCK_FIRST) + in_block).to(tl.int64)
-        dims = tl.arange(0, DIM_BLOCK)[None, :]
-        query_mask = (in_block < count)[:, None] & (dims < DIM)
-        query_starts = token * qkv_stride + head * DIM
-        q = tl.load(qkv + query_starts[:, None] + dims, query_mask, other=0.0)
+    kv_head = program % KV_HEADS
+    first_query = program // KV_HEADS % QUERY_TILES * QUERIES
+    block = blocks + tl.load(item + ITEM_BLOCK) * BLOCK_FIELDS
+    count = tl.load(block + BLOCK_COUNT)
+    queries_left = count * group - first_query
+    part = tl.load(item + ITEM_PART)
+    window_begin, window_end, parts = window_of(block, planned_parts, BEHIND, AHEAD, PART_KEYS)
+    if (queries_left <= 0) | (part >= parts):
+        return
 
-        # Each split takes an equal share of the positions that some query of the block sees.
-        pages = page_table + tl.load(block + BLOCK_ROW) * row_pages
-        first_seen = tl.maximum(first_position - BEHIND, 0)
-        window_begin = first_seen // KEYS * KEYS
-        window_end = tl.minimum(first_position + count + AHEAD, tl.load(block + BLOCK_LENGTH))
-        share = tl.cdiv(window_end - window_begin, SPLITS * KEYS) * KEYS
-        begin = window_begin + split * share
-        end = tl.minimum(window_end, begin + share)
-        key_scale = tl.load(kv_scales + kv_head) if FP8 else 1.0
+    first_tile = window_begin // KEYS
+    key_tiles = tl.cdiv(window_end, KEYS) - first_tile
+    begin = (first_tile + key_tiles * part // parts) * KEYS
+    end = (first_tile + key_tiles * (part + 1) // parts) * KEYS
+    first_token = tl.load(block + BLOCK_FIRST)
+    first_position = tl.load(block + BLOCK_POSITION)
+    pages = page_table + tl.load(block + BLOCK_ROW) * row_pages
+    key_scale = tl.load(kv_scales + kv_head) if FP8 else 1.0
 
-        best = tl.full((QUERIES,), LOWEST_SCORE, tl.float32)
-        total = tl.zeros((QUERIES,), tl.float32)
-        mixed = tl.zeros((QUERIES, DIM_BLOCK), tl.float32)
-        for first_key in range(begin, end, KEYS):
-            positions = first_key + tl.arange(0, KEYS)
-            exists = (positions >= first_seen) & (positions < end)  # An earlier page may have been given away.
-            page = tl.load(pages + positions // PAGE_TOKENS, exists, other=0).to(tl.int64)
-            key_starts = page * page_stride + (kv_head * 2 * PAGE_TOKENS + positions % PAGE_TOKENS) * DIM
-            key_places = cache + key_starts[:, None] + dims
-            key_mask = exists[:, None] & (dims < DIM)
-            keys = load_cached(key_places, key_mask, q.dtype, FP8)
+    # The rest is compiled for both heights of tile, so that a decoding row costs no more beside a prompt.
+    wanted_height = tl.where(queries_left <= FEW_QUERIES, FEW_QUERIES, QUERIES)
+    for height in tl.static_range(FEW_QUERIES, QUERIES + 1, max(1, QUERIES - FEW_QUERIES)):
+        if wanted_height == height:
+            queries = first_query + tl.arange(0, height)
+            in_block = queries // group
+            head = kv_head * group + queries % group
+            token = (first_token + in_block).to(tl.int64)
+            dims = tl.arange(0, DIM_BLOCK)[None, :]
+            query_mask = (in_block < count)[:, None] & (dims < DIM)
+            q = tl.load(qkv + (token * qkv_stride + head * DIM)[:, None] + dims, query_mask, other=0.0)
 
-            scores = tl.dot(q, tl.trans(keys), input_precision="ieee")
-            if SOFTCAP is None:
-                scores *= key_scale * (LOG2_E * SCALE)
+            best = tl.full((height,), LOWEST_SCORE, tl.float32)
+            total = tl.zeros((height,), tl.float32)
+            mixed = tl.zeros((height, DIM_BLOCK), tl.float32)
+            for first_key in range(begin, end, KEYS):
+                positions = first_key + tl.arange(0, KEYS)
+                # A page behind the window may have been given away.
+                exists = (positions >= window_begin) & (positions < window_end)
+                page = tl.load(pages + positions // PAGE_TOKENS, exists, other=0).to(tl.int64)
+                key_starts = page * page_stride + (kv_head * 2 * PAGE_TOKENS + positions % PAGE_TOKENS) * DIM
+                key_places = cache + key_starts[:, None] + dims
+                key_mask = exists[:, None] & (dims < DIM)
+                keys = load_cached(key_places, key_mask, q.dtype, FP8)
+
+                scores = tl.dot(q, tl.trans(keys), input_precision="ieee")
+                if SOFTCAP is None:
+                    scores *= key_scale * (LOG2_E * SCALE)
+                else:
+                    scores = tanh(scores * (key_scale * (SCALE / SOFTCAP))) * (LOG2_E * SOFTCAP)
+                distance = positions[None, :] - (first_position + in_block)[:, None]
+                visible = (distance <= AHEAD) & (distance >= -BEHIND) & exists[None, :]
+                scores = tl.where(visible, scores, float("-inf"))
+
+                new_best = tl.maximum(best, tl.max(scores, 1))
+                weights = tl.exp2(scores - new_best[:, None])
+                rescale = tl.exp2(best - new_best)
+                if FP8 and DIM % 2 == 0:
+                    values = load_fp8_pairs(cache + key_starts + PAGE_TOKENS * DIM, exists, q.dtype, DIM, DIM_BLOCK)
+                else:
+                    values = load_cached(key_places + PAGE_TOKENS * DIM, key_mask, q.dtype, FP8)
+                mixed = tl.dot(weights.to(values.dtype), values, mixed * rescale[:, None], input_precision="ieee")
+                total = total * rescale + tl.sum(weights, 1)
+                best = new_best
+
+            if FP8:
+                mixed *= tl.load(kv_scales + KV_HEADS + kv_head)
+            total = tl.maximum(total, LEAST_TOTAL)
+            mixed /= total[:, None]
+            if parts == 1:
+                tl.store(y + ((token * HEADS + head) * DIM)[:, None] + dims, mixed.to(y.dtype.element_ty), query_mask)
             else:
-                scores = tanh(scores * (key_scale * (SCALE / SOFTCAP))) * (LOG2_E * SOFTCAP)
-            distance = positions[None, :] - (first_position + in_block)[:, None]
-            visible = (distance <= AHEAD) & (distance >= -BEHIND) & exists[None, :]
-            scores = tl.where(visible, scores, float("-inf"))
-
-            new_best = tl.maximum(best, tl.max(scores, 1))
-            weights = tl.exp2(scores - new_best[:, None])
-            rescale = tl.exp2(best - new_best)
-            values = load_cached(key_places + PAGE_TOKENS * DIM, key_mask, q.dtype, FP8)
-            mixed = tl.dot(weights.to(values.dtype), values, mixed * rescale[:, None], input_precision="ieee")
-            total = total * rescale + tl.sum(weights, 1)
-            best = new_best
-
-        if FP8:
-            mixed *= tl.load(kv_scales + KV_HEADS + kv_head)
-        total = tl.maximum(total, LEAST_TOTAL)
-        out = (token * HEADS + head) * SPLITS + split
-        tl.store(y + (out * DIM)[:, None] + dims, (mixed / total[:, None]).to(y.dtype.element_ty), query_mask)
-        if SPLITS > 1:
-            tl.store(log_totals + out, best + tl.log2(total), in_block < count)
+                scratch_row = tl.load(item + ITEM_SCRATCH) + in_block * planned_parts + part
+                out = scratch_row * HEADS + head
+                tl.store(partials + (out * DIM)[:, None] + dims, mixed, query_mask)
+                tl.store(log_totals + out, best + tl.log2(total), in_block < count)
 
 
-@triton.jit
-def join_splits(
-    parts: tl.tensor,  # what `attend` wrote to its y
-    log_totals: tl.tensor,
+@triton.jit(do_not_specialize=["padded_tokens"])
+def join_parts(
     y: tl.tensor,
-    rows: tl.tensor,
+    partials: tl.tensor,
+    log_totals: tl.tensor,
+    blocks: tl.tensor,
+    joins: tl.tensor,
+    join_count: tl.tensor,
+    token_count: tl.tensor,
+    padded_tokens: tl.tensor,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
-    SPLITS: tl.constexpr,
+    BEHIND: tl.constexpr,
+    AHEAD: tl.constexpr,
+    PART_KEYS: tl.constexpr,
+    PARTS: tl.constexpr,  # that are loaded at once
 ) -> None:
-    """Averages the splits' results, each weighted by its softmax's denominator.
+    """Averages each split token's parts, weighted by their softmax's denominators, and clears the padding tokens.
 
-    Grid: tokens, heads.
+    Grid: programs that take turns at the tokens, heads.
     """
-    token = tl.program_id(0)
-    if tl.load(rows + token) >= 0:  # It is not padding.
-        out = token.to(tl.int64) * HEADS + tl.program_id(1)
-        splits = out * SPLITS + tl.arange(0, SPLITS)
-        dims = tl.arange(0, DIM_BLOCK)
-        logs = tl.load(log_totals + splits)
-        weights = tl.exp2(logs - tl.max(logs))
-        values = tl.load(parts + splits[:, None] * DIM + dims[None, :], dims[None, :] < DIM, other=0.0)
-        joined = tl.sum(values * weights[:, None], 0) / tl.sum(weights)
-        tl.store(y + out * DIM + dims, joined.to(y.dtype.element_ty), dims < DIM)
+    program = tl.program_id(0)
+    programs = tl.num_programs(0)
+    head = tl.program_id(1)
+    dims = tl.arange(0, DIM_BLOCK)
+    own_y = y + head * DIM + dims
+    for padding in range(tl.load(token_count) + program, padded_tokens, programs):
+        tl.store(own_y + padding * (HEADS * DIM), 0.0, dims < DIM)
+
+    for index in range(program, tl.load(join_count), programs):
+        join = joins + index * JOIN_FIELDS
+        block = blocks + tl.load(join + JOIN_BLOCK) * BLOCK_FIELDS
+        _, _, parts = window_of(block, tl.load(join + JOIN_PARTS), BEHIND, AHEAD, PART_KEYS)
+        if parts > 1:
+            first = tl.load(join + JOIN_SCRATCH) * HEADS + head
+            every_part = tl.arange(0, MOST_PARTS)
+            logs = tl.load(log_totals + first + every_part * HEADS, every_part < parts, other=float("-inf"))
+            highest = tl.max(logs)
+            total = tl.sum(tl.exp2(logs - highest))
+
+            sums = tl.zeros((PARTS, DIM_BLOCK), tl.float32)
+            for first_part in range(0, parts, PARTS):
+                part = first_part + tl.arange(0, PARTS)[:, None]
+                places = first + part * HEADS
+                weights = tl.exp2(tl.load(log_totals + places, part < parts, other=float("-inf")) - highest)
+                sums += weights * tl.load(partials + places * DIM + dims, (part < parts) & (dims < DIM), other=0.0)
+            token = tl.load(join + JOIN_TOKEN).to(tl.int64)
+            tl.store(own_y + token * (HEADS * DIM), (tl.sum(sums, 0) / total).to(y.dtype.element_ty), dims < DIM)

@@ -2,13 +2,15 @@
 
 import triton.language as tl
 
-from lorakeet.kernels import interface, pool, step
+from lorakeet.kernels import attention_work, interface, pool, step
+from lorakeet.kernels.attention_work import Join, WorkItem
 from lorakeet.kernels.pool import Field
 from lorakeet.kernels.step import QueryBlock, RowSpan, TokenTile
 
 LINE = tl.constexpr(pool.LINE)
 PAGE_TOKENS = tl.constexpr(step.PAGE_TOKENS)
 TILE_TOKENS = tl.constexpr(step.TILE_TOKENS)
+MOST_PARTS = tl.constexpr(attention_work.MOST_PARTS)
 NO_TOKEN = tl.constexpr(interface.NO_TOKEN)
 
 # The columns of the pool's directory.
@@ -34,6 +36,20 @@ BLOCK_COUNT = tl.constexpr(QueryBlock._fields.index("tokens"))
 BLOCK_ROW = tl.constexpr(QueryBlock._fields.index("row"))
 BLOCK_POSITION = tl.constexpr(QueryBlock._fields.index("position"))
 BLOCK_LENGTH = tl.constexpr(QueryBlock._fields.index("length"))
+
+# The columns of AttentionWork.items.
+ITEM_FIELDS = tl.constexpr(attention_work.ITEM_FIELDS)
+ITEM_BLOCK = tl.constexpr(WorkItem._fields.index("block"))
+ITEM_PART = tl.constexpr(WorkItem._fields.index("part"))
+ITEM_PARTS = tl.constexpr(WorkItem._fields.index("parts"))
+ITEM_SCRATCH = tl.constexpr(WorkItem._fields.index("scratch"))
+
+# The columns of AttentionWork.joins.
+JOIN_FIELDS = tl.constexpr(attention_work.JOIN_FIELDS)
+JOIN_TOKEN = tl.constexpr(Join._fields.index("token"))
+JOIN_BLOCK = tl.constexpr(Join._fields.index("block"))
+JOIN_PARTS = tl.constexpr(Join._fields.index("parts"))
+JOIN_SCRATCH = tl.constexpr(Join._fields.index("scratch"))
 
 # The columns of Step.spans.
 SPAN_FIELDS = tl.constexpr(step.SPAN_FIELDS)

@@ -18,6 +18,9 @@ from lorakeet.kernels.step import Step
 MOST_HEADS = 16  # that one program takes
 MOST_VALUES = 2048  # in those heads together
 
+# A page table's width, and so where a later group's table starts, are settled only when the cache is sized.
+PAGE_TABLE_ARGUMENTS = ("page_table", "row_pages")
+
 
 def run(launch: Launch, qkv: Tensor, cache: Tensor, heads: Heads, step: Step) -> None:
     """Rotates the queries in place, and stores the keys and values if the layer has any."""
@@ -66,6 +69,22 @@ def load_cached(source: tl.tensor, mask: tl.tensor, dtype: tl.constexpr, FP8: tl
 
 
 @triton.jit
+def load_fp8_pairs(
+    heads: tl.tensor, exists: tl.tensor, dtype: tl.constexpr, DIM: tl.constexpr, DIM_BLOCK: tl.constexpr
+) -> tl.tensor:
+    """Returns the heads at some addresses as `dtype`. DIM must be even.
+
+    A product takes the values transposed. Loaded as single bytes, they would come from shared memory one at a time.
+    """
+    pair = tl.arange(0, DIM_BLOCK // 2)[None, :]
+    places = heads.to(tl.pointer_type(tl.int16))[:, None] + pair
+    pairs = tl.load(places, exists[:, None] & (pair < DIM // 2), other=0)
+    even = from_fp8(pairs.to(tl.int8)).to(dtype)
+    odd = from_fp8((pairs >> 8).to(tl.int8)).to(dtype)
+    return tl.interleave(even, odd)
+
+
+@triton.jit(do_not_specialize=PAGE_TABLE_ARGUMENTS)
 def rotate_and_store(
     qkv: tl.tensor,
     qkv_stride: tl.tensor,

@@ -25,4 +25,4 @@ def step_shape(tokens: int, spans: int, rank: int, dense: bool, group: int, max_
     replayable = tokens <= buckets[-1] and adapters in lora.REPLAYED_CLASSES
     if replayable:
         tokens = min(buckets[bisect_left(buckets, tokens)], max_tokens)
-    return StepShape(tokens, query_block, adapters.rank, adapters.dense, replayable)
+    return StepShape(tokens, query_block, adapters.rank, adapters.dense, replayable, splits_keys=True)

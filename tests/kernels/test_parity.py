@@ -334,7 +334,6 @@ def give_away_pages_behind_the_window(cache, step, heads, rows, positions):
         cache[step.page_table[row, : first_seen // PAGE_TOKENS]] = 127 if cache.dtype == FP8_CACHE else math.nan
 
 
-# Row 0 decodes at position 137, where Triton's splits each hold some of its keys.
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "rope_widths", "fp8"),
     [

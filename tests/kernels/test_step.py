@@ -1,16 +1,28 @@
 """A step's records against plain loops, and the shapes at which a GPU runs steps."""
 
 import random
+from collections import Counter
 
 import pytest
 import torch
 
+from lorakeet.kernels.attention_work import (
+    LEAST_KEYS_FOR_TOKEN,
+    LEAST_PART_KEYS,
+    MOST_PARTS,
+    Join,
+    WorkItem,
+    scratch_rows,
+)
 from lorakeet.kernels.gpu import lora, shapes
 from lorakeet.kernels.pool import PagedPool
+from lorakeet.kernels.sizes import ceil_div
 from lorakeet.kernels.step import (
     NO_ROW,
+    PAGE_TOKENS,
     TILE_TOKENS,
     Guesses,
+    QueryBlock,
     StepBuffers,
     StepShape,
     adapter_runs,
@@ -21,10 +33,12 @@ from lorakeet.link.plan import Chunk
 
 ROWS = 70
 MAX_TOKENS = 700
+CONTEXT = 1 << 17
 
 
-def make_buffers(rows=ROWS):
-    return StepBuffers(PagedPool.empty(), torch.zeros(rows, 1, dtype=torch.int32), MAX_TOKENS, rope_widths=[6])
+def make_buffers(rows=ROWS, context=CONTEXT):
+    page_table = torch.zeros(1, 1, dtype=torch.int32).expand(rows, ceil_div(context, PAGE_TOKENS))
+    return StepBuffers(PagedPool.empty(), page_table, MAX_TOKENS, rope_widths=[6])
 
 
 def random_chunks(rng):
@@ -91,7 +105,52 @@ def test_a_step_holds_its_chunks():
         assert without_padding(step.segments.tiles) == expected_tiles(slot for slot, _, _ in tokens)
         assert without_padding(step.blocks) == blocks
         assert without_padding(step.spans) == spans
-        assert_aligned(step, step.segments)
+        assert_aligned(step, step.segments, step.work)
+
+
+def test_work_items_take_each_part_once_and_are_balanced():
+    rng = random.Random(1)
+    for _ in range(200):
+        chunks = random_chunks(rng)
+        shape = gpu_shape(chunks, group=rng.choice([1, 3, 4, 71]))
+        # The room depends on the page table, so this one is as small as it can be.
+        context = max(chunk.start + chunk.count for chunk in chunks)
+        step = make_buffers(len(chunks), context).prepare(chunks, shape)
+        blocks = [QueryBlock(*block) for block in without_padding(step.blocks)]
+        items = [WorkItem(*item) for item in without_padding(step.work.items)]
+
+        parts = Counter(item.block for item in items)
+        wanted = [(block, part, parts[block]) for block in range(len(blocks)) for part in range(max(1, parts[block]))]
+        assert sorted(item[:3] for item in items) == wanted
+
+        scratch = {item.block: item.scratch for item in items if item.parts > 1}
+        joins = [
+            Join(blocks[block].first + index, block, parts[block], first_row + index * parts[block])
+            for block, first_row in sorted(scratch.items())
+            for index in range(blocks[block].tokens)
+        ]
+        assert step.work.joins[: step.work.join_count].tolist() == [list(join) for join in joins]
+        rows = [join.scratch + part for join in joins for part in range(join.parts)]
+        assert len(set(rows)) == len(rows)
+        assert set(rows) <= set(range(scratch_rows(shape.tokens, shape.query_block)))
+
+        even_share = ceil_div(sum(block.length for block in blocks), MOST_PARTS)
+        for index, block in enumerate(blocks):
+            share = max(even_share, LEAST_PART_KEYS, block.tokens * LEAST_KEYS_FOR_TOKEN)
+            assert min(share, block.length) <= block.length / parts[index] < 2 * share
+        sizes = [ceil_div(blocks[item.block].position + blocks[item.block].tokens, item.parts) for item in items]
+        assert sizes == sorted(sizes, reverse=True)
+
+
+@pytest.mark.parametrize("count", [1, 4])
+def test_one_long_row_is_spread_and_its_short_neighbours_are_not_joined(count):
+    chunks = [Chunk(0, row, 200, count, 0, 0) for row in range(64)]
+    chunks[40] = chunks[40]._replace(start=32768)
+    work = make_buffers().prepare(chunks, gpu_shape(chunks)).work
+    parts = Counter(block for block, *_ in without_padding(work.items))
+    assert parts.pop(40) > 80
+    assert list(parts.values()) == [1] * 63
+    assert work.join_count == count
 
 
 @pytest.mark.parametrize("slots", [[], [0], [3], [0, 0, 2], [1] * 33 + [0, 1, 2, 2], [5, 4, 3, 2, 1, 0]])
