@@ -55,6 +55,8 @@ SERVER_STOP_SECONDS = 0.5  # that open calls get, when a gRPC server stops
 TICKS_PER_EXECUTOR_TIMEOUT = 4
 OWN_GROUP_PREFIX = "serve/"  # The supervisor's executors join groups with such names.
 FIT_TO_MACHINE = 0  # as a size in the executors' settings
+# At the default of 700 objects, every large step would start a collection. The others are lowered to make up for it.
+COLLECTION_THRESHOLDS = (10_000, 2, 2)
 
 # Work to do while the server is up, such as the demo. It is given the server's address.
 WhileServing = Callable[[str], Awaitable[None]]
@@ -132,6 +134,7 @@ class Scheduler:
         registry.check_command_line_fit()
         await registry.restore_pins()
         gc.freeze()  # Otherwise each full collection walks all of torch and transformers, and stalls every stream.
+        gc.set_threshold(*COLLECTION_THRESHOLDS)
         await self._announce_serving(core, public)
         await self._serve(core.engine, public, while_serving)
 

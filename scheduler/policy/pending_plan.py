@@ -1,6 +1,7 @@
 """Writes one plan, and remembers whose chunks it holds until the executor has answered it."""
 
 from dataclasses import dataclass
+from operator import attrgetter
 
 from lorakeet.link.plan import Admission, Chunk, Masks, Plan
 from lorakeet.scheduler.policy import isolation
@@ -144,7 +145,8 @@ class PendingPlan:
 
     def _list_chunks(self) -> None:
         """Puts the chunks in the order of the result: by slot and then by row, with the late draws last."""
-        self.scheduled.sort(key=lambda scheduled: (scheduled.chunk.count == 0, scheduled.chunk))
+        self.scheduled.sort(key=attrgetter("chunk"))  # Two sorts are quicker than one by a pair of keys.
+        self.scheduled.sort(key=lambda scheduled: scheduled.chunk.count == 0)
         chunks = [scheduled.chunk for scheduled in self.scheduled]
         self.plan.chunks = [chunk for chunk in chunks if chunk.count]
         self.plan.late_draws = chunks[len(self.plan.chunks) :]

@@ -136,7 +136,7 @@ def report(tally: Tally, seconds: float, scheduler_seconds: float) -> None:
     print(f"Tokens a second: {tally.tokens / seconds:,.0f}")
     print(f"Characters a second: {tally.characters / seconds:,.0f}")
     print(f"Messages a second: {tally.messages / seconds:,.0f}")
-    print(f"Calls a second: {tally.calls / seconds:,.0f}")
+    print(f"Calls a second: {tally.calls / seconds:,.1f}")
     print(f"Tokens a message: {tally.tokens / tally.messages:.2f}")
     print(f"Gap between a stream's messages: p50 {median:.1f} ms, p99 {p99:.1f} ms, longest {longest:.1f} ms")
 

@@ -4,8 +4,9 @@ The lists that every step has, such as chunks and tokens, travel as flat arrays 
 encode than a message for each item.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, fields
+from functools import partial
 from itertools import chain, islice
 from typing import Any
 
@@ -117,7 +118,7 @@ def encode_result(result: Result) -> pb.Result:
     message = pb.Result(
         epoch=result.epoch,
         step=result.step,
-        token_counts=[len(tokens) for tokens in result.tokens],
+        token_counts=map(len, result.tokens),
         tokens=chain.from_iterable(result.tokens),
         vectors=result.vectors,
         idle_seconds=result.idle_seconds,
@@ -139,11 +140,10 @@ def decode_result(message: pb.Result) -> Result:
     for score in message.scores:
         chunk_scores = scores.setdefault(score.chunk, [])
         chunk_scores.append(Score(score.logprob, score.top_ids, score.top_logprobs))
-    tokens = iter(message.tokens)
     return Result(
         epoch=message.epoch,
         step=message.step,
-        tokens=[list(islice(tokens, count)) for count in message.token_counts],
+        tokens=_in_runs(message.tokens[:], message.token_counts[:]),
         scores=scores,
         vectors=dict(message.vectors),
         proposals={proposal.chunk: list(proposal.tokens) for proposal in message.proposals},
@@ -170,8 +170,18 @@ def _in_groups(values: Iterable[int], width: int) -> Iterator[Any]:
     return zip(*iterators, strict=True)
 
 
-def _decode_chunks(values: Iterable[int]) -> list[Chunk]:
-    return [Chunk._make(group) for group in _in_groups(values, len(Chunk._fields))]
+def _in_runs(values: list[int], lengths: list[int]) -> list[list[int]]:
+    """Cuts a flat array into lists of the given lengths."""
+    if lengths.count(1) == len(lengths):  # as in most steps
+        return [[value] for value in values]
+    rest = iter(values)
+    return [list(islice(rest, length)) for length in lengths]
+
+
+def _decode_chunks(values: Sequence[int]) -> list[Chunk]:
+    # A slice of a repeated field is a list, which is quicker to walk. Chunk's own constructors run in Python.
+    groups = _in_groups(values[:], len(Chunk._fields))
+    return list(map(partial(tuple.__new__, Chunk), groups))
 
 
 def _encode_handle(handle: Handle) -> pb.Handle:
