@@ -237,4 +237,4 @@ def test_health_reflection_and_server_info(server, tied):
         info = InferenceServiceStub(channel).GetServerInfo(pb.GetServerInfoRequest())
     assert (info.model, info.max_context_tokens) == (str(tied), tiny.CONTEXT)
     assert info.executors[0].pid != server.process.pid
-    assert info.executors[0].kernels in ("portable", "avx2", "avx512", "triton")
+    assert info.executors[0].kernels.startswith(("portable", "avx", "neon", "triton"))
