@@ -152,13 +152,12 @@ class Vocabulary:
             return {id_ for id_, token in added_tokens.items() if not token.normalized}
         return set()
 
-    @panics_as_errors()
     def _spell(self, id_: int) -> bytes:
         token: str | None = self.backend.id_to_token(id_)
         if token is None:
             return b""
-        if self._is_byte_level and all(character in BYTE_OF_CHARACTER for character in token):
-            return bytes(BYTE_OF_CHARACTER[character] for character in token)
+        if self._is_byte_level and set(token) <= BYTE_OF_CHARACTER.keys():
+            return bytes(map(BYTE_OF_CHARACTER.__getitem__, token))
         if self._has_byte_fallback:
             byte_token = BYTE_TOKEN.fullmatch(token)
             if byte_token:
@@ -172,6 +171,7 @@ class Vocabulary:
             return content.encode()
         return self._decode_after_a_word(backend_id)
 
+    @panics_as_errors()
     def _decode_after_a_word(self, backend_id: int) -> bytes:
         """After a word, a token keeps its leading space."""
         word: str = self.backend.decode([self._word_id])
