@@ -1,6 +1,7 @@
 """The plain layout of weights, which the reference and the Triton kernels share.
 
 A matrix stays [outputs, inputs]. Two neighbouring rows of 4-bit values share their bytes, the even row in the low half.
+Scales and offsets are [outputs, groups], with those of one group side by side in memory, as a product reads them.
 """
 
 from dataclasses import replace
@@ -47,12 +48,15 @@ class RowMajorKernels(Kernels):
         data = values.to(self.device, copy=True).contiguous()
         scaling = replace(
             scaling,
-            scales=scaling.scales.to(self.device).contiguous(),
-            offsets=self._to_device(scaling.offsets),
+            scales=self._by_group(scaling.scales),
+            offsets=None if scaling.offsets is None else self._by_group(scaling.offsets),
             order=self._to_device(scaling.order),
             table=self._to_device(scaling.table),
         )
         return Weight(data=data, bias=bias, outputs=len(matrix), inputs=len(matrix.groups), scaling=scaling)
+
+    def _by_group(self, factors: Tensor) -> Tensor:
+        return factors.to(self.device).T.contiguous().T
 
     def _to_device(self, tensor: Tensor | None) -> Tensor | None:
         return None if tensor is None else tensor.to(self.device).contiguous()

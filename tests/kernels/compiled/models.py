@@ -14,6 +14,7 @@ from tests.kernels.compiled.operations import DECODE, MIXED, Batch
 ARCHITECTURES = (80, 90, 100)
 
 DENSE = Batch("dense difference", DECODE.counts, dense=True)
+LONG = Batch("long prompt", (2000,))
 # A recurrent layer must compile nothing more for any of these.
 OTHER_SIZES = (
     Batch("one row", (1,), page_lines=1, table_pages=1),
@@ -38,7 +39,7 @@ def quantized_llama(kernels):
     sizes = {"inputs": 4096, "outputs": 4096}
     operations.quantized_linear(kernels, Code.FP8, **sizes, group=4096)
     operations.quantized_linear(kernels, Code.INT8, **sizes, group=32)
-    operations.quantized_linear(kernels, Code.INT4, **sizes, group=128, zeros=True)
+    operations.quantized_linear(kernels, Code.INT4, **sizes, group=128, zeros=True, batches=(DECODE, MIXED, LONG))
     operations.quantized_linear(kernels, Code.TABLE4, **sizes, group=64)
     heads = Heads(count=32, dim=128, scale=128**-0.5, rope=0, kv_scales=torch.ones(2, 8))
     operations.attention(kernels, "FP8 cache", heads, kv_heads=8)
