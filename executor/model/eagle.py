@@ -26,6 +26,7 @@ class Eagle:
         self._tensors = checkpoint.tensors
         self._kernels = kernels
         self.rotary = Rotary([attention.rope], kernels.device)
+        self.width = draft.hidden_norm.outputs
         self.query_group = attention.heads.group
         self.state = PagedState(kernels.kv_page_shape(attention.heads.kv, attention.heads.dim), kernels.dtype)
         self.target_ids = checkpoint.target_ids().to(kernels.device)

@@ -12,7 +12,7 @@ from lorakeet.executor.model.model import Model
 from lorakeet.executor.model.parallel import Parallel
 from lorakeet.executor.process import kv_cache
 from lorakeet.executor.process.options import RunnerOptions
-from lorakeet.executor.process.warm_up import WARM_RANK, run_largest_step
+from lorakeet.executor.process.warm_up import run_largest_step
 from lorakeet.executor.step.runner import Runner
 from lorakeet.kernels.interface import Kernels
 from lorakeet.kernels.step import PAGE_TOKENS
@@ -115,7 +115,7 @@ def _restart_length(architecture: Architecture) -> int:
 def _free_gpu_memory(runner: Runner) -> int:
     """What is left after the activations of the largest step, as measured."""
     torch.cuda.reset_peak_memory_stats()
-    run_largest_step(runner, WARM_RANK)
+    run_largest_step(runner)
     activations = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info()

@@ -36,7 +36,9 @@ def load_runner(
     max_positions = spec.architecture.max_positions
     if options.max_context and not 2 <= options.max_context <= max_positions:
         raise StartupError(f"--max-context {options.max_context} must be from 2 to the model's {max_positions}")
-    kernels = open_kernels(kernels_choice, device, torch_dtype(dtype), options.neighbours, options.place)
+    kernels = open_kernels(
+        kernels_choice, device, torch_dtype(dtype), options.neighbours, options.place, options.tuning_file
+    )
     log.info("Loading the model as %s on %s.%s", dtype, device, _describe_share(parallel))
     model = _load_model(spec, parallel, kernels, options)
     if isinstance(kernels, NativeKernels):

@@ -37,6 +37,8 @@ class Inputs:
             self._embed(plan, step, tokens, adapters)
         else:
             self._receive(tokens)
+        if tokens < step.shape.tokens and not self._kernels.skips_padding:
+            self._residual[tokens : step.shape.tokens].zero_()
 
     def forward(self, caches: Caches, step: Step) -> Tensor:
         """Returns the head's input. An earlier stage returns its last update, and then the next stage's side inputs."""
@@ -57,9 +59,10 @@ class Inputs:
         if self._model.draft_layers:
             self._parallel.send_to_next_stage(self._draft_inputs[:tokens])
 
-    def for_draft(self, tokens: int) -> Tensor:
+    @property
+    def for_draft(self) -> Tensor:
         """The states that a draft model reads, side by side."""
-        return self._draft_inputs[:tokens].flatten(1)
+        return self._draft_inputs.flatten(1)
 
     def _side_inputs(self, step: Step) -> dict[str, Tensor]:
         tokens = step.shape.tokens

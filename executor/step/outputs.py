@@ -50,7 +50,6 @@ class Outcome:
     drawn: Tensor | None = None  # the same tokens, on the device
     scores: list[ScoreBatch] = field(default_factory=list)
     vectors: dict[int, Tensor] = field(default_factory=dict)  # by chunk
-    proposals: dict[int, list[int]] = field(default_factory=dict)  # by chunk
     read_proposals: Callable[[], dict[int, list[int]]] = dict  # by chunk, once the device is done
     done: torch.cuda.Event | None = None
     mask_wait_seconds: float = 0.0
@@ -73,7 +72,7 @@ class Outcome:
             tokens=[list(islice(sampled, chunk.samples)) for chunk in chunks],
             scores=self._scores_by_chunk(),
             vectors={index: vector.numpy().tobytes() for index, vector in self.vectors.items()},
-            proposals=self.proposals or self.read_proposals(),
+            proposals=self.read_proposals(),
         )
 
     def _scores_by_chunk(self) -> dict[int, list[Score]]:

@@ -1,6 +1,5 @@
 """Runs one plan: applies its changes, runs this executor's share of the model over its chunks, and samples."""
 
-from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -12,6 +11,7 @@ from lorakeet.executor.step.features import Features
 from lorakeet.executor.step.inputs import Inputs
 from lorakeet.executor.step.outputs import Outcome, Outputs, ReceiveMasks
 from lorakeet.executor.step.proposer import Proposer
+from lorakeet.executor.step.replays import LateCompiles, Replays
 from lorakeet.executor.step.rows import Rows
 from lorakeet.executor.step.states import DRAFT_STATE, States
 from lorakeet.kernels.interface import Kernels
@@ -35,10 +35,6 @@ class Runner:
         self._features: Features | None = None
         if model.encoder:
             self._features = Features(model, kernels, capacity.feature_pages)
-        self._proposer: Proposer | None = None
-        if model.eagle:
-            cache = self._states.caches[DRAFT_STATE]
-            self._proposer = Proposer(model.eagle, cache, kernels, capacity, self._rows, self.adapters.pool)
 
         # A step reads only these fixed buffers, so that it can be replayed.
         max_tokens = capacity.max_batch_tokens
@@ -47,7 +43,29 @@ class Runner:
         self._buffers = StepBuffers(self.adapters.pool, self._rows.page_tables[0], max_tokens, model.rotary.widths)
         self._inputs = Inputs(model, kernels, self._rows, self._features, max_tokens)
         self._max_tokens = max_tokens
-        self._replays: dict[StepShape, Callable[[], Tensor]] = {}
+        self._late_compiles = LateCompiles()
+        self._replays = Replays(kernels, self._late_compiles)
+
+        self._proposer: Proposer | None = None
+        if model.eagle:
+            self._proposer = Proposer(
+                model.eagle,
+                self._states.caches[DRAFT_STATE],
+                kernels,
+                capacity,
+                self._rows,
+                self.adapters.pool,
+                target_states=self._inputs.for_draft,
+                late_compiles=self._late_compiles,
+            )
+
+    @property
+    def late_compiles(self) -> int:
+        """Counts the kernels compiled and the graphs captured since `expect_no_compiles`."""
+        return self._late_compiles.count
+
+    def expect_no_compiles(self) -> None:
+        self._late_compiles.watch()
 
     @torch.no_grad()
     def execute(self, plan: Plan, memory: Memory = NO_MEMORY, receive_masks: ReceiveMasks | None = None) -> Outcome:
@@ -60,16 +78,21 @@ class Runner:
             self._outputs.fill(outcome, hidden, receive_masks)
         if not self._parallel.leads:
             outcome = Outcome(Plan(plan.epoch, plan.step))  # The other ranks only say that they are done.
-        if self.kernels.device.type == "cuda":
-            outcome.done = torch.cuda.current_stream().record_event()
         self._states.copy(plan.snapshots)
         if tokens and self._proposer:
-            self._proposer.propose(outcome, self._inputs.for_draft(tokens))
+            self._proposer.propose(outcome)
+        if self.kernels.device.type == "cuda":
+            outcome.done = torch.cuda.current_stream().record_event()
         return outcome
+
+    def step_shape(self, *, tokens: int, spans: int, rank: int, dense: bool) -> StepShape:
+        return self.kernels.step_shape(tokens, spans, rank, self.model.query_group, self._max_tokens, dense)
 
     def forget_captures(self) -> None:
         """The next step of each shape runs eagerly again, which lets a replay be checked against it."""
-        self._replays.clear()
+        self._replays.forget()
+        if self._proposer:
+            self._proposer.forget_captures()
 
     def _apply_changes(self, plan: Plan, memory: Memory) -> None:
         for install in plan.installs:
@@ -84,20 +107,18 @@ class Runner:
     def _run_chunks(self, plan: Plan, tokens: int) -> Tensor:
         step = self._prepare_step(plan, tokens)
         self._inputs.fill(plan, step, tokens, self.adapters)
-        hidden = self._forward(step)
+        hidden = self._replays.run(step.shape, partial(self._inputs.forward, self._states.caches, step))
         if not self._parallel.shard.is_last:
             self._inputs.pass_on(hidden, tokens)
         return hidden
 
     def _prepare_step(self, plan: Plan, tokens: int) -> Step:
         slots = {chunk.slot for chunk in plan.chunks}
-        shape = self.kernels.step_shape(
+        shape = self.step_shape(
             tokens=tokens,
             spans=len(plan.chunks),
             rank=self.adapters.largest_rank(slots),
             dense=self.adapters.any_dense(slots),
-            group=self.model.query_group,
-            max_tokens=self._max_tokens,
         )
         guesses = []
         if self.model.has_recurrent_state:
@@ -105,15 +126,3 @@ class Runner:
         step = self._buffers.prepare(plan.chunks, shape, guesses)
         self.model.rotary.write(step, tokens, self._rows.prompt_lengths)
         return step
-
-    def _forward(self, step: Step) -> Tensor:
-        """The first step of a replayable shape runs eagerly and is then captured. Later ones replay that."""
-        shape = step.shape
-        if shape in self._replays:
-            return self._replays[shape]()
-
-        forward = partial(self._inputs.forward, self._states.caches, step)
-        hidden = forward()
-        if shape.replayable:
-            self._replays[shape] = self.kernels.capture(forward)
-        return hidden
