@@ -105,6 +105,7 @@ class Inputs:
         given = self._rows.embeddings[chunk.row]
         end = chunk.start + chunk.count
         piece = given[chunk.start : end]
-        self._residual[first : first + len(piece)].copy_(piece, non_blocking=True)
+        # The device converts the type. On the host that would make an unpinned copy, for which the step would wait.
+        self._residual[first : first + len(piece)] = piece.to(self._residual.device, non_blocking=True)
         if end >= len(given):
             del self._rows.embeddings[chunk.row]
