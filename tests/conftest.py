@@ -12,7 +12,9 @@ from tests.support import oracles
 oracles.make_importable()  # Before transformers, which looks for torchvision once.
 
 from scripts.server import Server  # noqa: E402
-from tests.support import tiny  # noqa: E402
+from tests.support import interpreter, tiny  # noqa: E402
+
+interpreter.skip_unread_checks()
 
 # Tests share few cores with servers and with each other, where threads that spin are many times slower.
 torch.set_num_threads(1)

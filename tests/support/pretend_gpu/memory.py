@@ -12,6 +12,8 @@ from tests.support.pretend_gpu.state import MisuseError, installed
 
 POISON_BYTE = 0xA5  # Integers that are made of it are negative, and far from any index.
 LARGE_BYTES = 1 << 18
+SCALARS = {int, float, bool, slice, type(None)}
+SEQUENCES = (list, tuple)
 
 
 class Place(Enum):
@@ -66,21 +68,28 @@ def untouched_zeros(shape, dtype):
 
 
 def tensors_in(value):
-    if isinstance(value, torch.Tensor):
-        return [value]
-    if isinstance(value, dict):
-        value = list(value.values())
-    if isinstance(value, list | tuple):
-        return [tensor for item in value for tensor in tensors_in(item)]
-    return []
+    tensors = []
+    pending = [value]
+    for item in pending:
+        if type(item) in SCALARS:
+            continue
+        if isinstance(item, SEQUENCES):
+            pending += item
+        elif isinstance(item, dict):
+            pending += item.values()
+        elif isinstance(item, torch.Tensor):
+            tensors.append(item)
+    return tensors
 
 
 def map_tensors(function, value):
+    if type(value) in SCALARS:
+        return value
     if isinstance(value, torch.Tensor):
         return function(value)
     if isinstance(value, dict):
         return {name: map_tensors(function, item) for name, item in value.items()}
-    if type(value) in (list, tuple):
+    if type(value) in SEQUENCES:
         return type(value)(map_tensors(function, item) for item in value)
     return value
 

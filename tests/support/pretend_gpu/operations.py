@@ -1,5 +1,7 @@
 """Runs torch's operations as a GPU would: on one device, in a stream's order, and with a wait where it needs one."""
 
+from functools import cache
+
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -53,6 +55,7 @@ class Operations(TorchDispatchMode):
             return _run_on_host(operation, arguments, options, place)
 
 
+@cache
 def _is_view(operation):
     return operation.is_view or operation.overloadpacket in UNDECLARED_VIEWS or torch.Tag.inplace_view in operation.tags
 
@@ -158,6 +161,8 @@ def _shaped_like_result(operation, arguments, options):
 
 
 def _written(operation, arguments, options):
+    if not operation._schema.is_mutable:
+        return []
     parameters = operation._schema.arguments
     values = dict(zip((parameter.name for parameter in parameters), arguments, strict=False)) | options
     return [values[each.name] for each in parameters if each.alias_info and each.alias_info.is_write]

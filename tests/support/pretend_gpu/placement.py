@@ -13,7 +13,8 @@ from tests.support.pretend_gpu.state import MisuseError, installed
 
 CPU = torch.device("cpu")
 GPU = torch.device("cuda", 0)
-FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
+FROM_DATA = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
+ONLY_DESCRIBE = {Tensor.shape.__get__, Tensor.dtype.__get__, Tensor.__len__, Tensor.stride, Tensor.numel}
 
 
 class Call(threading.local):
@@ -42,6 +43,8 @@ class Placement(TorchFunctionMode):
             return function(*arguments, **options)
         if function in STAND_INS:
             return STAND_INS[function](*arguments, **options)
+        if function in ONLY_DESCRIBE:
+            return function(*arguments, **options)
         if function in FROM_DATA:
             return _from_data(function, arguments, options)
 
