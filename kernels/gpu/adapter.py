@@ -25,8 +25,13 @@ def load_vectors(
     page = tl.load(pages + (addresses >> page_shift), mask, other=0).to(tl.int64)
     line_in_page = addresses & ((1 << page_shift) - 1)
     starts = ((page << page_shift) + line_in_page) * LINE
-    values = tl.load(storage + starts[:, :, None] + tl.arange(0, LINE)[None, None, :], mask[:, :, None], other=0.0)
-    return tl.reshape(values, (vectors.shape[0], LINES * LINE))
+
+    # If the values were reshaped instead, Triton would leave a product's operand unswizzled in shared memory.
+    offsets = starts[:, :, None] + tl.arange(0, LINE)[None, None, :]
+    offsets = tl.reshape(offsets, (vectors.shape[0], LINES * LINE))
+    offsets = tl.max_contiguous(tl.multiple_of(offsets, (1, LINE)), (1, LINE))
+    in_vector = tl.arange(0, LINES * LINE) < (vector_lines - first_line) * LINE
+    return tl.load(storage + offsets, wanted[:, None] & in_vector[None, :], other=0.0)
 
 
 @triton.jit
