@@ -33,18 +33,6 @@ def adapter_arguments(pool: PagedPool) -> dict[str, Any]:
     }
 
 
-def pool_arguments(pool: PagedPool) -> dict[str, Any]:
-    """Returns the arguments through which a kernel reads adapters."""
-    return {
-        "storage": pool.storage,
-        "page_table": pool.page_table,
-        "directory": pool.directory,
-        "slot_pages": pool.slot_pages,
-        "MODULES": pool.modules,
-        "PAGE_SHIFT": pool.page_shift,
-    }
-
-
 def optional(tensor: Tensor | None, stand_in: Tensor) -> Tensor:
     """A kernel takes a pointer even for a tensor that it is told not to read."""
     return stand_in if tensor is None else tensor
