@@ -1,9 +1,11 @@
 """What a model may ask of a back end. `reference.py` defines each operation."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +18,10 @@ NO_TOKEN = -1
 UNLIMITED = 1 << 30  # an attention window that reaches every token
 FP8_CACHE = torch.int8  # A KV cache of this type holds the bits of float8_e4m3fn values.
 LENGTH_EPS = 1e-6  # The delta rule adds it to the squared length of a query or a key.
+
+EXTREME = 1e30  # Far from float32's limits, so that no setting turns a logit into infinity or NaN.
+BANNED = -math.inf
+LAST_RESORT = -1e38  # At any temperature, a token with this logit is drawn only if no other has more.
 
 
 @dataclass(frozen=True)
@@ -106,6 +112,39 @@ class Draws:
 
     floats: Tensor  # [n, 3] float32: 1 / temperature (0 for greedy), top_p, log(min_p)
     integers: Tensor  # [n, 3] int32: top_k (0 for all), and the two halves of the draw's random key
+    any_random: bool = True  # False only if every draw is greedy
+    any_cutoff: bool = True  # False only if no random draw has a top_k or a top_p
+
+
+class Adjustment(NamedTuple):
+    """Which tokens change in one row of logits."""
+
+    draw: int  # the row of logits
+    row: int  # of the histories
+    first_seen: int  # The tokens at positions [first_seen, end) are penalized for repetition,
+    first_output: int  # and those among them from this position on also for presence and frequency.
+    end: int  # at least `first_output`, which is at least `first_seen`
+    first_listed: int  # Its listed tokens start here: first the biased ones, and then the banned ones.
+    biased: int
+    banned: int
+
+
+@dataclass(frozen=True)
+class Adjustments:
+    """The biases, penalties and bans of some rows of logits."""
+
+    records: Tensor  # int32, an Adjustment in each row, in the order of their draws
+    penalties: Tensor  # [records, 3] float32: repetition, presence, frequency
+    listed: Tensor  # [n, 2] int32: a token, and the bits of its float32 bias. A record biases a token once at most.
+    histories: Tensor  # [rows, positions] int32
+
+
+@dataclass(frozen=True)
+class TokenMasks:
+    """The tokens that some rows of logits may draw."""
+
+    draws: Tensor  # [n] int32: distinct rows of logits
+    bits: Tensor  # [n, ceil(vocabulary / 8)] uint8: a bit for each token, the lowest first
 
 
 class Kernels(ABC):
@@ -246,6 +285,21 @@ class Kernels(ABC):
 
         `cache` is [pages, *kv_page_shape]. A page that lies wholly behind the window of a span's first token is never
         read, so it may have been given away. Unless `heads.stores`, `qkv` has only q.
+        """
+
+    @abstractmethod
+    def adjust(self, logits: Tensor, adjustments: Adjustments) -> None:
+        """Applies biases, the repetition penalty, the other two penalties and then bans to float32 logits, in place.
+
+        Each change leaves a logit within ±EXTREME, unless it is BANNED, which it then stays.
+        """
+
+    @abstractmethod
+    def mask(self, logits: Tensor, masks: TokenMasks) -> Tensor:
+        """Returns the logits with every token banned that its row's mask leaves out.
+
+        A mask outranks earlier bans: a token that it allows gets at least LAST_RESORT. This may overwrite `logits`, and
+        may add banned tokens after the last.
         """
 
     @abstractmethod

@@ -7,16 +7,22 @@ from torch import Tensor
 from torch.nn import functional
 
 from lorakeet.kernels.interface import (
+    BANNED,
+    EXTREME,
     FP8_CACHE,
+    LAST_RESORT,
     LENGTH_EPS,
     NO_TOKEN,
     Activation,
+    Adjustment,
+    Adjustments,
     Convolution,
     DeltaRule,
     Draws,
     Heads,
     Norm,
     Slices,
+    TokenMasks,
     Weight,
 )
 from lorakeet.kernels.pool import Field, PagedPool
@@ -136,6 +142,30 @@ class ReferenceKernels(RowMajorKernels):
             history = _read_cache(cache, step.page_table[block.row], seen, heads)
             y[tokens] = _attend(q[tokens], history, heads, block.position - first_seen)
         return y.flatten(1)
+
+    def adjust(self, logits: Tensor, adjustments: Adjustments) -> None:
+        records = map(Adjustment._make, adjustments.records.tolist())
+        for record, (repetition, presence, frequency) in zip(records, adjustments.penalties, strict=True):
+            own = logits[record.draw]
+            listed = adjustments.listed[record.first_listed :]
+            biased, bias_bits = listed[: record.biased].unbind(1)
+            _replace(own, biased, own[biased] + bias_bits.view(torch.float32))
+
+            history = adjustments.histories[record.row, : record.end]
+            if repetition != 1:
+                seen = history[record.first_seen :]
+                _replace(own, seen, torch.where(own[seen] > 0, own[seen] / repetition, own[seen] * repetition))
+            output, counts = history[record.first_output :].unique(return_counts=True)
+            _replace(own, output, own[output] - presence - frequency * counts)
+
+            own[listed[record.biased : record.biased + record.banned, 0]] = BANNED
+
+    def mask(self, logits: Tensor, masks: TokenMasks) -> Tensor:
+        tokens = torch.arange(logits.shape[1], device=logits.device)
+        is_allowed = (masks.bits[:, tokens // 8] >> (tokens % 8)) & 1 == 1
+        # Adding the ban keeps a NaN, so that its row still fails.
+        logits[masks.draws] = logits[masks.draws].clamp(min=LAST_RESORT) + torch.where(is_allowed, 0, BANNED)
+        return logits
 
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:
         """Draws by the Gumbel-max trick, with noise that is a pure function of the key and the token."""
@@ -280,6 +310,12 @@ def _attend(q: Tensor, history: Tensor, heads: Heads, first_position: int) -> Te
     hidden = (distance > heads.ahead) | (distance < -heads.behind)
     weights = scores.masked_fill_(hidden, -math.inf).softmax(-1)
     return torch.einsum("hqk,khd->qhd", weights, values)
+
+
+def _replace(logits: Tensor, tokens: Tensor, values: Tensor) -> None:
+    """Sets the logits of `tokens` to `values`, kept finite. A token that was banned stays banned."""
+    is_allowed = logits[tokens] != BANNED
+    logits[tokens] = torch.where(is_allowed, values.clamp(-EXTREME, EXTREME), BANNED)
 
 
 def _lowest_kept(scaled: Tensor, draws: Draws) -> Tensor:

@@ -4,7 +4,7 @@ Each rank has a range of the vocabulary, and counts ids from its start. The last
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence, Set
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from lorakeet.executor.model.adapter_pool import AdapterPool, Resident
 from lorakeet.executor.model.weights import Weights
 from lorakeet.kernels.interface import Slices
 from lorakeet.kernels.pool import Field
-from lorakeet.kernels.step import Span, adapter_runs, make_segments
+from lorakeet.kernels.step import AdapterRun, Segments, Span, adapter_runs, make_segments
 from lorakeet.models.modules import Module
 from lorakeet.models.sharding import Shard
 
@@ -42,7 +42,7 @@ class Embedding:
 
     def _look_up(self, ids: Tensor, spans: Sequence[Span], adapters: AdapterPool) -> Tensor:
         hidden = self._kernels.lookup(self.table, ids.clamp(max=self.table.outputs - 1))
-        for slot, first, end in adapter_runs((span.slot, span.count) for span in spans):
+        for slot, first, end in _runs_among(spans, adapters.embedding_slots):
             if any(adapters[slot].embedding_entries[self._entry]):
                 tokens = slice(first, end)
                 hidden[tokens] = self._adapt(hidden[tokens].float(), ids[tokens], adapters, slot)
@@ -91,23 +91,39 @@ class Head:
         else:
             self._weight = weights.token_table(architecture.head)
         self._slices = Slices(weights.directory_index(architecture.head), (self._weight.outputs,))
+        self._base_segments: Segments | None = None
 
     def __call__(self, hidden: Tensor, slots: Sequence[int], adapters: AdapterPool) -> Tensor:
         """Float32 logits [rows, the largest of their vocabularies]. An id that a row lacks is at minus infinity."""
-        added_tokens = max((adapters[slot].added_tokens for slot in set(slots) if slot), default=0)
-        logits = self._own_logits(hidden, slots, adapters, added_tokens)
+        changing = adapters.head_slots.intersection(slots)
+        added_tokens = max((adapters[slot].added_tokens for slot in changing), default=0)
+        if changing:
+            # An adapter that leaves the head alone runs here as the base model.
+            adapting = {slot for slot in changing if any(adapters[slot].head_entry)}
+            head_slots = [slot if slot in adapting else 0 for slot in slots]
+            logits = self._adapted_logits(hidden, head_slots, adapters, added_tokens)
+        else:
+            logits = self._base_logits(hidden, adapters)
         if self._shard.size > 1:
             logits = self._gather(logits, self._architecture.vocab_size + added_tokens)
         return self._scale_and_cap(logits)
 
-    def _own_logits(self, hidden: Tensor, slots: Sequence[int], adapters: AdapterPool, added_tokens: int) -> Tensor:
-        # An adapter that leaves the head alone runs here as the base model.
-        head_slots = [slot if slot and any(adapters[slot].head_entry) else 0 for slot in slots]
-        segments = make_segments(adapters.pool, head_slots, adapters.largest_rank(head_slots))
+    def _base_logits(self, hidden: Tensor, adapters: AdapterPool) -> Tensor:
+        """One step usually has as many rows as the last, and then has no segments to upload."""
+        rows = hidden.shape[0]
+        segments = self._base_segments
+        if segments is None or segments.pool is not adapters.pool or segments.slots.shape[0] != rows:
+            segments = make_segments(adapters.pool, [0] * rows, rank=0, dense=False)
+            self._base_segments = segments
+        return self._kernels.linear(hidden, self._weight, self._slices, segments).float()
+
+    def _adapted_logits(self, hidden: Tensor, slots: Sequence[int], adapters: AdapterPool, added_tokens: int) -> Tensor:
+        dense = any(adapters[slot].head_entry[Field.DENSE] for slot in set(slots) if slot)
+        segments = make_segments(adapters.pool, slots, adapters.largest_rank(slots), dense)
         logits = self._kernels.linear(hidden, self._weight, self._slices, segments).float()
         if added_tokens and self._shard.has_added_tokens:
             logits = functional.pad(logits, (0, added_tokens), value=-math.inf)
-        for slot, first, end in adapter_runs((slot, 1) for slot in head_slots):
+        for slot, first, end in adapter_runs((slot, 1) for slot in slots):
             if adapters[slot].head_entry[Field.ROWS]:
                 self._apply_listed_rows(logits[first:end], hidden[first:end], adapters, slot)
         return logits
@@ -143,6 +159,13 @@ class Head:
         if softcap is not None:
             adjusted = softcap * torch.tanh(adjusted / softcap)
         return adjusted.where(logits != -math.inf, -math.inf)
+
+
+def _runs_among(spans: Sequence[Span], slots: Set[int]) -> Iterable[AdapterRun]:
+    """Returns the runs of only these slots, of which there are usually none."""
+    if not slots:
+        return []
+    return adapter_runs((span.slot if span.slot in slots else 0, span.count) for span in spans)
 
 
 def _own_added_tokens(shard: Shard, adapter: Resident) -> int:

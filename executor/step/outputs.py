@@ -1,9 +1,10 @@
 """From a step's final hidden states to what its requests asked for: tokens, scores and pooled vectors."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import chain, islice
+from itertools import accumulate, chain, pairwise
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -12,12 +13,13 @@ from torch import Tensor
 
 from lorakeet.executor.model.adapter_pool import AdapterPool
 from lorakeet.executor.model.model import Model
-from lorakeet.executor.step.rows import Rows
-from lorakeet.executor.step.sampler import sample
+from lorakeet.executor.step.rows import UNSCORED, Rows
 from lorakeet.executor.step.scores import Scores
+from lorakeet.executor.step.uploads import upload_together
 from lorakeet.kernels.interface import Kernels
+from lorakeet.kernels.records import Integers
 from lorakeet.kernels.step import upload
-from lorakeet.link.plan import Masks, Plan, Pooling, Result, Score
+from lorakeet.link.plan import Chunk, Masks, Plan, Pooling, Result, Score
 
 SCORED_AT_ONCE = 128  # prompt tokens, each of which needs a row of logits
 
@@ -31,14 +33,30 @@ class ScoreBatch(NamedTuple):
     scores: Scores
 
 
-class Draw(NamedTuple):
-    """One token to be sampled."""
+class ChunkTable(NamedTuple):
+    """A plan's chunks and then its late draws, with an array for each field of Chunk."""
 
-    chunk_index: int
-    slot: int
-    source: int | None  # the token of the step whose hidden state gives the logits; None for a late draw
-    row: int
-    position: int  # where the sampled token goes in its row
+    slots: Integers
+    rows: Integers
+    starts: Integers
+    counts: Integers
+    scored: Integers
+    samples: Integers
+
+    @classmethod
+    def of(cls, plan: Plan) -> "ChunkTable":
+        values = chain.from_iterable(chain(plan.chunks, plan.late_draws))
+        return cls(*np.fromiter(values, np.int64).reshape(-1, len(Chunk._fields)).T)
+
+
+class DrawTable(NamedTuple):
+    """The tokens to be sampled, in order. The late draws come last."""
+
+    chunk_indices: Integers
+    slots: Integers
+    rows: Integers
+    positions: Integers  # where each sampled token goes in its row
+    sources: Integers  # the tokens of the step whose hidden states give the logits. The late draws have none.
 
 
 @dataclass
@@ -64,12 +82,12 @@ class Outcome:
 
     def result(self) -> Result:
         """Waits for the device, and returns the whole output as plain data for the scheduler."""
-        sampled = iter(self.sampled())
-        chunks = chain(self.plan.chunks, self.plan.late_draws)
+        sampled = self.sampled()
+        samples = map(attrgetter("samples"), chain(self.plan.chunks, self.plan.late_draws))
         return Result(
             epoch=self.plan.epoch,
             step=self.plan.step,
-            tokens=[list(islice(sampled, chunk.samples)) for chunk in chunks],
+            tokens=[sampled[first:end] for first, end in pairwise(accumulate(samples, initial=0))],
             scores=self._scores_by_chunk(),
             vectors={index: vector.numpy().tobytes() for index, vector in self.vectors.items()},
             proposals=self.read_proposals(),
@@ -94,21 +112,25 @@ class Outputs:
 
     def fill(self, outcome: Outcome, hidden: Tensor | None, receive_masks: ReceiveMasks | None) -> None:
         """Adds all that the plan asks for to `outcome`. `hidden` has the final states of its chunks, if it has any."""
+        chunks = ChunkTable.of(outcome.plan)
         if hidden is not None:
-            self._score_and_pool(outcome, hidden)
-        draws = _list_draws(outcome.plan)
-        if draws:
-            self._sample(outcome, self._states_of(draws, hidden), draws, receive_masks)
+            self._score_and_pool(outcome, chunks, hidden)
+        draws = _list_draws(chunks, late=len(outcome.plan.late_draws))
+        if len(draws.rows):
+            self._sample(outcome, draws, hidden, receive_masks)
 
-    def _score_and_pool(self, outcome: Outcome, hidden: Tensor) -> None:
-        first = 0
-        for index, chunk in enumerate(outcome.plan.chunks):
-            end = first + chunk.count
-            if chunk.scored:
-                self._score_prompt(outcome, index, hidden[first:end])
-            if self._rows[chunk.row].pooling:
-                self._pool(outcome, index, hidden[first:end])
-            first = end
+    def _score_and_pool(self, outcome: Outcome, chunks: ChunkTable, hidden: Tensor) -> None:
+        pools = self._rows.pools[chunks.rows]
+        (indices,) = (chunks.scored | pools).nonzero()
+        if not len(indices):
+            return
+        ends = chunks.counts.cumsum()
+        for index in indices.tolist():
+            own = hidden[ends[index] - chunks.counts[index] : ends[index]]
+            if chunks.scored[index]:
+                self._score_prompt(outcome, index, own)
+            if pools[index]:
+                self._pool(outcome, index, own)
 
     def _logits(self, hidden: Tensor, slots: Sequence[int]) -> Tensor:
         assert self._model.head
@@ -142,74 +164,69 @@ class Outputs:
         if ends_prompt:
             outcome.vectors[index] = vector.to("cpu", torch.float32, non_blocking=True, copy=True)
 
-    def _states_of(self, draws: Sequence[Draw], hidden: Tensor | None) -> Tensor:
-        """Returns a copy of each draw's hidden state. The late draws come last, and their rows give theirs up."""
-        kept = [self._rows.undrawn.pop(draw.row) for draw in draws if draw.source is None]
-        if hidden is None:
-            return torch.cat(kept)
-        sources = [draw.source for draw in draws if draw.source is not None]
-        states = hidden[upload(sources, np.int64, hidden.device)]
-        return torch.cat([states, *kept]) if kept else states
-
     def _sample(
-        self, outcome: Outcome, states: Tensor, draws: Sequence[Draw], receive_masks: ReceiveMasks | None
+        self, outcome: Outcome, draws: DrawTable, hidden: Tensor | None, receive_masks: ReceiveMasks | None
     ) -> None:
         """Samples a token for each draw, appends it to its row, and scores it if its request wants that."""
-        targets = [(draw.row, draw.position) for draw in draws]
-        rows, positions = upload(targets, np.int64, states.device).T
-        logits = self._logits(states, slots=[draw.slot for draw in draws])
+        alternatives = self._rows.alternatives[draws.rows]
+        (scored,) = (alternatives != UNSCORED).nonzero()
+        sources, cells, scored_draws = upload_together(
+            self._kernels.device, draws.sources, self._rows.cells(draws.rows, draws.positions), scored
+        )
+        states = self._states_of(draws, hidden, sources)
+        logits = self._logits(states, draws.slots.tolist())
 
         # Scores come from the model's own distribution, so they are taken before sampling overwrites the logits.
-        alternatives = self._alternatives_by_draw(draws)
-        if alternatives:
-            scored_draws = upload(list(alternatives), np.int64, states.device)
+        if len(scored):
             logprobs = logits[scored_draws].log_softmax(1)
 
-        masks: Mapping[int, bytes] = {}
+        sampler = self._rows.sampler
+        sampler.adjust(logits, draws.rows, draws.positions)
+        settings = sampler.describe_draws(draws.rows, draws.positions)
         if outcome.plan.masked_rows:
             assert receive_masks
             started = time.perf_counter()
             masks = receive_masks().by_row
             outcome.mask_wait_seconds = time.perf_counter() - started
             self._keep_states(draws, states, late_rows=set(outcome.plan.masked_rows) - masks.keys())
+            logits = sampler.mask(logits, draws.rows, masks)
 
-        tokens = sample(self._kernels, logits, self._rows, targets, masks)
-        tokens = self._model.parallel.agree(tokens)
-        self._rows.append(rows, positions, tokens)
+        tokens = self._model.parallel.agree(self._kernels.sample(logits, settings))
+        self._rows.append(cells, tokens)
         outcome.drawn = tokens
         outcome.tokens = tokens.to("cpu", non_blocking=True)
 
-        if alternatives:
-            scores = Scores.of(logprobs, tokens[scored_draws], max(alternatives.values()))
-            chunk_indices = [draws[index].chunk_index for index in alternatives]
-            outcome.scores.append(ScoreBatch(chunk_indices, scores))
+        if len(scored):
+            scores = Scores.of(logprobs, tokens[scored_draws], int(alternatives.max()))
+            outcome.scores.append(ScoreBatch(draws.chunk_indices[scored].tolist(), scores))
 
-    def _keep_states(self, draws: Sequence[Draw], states: Tensor, late_rows: set[int]) -> None:
+    def _states_of(self, draws: DrawTable, hidden: Tensor | None, sources: Tensor) -> Tensor:
+        """Returns a copy of each draw's hidden state. The rows of the late draws give theirs up."""
+        late_rows = draws.rows[len(draws.sources) :].tolist()
+        kept = [self._rows.undrawn.pop(row) for row in late_rows]
+        if hidden is None:
+            return torch.cat(kept)
+        states = hidden.index_select(0, sources)
+        return torch.cat([states, *kept]) if kept else states
+
+    def _keep_states(self, draws: DrawTable, states: Tensor, late_rows: set[int]) -> None:
         """A late row's token has run, and a recurrent state cannot run it again. So only its draw is repeated."""
-        for index, draw in enumerate(draws):
-            if draw.row in late_rows:
-                self._rows.undrawn[draw.row] = states[index : index + 1].clone()
-
-    def _alternatives_by_draw(self, draws: Sequence[Draw]) -> dict[int, int]:
-        """Returns how many alternatives to report, by index in `draws`, for the draws that are to be scored."""
-        alternatives = {}
-        for index, draw in enumerate(draws):
-            count = self._rows[draw.row].sampling.logprobs
-            if count is not None:
-                alternatives[index] = count
-        return alternatives
+        if not late_rows:
+            return
+        (late,) = np.isin(draws.rows, list(late_rows)).nonzero()
+        kept = states[upload(late, np.int64, states.device)]
+        self._rows.undrawn.update(zip(draws.rows[late].tolist(), kept.split(1), strict=True))
 
 
-def _list_draws(plan: Plan) -> list[Draw]:
-    """Lists a step's draws in order. Each of a chunk's last `samples` tokens draws the token that follows it."""
-    draws = []
-    first = 0  # the chunk's first token in the step
-    for index, chunk in enumerate(plan.chunks):
-        for offset in range(chunk.count - chunk.samples, chunk.count):
-            source = first + offset
-            position = chunk.start + offset + 1
-            draws.append(Draw(index, chunk.slot, source, chunk.row, position))
-        first += chunk.count
-    for index, chunk in enumerate(plan.late_draws, start=len(plan.chunks)):
-        draws.append(Draw(index, chunk.slot, source=None, row=chunk.row, position=chunk.start))
-    return draws
+def _list_draws(chunks: ChunkTable, late: int) -> DrawTable:
+    """Each of a chunk's last `samples` tokens draws the token that follows it. A late draw is at its chunk's start."""
+    indices = np.arange(len(chunks.samples)).repeat(chunks.samples)
+    before_end = chunks.samples.cumsum()[indices] - np.arange(len(indices))  # 1 for a chunk's last draw
+    sources = chunks.counts.cumsum()[indices] - before_end
+    return DrawTable(
+        chunk_indices=indices,
+        slots=chunks.slots[indices],
+        rows=chunks.rows[indices],
+        positions=(chunks.starts + chunks.counts)[indices] - before_end + 1,
+        sources=sources[: len(sources) - late],
+    )

@@ -1,15 +1,21 @@
 """The running requests, one to a row. Their tokens stay on the device, where the sampler appends to them."""
 
 from collections.abc import Sequence
+from itertools import chain
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from lorakeet.executor.step.sampler import Sampler
+from lorakeet.executor.step.uploads import upload_together
 from lorakeet.kernels.interface import Kernels
-from lorakeet.kernels.step import Guesses, staged, upload
+from lorakeet.kernels.records import Integers
+from lorakeet.kernels.step import Guesses, staged
 from lorakeet.link.plan import Admission, Capacity, Chunk, Plan
 from lorakeet.link.shared_memory import Memory
+
+UNSCORED = -1  # as a number of alternatives
 
 
 class Rows:
@@ -22,6 +28,9 @@ class Rows:
         self.page_tables = self._stacked_tables.split(capacity.rows)  # by group
         self.state_table = kernels.allocate((capacity.rows, 1), torch.int32)
         self.prompt_lengths = kernels.allocate((capacity.rows,), torch.int32)  # as RoPE counts them
+        self.sampler = Sampler(kernels, self.tokens)
+        self.alternatives = np.full(capacity.rows, UNSCORED)  # to report with each sampled token
+        self.pools = np.zeros(capacity.rows, bool)
         self.page_counts: dict[int, int] = {}  # in the first group, and so in every full one
         # Prompts that came as embeddings wait here, on the host, until their last chunk has run.
         self.embeddings: dict[int, Tensor] = {}
@@ -40,6 +49,10 @@ class Rows:
         """Gives a row to a new request. `memory` is None on a pipeline's later stages, which read no embeddings."""
         row = admission.row
         self._admissions[row] = admission
+        self.sampler.admit(admission)
+        logprobs = admission.sampling.logprobs
+        self.alternatives[row] = UNSCORED if logprobs is None else logprobs
+        self.pools[row] = bool(admission.pooling)
         # A sequence that starts again is rotated as a prompt of all its tokens would be.
         prompt_length = len(admission.tokens) if self._capacity.restart_length else admission.prompt_length
         self.prompt_lengths[row].fill_(prompt_length)
@@ -71,15 +84,20 @@ class Rows:
         self._settled[chunk.row] = chunk.start + chunk.count - drafted
         return Guesses(accepted, drafted)
 
-    def append(self, rows: Tensor, positions: Tensor, tokens: Tensor) -> None:
+    def cells(self, rows: Integers, positions: Integers) -> Integers:
+        """Returns the places of some tokens in the flattened table."""
+        return np.ravel_multi_index((rows, positions), self.tokens.shape)
+
+    def append(self, cells: Tensor, tokens: Tensor) -> None:
         """Stores sampled tokens, where the next step will read them."""
         # A failed draw is negative. Its row may be in the next plan already, and must still index the vocabulary.
-        self.tokens[rows, positions] = tokens.clamp(min=0)
+        self.tokens.put_(cells, tokens.clamp(min=0))
 
 
 def _write_cells(table: Tensor, writes: Sequence[tuple[int, int, int]]) -> None:
     """Applies writes of the form (row, column, value) to a table, all in one operation."""
     if not writes:
         return
-    rows, columns, values = upload(writes, np.int32, table.device).T
-    table[rows, columns] = values
+    rows, columns, values = np.fromiter(chain.from_iterable(writes), np.int32).reshape(len(writes), -1).T
+    cells = np.ravel_multi_index((rows, columns), table.shape)
+    table.put_(*upload_together(table.device, cells, values))

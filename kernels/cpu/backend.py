@@ -9,11 +9,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lorakeet.kernels.cpu import blocks, calls, pairs, panels
+from lorakeet.kernels.cpu import adjusting, blocks, calls, pairs, panels
 from lorakeet.kernels.cpu.arguments import Struct, struct_taken_by
 from lorakeet.kernels.cpu.memory import Slabs, Workspace
 from lorakeet.kernels.cpu.recording import Recording
-from lorakeet.kernels.interface import Activation, Convolution, DeltaRule, Draws, Heads, Kernels, Norm, Slices, Weight
+from lorakeet.kernels.interface import (
+    Activation,
+    Adjustments,
+    Convolution,
+    DeltaRule,
+    Draws,
+    Heads,
+    Kernels,
+    Norm,
+    Slices,
+    TokenMasks,
+    Weight,
+)
 from lorakeet.kernels.pool import PagedPool
 from lorakeet.kernels.quantized import Quantized
 from lorakeet.kernels.sizes import round_up
@@ -239,6 +251,12 @@ class NativeKernels(Kernels):
             row_pages=step.page_table.shape[1],
         )
         return y
+
+    def adjust(self, logits: Tensor, adjustments: Adjustments) -> None:
+        adjusting.adjust(logits, adjustments)
+
+    def mask(self, logits: Tensor, masks: TokenMasks) -> Tensor:
+        return adjusting.mask(logits, masks)
 
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:
         count = logits.shape[0]

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from lorakeet.kernels.gpu import (
     activations,
+    adjusting,
     attention,
     causal_conv,
     kv_cache,
@@ -22,7 +23,18 @@ from lorakeet.kernels.gpu import (
 )
 from lorakeet.kernels.gpu.delta import rule as delta_rule
 from lorakeet.kernels.gpu.tuning import Tuning
-from lorakeet.kernels.interface import Activation, Convolution, DeltaRule, Draws, Heads, Norm, Slices, Weight
+from lorakeet.kernels.interface import (
+    Activation,
+    Adjustments,
+    Convolution,
+    DeltaRule,
+    Draws,
+    Heads,
+    Norm,
+    Slices,
+    TokenMasks,
+    Weight,
+)
 from lorakeet.kernels.row_major import RowMajorKernels
 from lorakeet.kernels.step import Segments, Step, StepShape
 
@@ -98,6 +110,12 @@ class TritonKernels(RowMajorKernels):
     def attention(self, qkv: Tensor, cache: Tensor, heads: Heads, step: Step) -> Tensor:
         kv_cache.run(self.launch, qkv, cache, heads, step)
         return attention.run(self.launch, self.tuning.attention, qkv, cache, heads, step)
+
+    def adjust(self, logits: Tensor, adjustments: Adjustments) -> None:
+        adjusting.adjust(self.launch, logits, adjustments)
+
+    def mask(self, logits: Tensor, masks: TokenMasks) -> Tensor:
+        return adjusting.mask(self.launch, logits, masks)
 
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:
         return sampling.run(self.launch, logits, draws)

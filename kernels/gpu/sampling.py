@@ -1,6 +1,10 @@
-"""Sampling in one launch, as reference.py defines it, without sorting the vocabulary.
+"""Sampling as reference.py defines it, in at most three passes over the logits, with each row split across programs.
 
-It works on gaps: how far each logit is below its row's maximum, over the temperature.
+1. `survey_parts` finds each part's likeliest token, which is all that a greedy row needs.
+2. `tally_parts` brackets the cut-off of top-k and top-p: see cutoffs.py.
+3. `draw_from_parts` draws among the tokens that are surely kept, and lists those in the bracket.
+
+Then `choose_tokens` settles the listed tokens, and joins the parts' results. No program ever waits for another.
 """
 
 import torch
@@ -9,19 +13,52 @@ import triton.language as tl
 from torch import Tensor
 
 from lorakeet.kernels.gpu.constants import NO_TOKEN
+from lorakeet.kernels.gpu.cutoffs import (
+    PIVOTS,
+    WIDEST_GAP,
+    find_bracket,
+    has_cutoff,
+    has_top_k,
+    load_list,
+    pivot_step,
+    tally_parts,
+    widest_kept_gap,
+)
 from lorakeet.kernels.gpu.launching import Launch
+from lorakeet.kernels.gpu.logits import (
+    BANNED,
+    BEST_NOISY,
+    DRAW_FIELDS,
+    FIRST_KEY,
+    HIGHEST,
+    INFINITY,
+    INVERSE_TEMPERATURE,
+    LIKELIEST,
+    LOG_MIN_P,
+    LOWEST,
+    MOST_PARTS,
+    SECOND_KEY,
+    SUMMARY_FIELDS,
+    WINNER,
+    aligned,
+    highest_logit,
+    is_random,
+    load_parts,
+)
 from lorakeet.kernels.interface import Draws
+from lorakeet.kernels.sizes import ceil_div, round_up
 
 LOGIT_BLOCK = 4096  # that one program takes at a time
+DRAW_BLOCK = 2048  # likewise where noise is made, which takes more registers
+MOST_LISTED = 32768  # A bracket with more tokens is searched in the row itself.
 
-# The columns of Draws.floats, and of Draws.integers.
-DRAW_FIELDS = tl.constexpr(3)
-INVERSE_TEMPERATURE = tl.constexpr(0)
-TOP_P = tl.constexpr(1)
-LOG_MIN_P = tl.constexpr(2)
-TOP_K = tl.constexpr(0)
-FIRST_KEY = tl.constexpr(1)
-SECOND_KEY = tl.constexpr(2)
+BEYOND_ALL_TOKENS = tl.constexpr(1 << 24)
+
+# The columns of a row's bracket, as `find_bracket` returns them.
+BRACKET_FIELDS = tl.constexpr(3)
+LOW = tl.constexpr(0)
+HIGH = tl.constexpr(1)
+NEEDED = tl.constexpr(2)
 
 # A uniform number is made of a hash's top 23 bits.
 UNUSED_BITS = tl.constexpr(32 - 23)
@@ -29,20 +66,52 @@ UNIFORM_STEPS = tl.constexpr(2.0**23)
 
 
 def run(launch: Launch, logits: Tensor, draws: Draws) -> Tensor:
+    logits = aligned(logits)
     rows, width = logits.shape
+    part_size = size_of_parts(width)
+    grid = (rows, ceil_div(width, part_size))
+    list_size = min(width, MOST_LISTED)
+
+    summaries = logits.new_empty((rows, SUMMARY_FIELDS.value, MOST_PARTS.value))
+    list_lengths = logits.new_empty(rows, dtype=torch.int32)
     tokens = logits.new_empty(rows, dtype=torch.int32)
-    launch(
-        sample,
-        grid=(rows,),
-        all_logits=logits.contiguous(),
-        all_floats=draws.floats,
-        all_integers=draws.integers,
-        tokens=tokens,
-        width=width,
-        BLOCK=LOGIT_BLOCK,
-        num_warps=8,
-    )
+    if draws.any_cutoff:
+        tallies = logits.new_empty((rows, MOST_PARTS.value, PIVOTS.value))
+        brackets = logits.new_empty((rows, BRACKET_FIELDS.value))
+        lists = logits.new_empty((rows, 2, list_size))  # the logits, and then their tokens
+    else:
+        tallies = brackets = lists = summaries  # No program touches them.
+
+    common = {
+        "all_logits": logits,
+        "summaries": summaries,
+        "width": width,
+        "part_size": part_size,
+        "enable_fp_fusion": False,  # A token must have the same gap in every kernel.
+    }
+    settings = {"all_floats": draws.floats, "all_integers": draws.integers}
+    listing = {"brackets": brackets, "lists": lists, "list_lengths": list_lengths, "list_size": list_size}
+    launch(survey_parts, grid=grid, **common, list_lengths=list_lengths, BLOCK=LOGIT_BLOCK, num_warps=4)
+    if draws.any_cutoff:
+        launch(tally_parts, grid=grid, **common, **settings, all_tallies=tallies, BLOCK=LOGIT_BLOCK, num_warps=4)
+    if draws.any_random:
+        launch(
+            draw_from_parts,
+            grid=grid,
+            **common,
+            **settings,
+            **listing,
+            all_tallies=tallies,
+            BLOCK=DRAW_BLOCK,
+            num_warps=4,
+        )
+    launch(choose_tokens, grid=(rows,), **common, **settings, **listing, drawn=tokens, BLOCK=DRAW_BLOCK, num_warps=8)
     return tokens
+
+
+def size_of_parts(width: int) -> int:
+    """It does not depend on the number of rows, so neither does the order of any sum."""
+    return round_up(ceil_div(width, MOST_PARTS.value), LOGIT_BLOCK)
 
 
 @triton.jit
@@ -54,121 +123,216 @@ def mix(bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def gumbel_noise(ids: tl.tensor, first_key: tl.tensor, second_key: tl.tensor) -> tl.tensor:
-    bits = mix(mix(ids.to(tl.uint32) ^ first_key) ^ second_key)
-    uniform = ((bits >> UNUSED_BITS).to(tl.float32) + 0.5) / UNIFORM_STEPS
+def gumbel_noise(tokens: tl.tensor, integers: tl.tensor) -> tl.tensor:
+    first_key = tl.load(integers + FIRST_KEY).to(tl.uint32, bitcast=True)
+    second_key = tl.load(integers + SECOND_KEY).to(tl.uint32, bitcast=True)
+    bits = mix(mix(tokens.to(tl.uint32) ^ first_key) ^ second_key)
+    uniform = ((bits >> UNUSED_BITS).to(tl.float32) + 0.5) * (1 / UNIFORM_STEPS)
     # A GPU's fast logarithm may not be negative just below 1.
     exponential = tl.maximum(-tl.log(uniform), 1 - uniform)
     return -tl.log(exponential)
 
 
 @triton.jit
-def weight_within(
-    logits: tl.tensor,
-    width: tl.tensor,
-    best: tl.tensor,
-    inverse_temperature: tl.tensor,
-    limit: tl.tensor,
-    COUNT: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> tl.tensor:
-    """Returns the unnormalised probability of the tokens whose gap is at most `limit`, or with COUNT their number."""
-    total = tl.zeros((BLOCK,), tl.float32)
-    for first in range(0, width, BLOCK):
-        ids = first + tl.arange(0, BLOCK)
-        values = tl.load(logits + ids, ids < width, other=float("-inf"))
-        gaps = (best - values) * inverse_temperature
-        if COUNT:
-            total += tl.where(gaps <= limit, 1.0, 0.0)
-        else:
-            total += tl.where(gaps <= limit, tl.exp(-gaps), 0.0)
-    return tl.sum(total)
+def best_of(scores: tl.tensor, tokens: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Returns the highest score, and the least token that has it."""
+    top = tl.max(scores)
+    return top, tl.min(tl.where(scores == top, tokens, BEYOND_ALL_TOKENS))
 
 
 @triton.jit
-def cutoff(
-    logits: tl.tensor,
-    width: tl.tensor,
-    best: tl.tensor,
-    inverse_temperature: tl.tensor,
-    limit: tl.tensor,
-    needed: tl.tensor,
-    COUNT: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> tl.tensor:
-    """Returns the least gap up to `limit` within which the weight reaches `needed`.
+def keep_best(top: tl.tensor, token: tl.tensor, scores: tl.tensor, tokens: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """As `best_of`, over the scores and the best so far."""
+    new_top, new_token = best_of(scores, tokens)
+    wins = (new_top > top) | ((new_top == top) & (new_token < token))
+    return tl.maximum(top, new_top), tl.where(wins, new_token, token)
 
-    It is a binary search on the gap's bits, since positive floats sort as their bits do.
+
+@triton.jit
+def best_of_parts(
+    scores: tl.tensor, tokens: tl.tensor, width: tl.tensor, part_size: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """As `best_of`, over two fields of a summary."""
+    part_scores = load_parts(scores, width, part_size, BANNED)
+    return best_of(part_scores, load_parts(tokens, width, part_size, 0.0).to(tl.int32))
+
+
+@triton.jit
+def survey_parts(
+    all_logits: tl.tensor,
+    summaries: tl.tensor,
+    list_lengths: tl.tensor,
+    width: tl.tensor,
+    part_size: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Finds a part's highest and lowest logits, and empties the row's list.
+
+    Grid: rows, parts.
     """
-    high = limit.to(tl.int32, bitcast=True)
-    low = tl.full((), 0, tl.int32)
-    while low < high:
-        middle = low + (high - low) // 2
-        gap = middle.to(tl.float32, bitcast=True)
-        enough = weight_within(logits, width, best, inverse_temperature, gap, COUNT, BLOCK) >= needed
-        low = tl.where(enough, low, middle + 1)
-        high = tl.where(enough, middle, high)
-    return high.to(tl.float32, bitcast=True)
+    row = tl.program_id(0)
+    part = tl.program_id(1)
+    logits = all_logits + row.to(tl.int64) * width
+    summary = summaries + row * SUMMARY_FIELDS * MOST_PARTS
+
+    highest = tl.full((), BANNED, tl.float32)
+    lowest = tl.full((), INFINITY, tl.float32)
+    likeliest = tl.full((), 0, tl.int32)
+    for first in range(part * part_size, tl.minimum((part + 1) * part_size, width), BLOCK):
+        tokens = first + tl.arange(0, BLOCK)
+        values = tl.load(logits + tokens, tokens < width, other=BANNED)
+        nan_as_infinity = tl.where(values == values, values, INFINITY)
+        highest, likeliest = keep_best(highest, likeliest, nan_as_infinity, tokens)
+        lowest = tl.minimum(lowest, tl.min(tl.where(values > BANNED, values, INFINITY)))
+
+    tl.store(summary + HIGHEST + part, highest)
+    tl.store(summary + LIKELIEST + part, likeliest.to(tl.float32))
+    tl.store(summary + LOWEST + part, lowest)
+    tl.store(list_lengths + row, 0, part == 0)
 
 
 @triton.jit
-def widest_kept_gap(
-    logits: tl.tensor, width: tl.tensor, best: tl.tensor, floats: tl.tensor, integers: tl.tensor, BLOCK: tl.constexpr
-) -> tl.tensor:
-    """Returns the widest gap that survives top-k, then top-p, then min-p."""
-    inverse_temperature = tl.load(floats + INVERSE_TEMPERATURE)
-    top_p = tl.load(floats + TOP_P)
-    top_k = tl.load(integers + TOP_K)
-    limit = tl.full((), float("inf"), tl.float32)
-    if top_k > 0:
-        limit = cutoff(logits, width, best, inverse_temperature, limit, top_k.to(tl.float32), COUNT=True, BLOCK=BLOCK)
-    if top_p < 1:
-        total = weight_within(logits, width, best, inverse_temperature, limit, COUNT=False, BLOCK=BLOCK)
-        limit = cutoff(logits, width, best, inverse_temperature, limit, top_p * total, COUNT=False, BLOCK=BLOCK)
-    return tl.minimum(limit, -tl.load(floats + LOG_MIN_P))
+def append_to_list(
+    listed: tl.tensor,
+    length: tl.tensor,
+    list_size: tl.tensor,
+    values: tl.tensor,
+    tokens: tl.tensor,
+    is_chosen: tl.tensor,
+) -> None:
+    """Parts append in any order. The length goes on counting when the list is full."""
+    chosen = is_chosen.to(tl.int32)
+    count = tl.sum(chosen)
+    if count > 0:
+        places = tl.atomic_add(length, count, sem="relaxed") + tl.cumsum(chosen) - 1
+        fits = is_chosen & (places < list_size)
+        tl.store(listed + places, values, fits)
+        tl.store(listed + list_size + places, tokens.to(tl.float32), fits)
 
 
-@triton.jit
-def sample(
+@triton.jit(do_not_specialize=["all_floats", "all_integers"])
+def draw_from_parts(
     all_logits: tl.tensor,
     all_floats: tl.tensor,
     all_integers: tl.tensor,
-    tokens: tl.tensor,
+    summaries: tl.tensor,
+    all_tallies: tl.tensor,
+    brackets: tl.tensor,
+    lists: tl.tensor,
+    list_lengths: tl.tensor,
     width: tl.tensor,
+    part_size: tl.tensor,
+    list_size: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Finds the likeliest token, and then, unless the row is greedy, draws by the Gumbel-max trick.
+    """Draws by the Gumbel-max trick among a part's tokens before the bracket, and lists those in it.
 
-    Grid: rows.
+    Grid: rows, parts.
     """
     row = tl.program_id(0)
+    part = tl.program_id(1)
     logits = all_logits + row.to(tl.int64) * width
     floats = all_floats + row * DRAW_FIELDS
     integers = all_integers + row * DRAW_FIELDS
+    summary = summaries + row * SUMMARY_FIELDS * MOST_PARTS
+    listed = lists + row.to(tl.int64) * 2 * list_size
 
-    best = tl.full((), float("-inf"), tl.float32)
-    token = tl.full((), 0, tl.int32)
-    for first in range(0, width, BLOCK):
-        ids = first + tl.arange(0, BLOCK)
-        values = tl.load(logits + ids, ids < width, other=float("-inf"))
-        nan_as_infinity = tl.where(values == values, values, float("inf"))
-        top, index = tl.max(nan_as_infinity, 0, return_indices=True)
-        token = tl.where(top > best, first + index, token)
-        best = tl.maximum(best, top)
+    best = highest_logit(summary, width, part_size)
+    if is_random(best, floats):
+        low = tl.full((), WIDEST_GAP, tl.float32)
+        high = low
+        if has_cutoff(floats, integers, width):
+            step = pivot_step(summary, floats, best, width, part_size)
+            part_tallies = all_tallies + row * MOST_PARTS * PIVOTS
+            low, high, needed = find_bracket(part_tallies, floats, integers, step, width, part_size)
+            bracket = brackets + row * BRACKET_FIELDS
+            tl.store(bracket + LOW, low, part == 0)
+            tl.store(bracket + HIGH, high, part == 0)
+            tl.store(bracket + NEEDED, needed, part == 0)
 
-    finite = tl.abs(best) < float("inf")
-    inverse_temperature = tl.load(floats + INVERSE_TEMPERATURE)
-    if finite & (inverse_temperature > 0):
-        limit = widest_kept_gap(logits, width, best, floats, integers, BLOCK)
-        first_key = tl.load(integers + FIRST_KEY).to(tl.uint32, bitcast=True)
-        second_key = tl.load(integers + SECOND_KEY).to(tl.uint32, bitcast=True)
-        best_noisy = tl.full((), float("-inf"), tl.float32)
-        for first in range(0, width, BLOCK):
-            ids = first + tl.arange(0, BLOCK)
-            values = tl.load(logits + ids, ids < width, other=float("-inf"))
+        inverse_temperature = tl.load(floats + INVERSE_TEMPERATURE)
+        least_gap = (best - tl.load(summary + HIGHEST + part)) * inverse_temperature
+        surely_kept = tl.minimum(low, -tl.load(floats + LOG_MIN_P))
+        best_noisy = tl.full((), BANNED, tl.float32)
+        winner = tl.full((), 0, tl.int32)
+        for first in range(part * part_size, tl.minimum((part + 1) * part_size, width), BLOCK):
+            tokens = first + tl.arange(0, BLOCK)
+            values = tl.load(logits + tokens, tokens < width, other=BANNED)
             gaps = (best - values) * inverse_temperature
-            noisy = gumbel_noise(ids, first_key, second_key) - gaps
-            top, index = tl.max(tl.where(gaps <= limit, noisy, float("-inf")), 0, return_indices=True)
-            token = tl.where(top > best_noisy, first + index, token)
-            best_noisy = tl.maximum(best_noisy, top)
-    tl.store(tokens + row, tl.where(finite, token, NO_TOKEN))
+            if least_gap <= surely_kept:
+                noisy = tl.where(gaps <= surely_kept, gumbel_noise(tokens, integers) - gaps, BANNED)
+                best_noisy, winner = keep_best(best_noisy, winner, noisy, tokens)
+            if low < high:
+                append_to_list(listed, list_lengths + row, list_size, values, tokens, (gaps > low) & (gaps <= high))
+        tl.store(summary + BEST_NOISY + part, best_noisy)
+        tl.store(summary + WINNER + part, winner.to(tl.float32))
+
+
+@triton.jit
+def draw_from_bracket(
+    best_noisy: tl.tensor,
+    winner: tl.tensor,
+    values: tl.tensor,
+    listed_tokens: tl.tensor,
+    count: tl.tensor,
+    best: tl.tensor,
+    floats: tl.tensor,
+    integers: tl.tensor,
+    bracket: tl.tensor,
+    width: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
+    """Returns the winner once the bracket's kept tokens have competed. With no `listed_tokens`, `values` is a row."""
+    low = tl.load(bracket + LOW)
+    high = tl.load(bracket + HIGH)
+    needed = tl.load(bracket + NEEDED)
+    limit = widest_kept_gap(values, count, best, floats, has_top_k(integers, width), low, high, needed, BLOCK)
+    limit = tl.minimum(limit, -tl.load(floats + LOG_MIN_P))
+
+    inverse_temperature = tl.load(floats + INVERSE_TEMPERATURE)
+    for first in range(0, count, BLOCK):
+        places = first + tl.arange(0, BLOCK)
+        tokens = places
+        if listed_tokens is not None:
+            tokens = load_list(listed_tokens, places, count, 0.0).to(tl.int32)
+        gaps = (best - load_list(values, places, count, BANNED)) * inverse_temperature
+        noisy = tl.where(gaps <= limit, gumbel_noise(tokens, integers) - gaps, BANNED)
+        best_noisy, winner = keep_best(best_noisy, winner, noisy, tokens)
+    return winner
+
+
+@triton.jit(do_not_specialize=["all_floats", "all_integers"])
+def choose_tokens(
+    all_logits: tl.tensor,
+    all_floats: tl.tensor,
+    all_integers: tl.tensor,
+    summaries: tl.tensor,
+    brackets: tl.tensor,
+    lists: tl.tensor,
+    list_lengths: tl.tensor,
+    drawn: tl.tensor,
+    width: tl.tensor,
+    part_size: tl.tensor,
+    list_size: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Grid: rows."""
+    row = tl.program_id(0)
+    floats = all_floats + row * DRAW_FIELDS
+    integers = all_integers + row * DRAW_FIELDS
+    summary = summaries + row * SUMMARY_FIELDS * MOST_PARTS
+    bracket = brackets + row * BRACKET_FIELDS
+
+    best, token = best_of_parts(summary + HIGHEST, summary + LIKELIEST, width, part_size)
+    if is_random(best, floats):
+        noisy, token = best_of_parts(summary + BEST_NOISY, summary + WINNER, width, part_size)
+        length = tl.load(list_lengths + row)
+        if length > list_size:
+            logits = all_logits + row.to(tl.int64) * width
+            token = draw_from_bracket(noisy, token, logits, None, width, best, floats, integers, bracket, width, BLOCK)
+        elif length > 0:
+            listed = lists + row.to(tl.int64) * 2 * list_size
+            token = draw_from_bracket(
+                noisy, token, listed, listed + list_size, length, best, floats, integers, bracket, width, BLOCK
+            )
+    tl.store(drawn + row, tl.where(tl.abs(best) < INFINITY, token, NO_TOKEN))

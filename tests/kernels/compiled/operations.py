@@ -5,7 +5,18 @@ from unittest import mock
 
 import torch
 
-from lorakeet.kernels.interface import FP8_CACHE, Convolution, DeltaRule, Draws, Norm, Slices, Weight
+from lorakeet.kernels.interface import (
+    FP8_CACHE,
+    Adjustment,
+    Adjustments,
+    Convolution,
+    DeltaRule,
+    Draws,
+    Norm,
+    Slices,
+    TokenMasks,
+    Weight,
+)
 from lorakeet.kernels.pool import LINE, Field, PagedPool
 from lorakeet.kernels.quantized import TABLE_LENGTH, Code, Quantized
 from lorakeet.kernels.step import Guesses, StepBuffers
@@ -144,4 +155,9 @@ def sampling(kernels, vocabulary):
     kernels.use = "sampling"
     rows = len(DECODE.counts)
     draws = Draws(torch.zeros(rows, 3), torch.zeros(rows, 3, dtype=torch.int32))
-    kernels.sample(torch.empty(rows, vocabulary), draws)
+    logits = torch.empty(rows, vocabulary)
+    records = torch.zeros(rows, len(Adjustment._fields), dtype=torch.int32)
+    histories = torch.zeros(rows, MAX_TOKENS, dtype=torch.int32)
+    kernels.adjust(logits, Adjustments(records, torch.ones(rows, 3), torch.zeros(0, 2, dtype=torch.int32), histories))
+    bits = torch.zeros(rows, (vocabulary + 7) // 8, dtype=torch.uint8)
+    kernels.sample(kernels.mask(logits, TokenMasks(torch.arange(rows, dtype=torch.int32), bits)), draws)

@@ -4,6 +4,7 @@ from tests.kernels.compiled.models import MODELS
 
 SHARED_MEMORY = 99 << 10  # that a program may have on every GPU from sm_80 on
 LEAST_VECTOR_SHARE = 0.5
+GATHERING = ("adjust_logits",)  # It reads single logits, at the tokens that a row has seen or lists.
 
 
 def violations(report):
@@ -16,6 +17,7 @@ def violations(report):
             broken.append("spills")
         if report.scalar_products > 0:
             broken.append("a product without tensor cores")
-    if MODELS[report.model].is_aligned and report.vector_share < LEAST_VECTOR_SHARE:
+    can_load_vectors = MODELS[report.model].is_aligned and report.kernel not in GATHERING
+    if can_load_vectors and report.vector_share < LEAST_VECTOR_SHARE:
         broken.append("narrow loads")
     return broken
