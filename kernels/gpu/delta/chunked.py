@@ -39,9 +39,9 @@ def load_rows(starts: tl.tensor, live: tl.tensor, columns: tl.tensor, WIDTH: tl.
 
 
 @triton.jit
-def multiply(left: tl.tensor, right: tl.tensor, DTYPE: tl.constexpr, addend: tl.tensor = None) -> tl.tensor:
-    """The operands are rounded to the activations' type, but the sum is float32, as the state is."""
-    return tl.dot(left.to(DTYPE), right.to(DTYPE), addend, input_precision="ieee")
+def multiply(left: tl.tensor, right: tl.tensor, addend: tl.tensor = None) -> tl.tensor:
+    """`left` is rounded to the activations' type, which `right` has, but the sum is float32, as the state is."""
+    return tl.dot(left.to(right.dtype), right, addend, input_precision="ieee")
 
 
 @triton.jit
@@ -79,18 +79,18 @@ def meets_long_span(rows: tl.tensor, token_room: tl.tensor, chunk: tl.tensor) ->
 
 @triton.jit(do_not_specialize=["rows", "token_room"])
 def solve_chunks(
-    queries: tl.tensor,
+    operands: tl.tensor,
     records: tl.tensor,
     solvers: tl.tensor,  # [chunks, HEADS, CHUNK, CHUNK] float32
     scores: tl.tensor,  # likewise
     rows: tl.tensor,
     token_room: tl.tensor,  # the step's tokens, with padding
     HEADS: tl.constexpr,
+    KEY_HEADS: tl.constexpr,
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     RECORD: tl.constexpr,
     KEY_BLOCK: tl.constexpr,
-    DTYPE: tl.constexpr,  # of the products' operands
 ) -> None:
     """Writes the solver and scores of each chunk that `scan_chunks` may need.
 
@@ -98,6 +98,7 @@ def solve_chunks(
     """
     chunk = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1)
+    key_head = head // (HEADS // KEY_HEADS)
     if not meets_long_span(rows, token_room, chunk):
         return
 
@@ -106,11 +107,11 @@ def solve_chunks(
     tokens = chunk * CHUNK + tl.arange(0, CHUNK)
     row = tl.load(rows + tokens, tokens < token_room, other=-1)
     live = row >= 0
-    index = tokens * HEADS + head
-    record = records + index * RECORD
+    record = records + (tokens * HEADS + head) * RECORD
+    operand = operands + (tokens * KEY_HEADS + key_head) * 2 * KEY_DIM
     dims = tl.arange(0, KEY_BLOCK)
-    q = load_rows(queries + index * KEY_DIM, live, dims, KEY_DIM)
-    k = load_rows(record, live, dims, KEY_DIM)
+    q = load_rows(operand, live, dims, KEY_DIM)
+    k = load_rows(operand + KEY_DIM, live, dims, KEY_DIM)
     g = tl.load(record + KEY_DIM + VALUE_DIM + G, live, other=0.0)
     beta = tl.load(record + KEY_DIM + VALUE_DIM + BETA, live, other=0.0)
 
@@ -118,19 +119,19 @@ def solve_chunks(
     decays = tl.exp(tl.cumsum(tl.where(i > j, g[:, None], 0.0), 0))
     same_row = row[:, None] == row[None, :]
     out = (chunk * HEADS + head) * CHUNK * CHUNK + i * CHUNK + j
-    matches = multiply(q, tl.trans(k), DTYPE)
+    matches = multiply(q, tl.trans(k))
     tl.store(scores + out, tl.where(same_row & (i >= j), matches * decays, 0.0))
 
     # One row's NaN would spread to the chunk's other rows in the inversion. It reaches its own row's outputs anyway.
-    lower = multiply(k, tl.trans(k), DTYPE) * decays * beta[:, None]
+    lower = multiply(k, tl.trans(k)) * decays * beta[:, None]
     is_number = lower == lower
-    tl.store(solvers + out, invert_with_identity(tl.where(same_row & (i > j) & is_number, lower, 0.0), DTYPE))
+    tl.store(solvers + out, invert_with_identity(tl.where(same_row & (i > j) & is_number, lower, 0.0), k.dtype))
 
 
 @triton.jit
 def take_in_chunk(
     strip: tl.tensor,
-    queries: tl.tensor,  # Each of these five starts at this head's part for the chunk's first token.
+    operands: tl.tensor,  # Each of these five starts at this head's part for the chunk's first token.
     records: tl.tensor,
     solver: tl.tensor,
     scores: tl.tensor,
@@ -138,43 +139,46 @@ def take_in_chunk(
     live: tl.tensor,  # The chunk's other tokens read as zeros, which change nothing.
     columns: tl.tensor,
     HEADS: tl.constexpr,
+    KEY_HEADS: tl.constexpr,
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     RECORD: tl.constexpr,
-    DTYPE: tl.constexpr,
 ) -> tl.tensor:
     """Writes a chunk's outputs, and returns the strip after it. The formulas are transposed, for fewer registers."""
-    i = tl.arange(0, CHUNK)[:, None]
-    j = tl.arange(0, CHUNK)[None, :]
+    tokens = tl.arange(0, CHUNK)
+    i = tokens[:, None]
+    j = tokens[None, :]
+    pairs = i * CHUNK + j
     both_live = live[:, None] & live[None, :]
     dims = tl.arange(0, strip.shape[1])
-    index = tl.arange(0, CHUNK) * HEADS
+    index = tokens * HEADS
     record = records + index * RECORD
+    operand = operands + tokens * KEY_HEADS * 2 * KEY_DIM
     g = tl.load(record + KEY_DIM + VALUE_DIM + G, live, other=0.0)
     beta = tl.load(record + KEY_DIM + VALUE_DIM + BETA, live, other=0.0)[None, :]
     decay_through = tl.exp(tl.sum(tl.where(j <= i, g[None, :], 0.0), 1))[None, :]
     decay_after = tl.exp(tl.sum(tl.where(j > i, g[None, :], 0.0), 1))[None, :]
 
-    k = load_rows(record, live, dims, KEY_DIM)
+    k = load_rows(operand + KEY_DIM, live, dims, KEY_DIM)
     v = load_rows(record + KEY_DIM, live, columns, VALUE_DIM)
-    recalled = decay_through * multiply(strip, tl.trans(k), DTYPE)
-    own_solver = tl.load(solver + i * CHUNK + j, both_live, other=0.0)
-    corrections = multiply_finely(beta * (tl.trans(v) - recalled), tl.trans(own_solver), DTYPE)
+    recalled = decay_through * multiply(strip, tl.trans(k))
+    own_solver = tl.load(solver + pairs, both_live, other=0.0)
+    corrections = multiply_finely(beta * (tl.trans(v) - recalled), tl.trans(own_solver), k.dtype)
 
-    q = load_rows(queries + index * KEY_DIM, live, dims, KEY_DIM)
-    outputs = decay_through * multiply(strip, tl.trans(q), DTYPE)
-    own_scores = tl.load(scores + i * CHUNK + j, both_live, other=0.0)
-    outputs += multiply_finely(corrections, tl.trans(own_scores), DTYPE)
+    q = load_rows(operand, live, dims, KEY_DIM)
+    outputs = decay_through * multiply(strip, tl.trans(q))
+    own_scores = tl.load(scores + pairs, both_live, other=0.0)
+    outputs += multiply_finely(corrections, tl.trans(own_scores), k.dtype)
     places = y + (index * VALUE_DIM)[None, :] + columns[:, None]
     tl.store(places, outputs.to(y.dtype.element_ty), live[None, :] & (columns < VALUE_DIM)[:, None])
 
     decayed = strip * tl.exp(tl.sum(g))
-    return multiply(corrections * decay_after, k, DTYPE, decayed)
+    return multiply(corrections * decay_after, k, decayed)
 
 
 @triton.jit(do_not_specialize=SPAN_ARGUMENTS)
 def scan_chunks(
-    queries: tl.tensor,
+    operands: tl.tensor,
     records: tl.tensor,
     solvers: tl.tensor,
     scores: tl.tensor,
@@ -186,12 +190,12 @@ def scan_chunks(
     row_table: tl.tensor,
     row_pages: tl.tensor,
     HEADS: tl.constexpr,
+    KEY_HEADS: tl.constexpr,
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     RECORD: tl.constexpr,
     HEAD_STRIDE: tl.constexpr,
     KEY_BLOCK: tl.constexpr,
-    DTYPE: tl.constexpr,  # of the products' operands
 ) -> None:
     """Runs the certain tokens of each span that has at least LEAST_CHUNKED of them.
 
@@ -200,6 +204,7 @@ def scan_chunks(
     dims = tl.arange(0, KEY_BLOCK)
     columns = tl.program_id(0) * STRIP + tl.arange(0, STRIP)
     head = tl.program_id(1)
+    key_head = head // (HEADS // KEY_HEADS)
     span_index = tl.program_id(2)
     while is_span(spans, span_index, span_room):
         span = spans + span_index * SPAN_FIELDS
@@ -212,13 +217,15 @@ def scan_chunks(
 
             first = tl.load(span + SPAN_FIRST)
             end = first + certain
-            for chunk in range(first // CHUNK, tl.cdiv(end, CHUNK)):
+            # Addresses that are worked out ahead of the loop would fill the registers, and spill.
+            for chunk in tl.range(first // CHUNK, tl.cdiv(end, CHUNK), disable_licm=True):
                 tokens = chunk * CHUNK + tl.arange(0, CHUNK)
-                index = tl.cast(chunk, tl.int64) * CHUNK * HEADS + head
+                start = tl.cast(chunk, tl.int64) * CHUNK
+                index = start * HEADS + head
                 square = tl.cast(chunk * HEADS + head, tl.int64) * CHUNK * CHUNK
                 strip = take_in_chunk(
                     strip,
-                    queries=queries + index * KEY_DIM,
+                    operands=operands + (start * KEY_HEADS + key_head) * 2 * KEY_DIM,
                     records=records + index * RECORD,
                     solver=solvers + square,
                     scores=scores + square,
@@ -226,10 +233,10 @@ def scan_chunks(
                     live=(tokens >= first) & (tokens < end),
                     columns=columns,
                     HEADS=HEADS,
+                    KEY_HEADS=KEY_HEADS,
                     KEY_DIM=KEY_DIM,
                     VALUE_DIM=VALUE_DIM,
                     RECORD=RECORD,
-                    DTYPE=DTYPE,
                 )
             store_strip(matrix, tl.trans(strip), dims, columns, KEY_DIM, VALUE_DIM)
         span_index += tl.num_programs(2)

@@ -48,7 +48,8 @@ def write_records(
     qkv_stride: tl.tensor,
     gates: tl.tensor,
     gates_stride: tl.tensor,
-    queries: tl.tensor,  # [tokens, HEADS, KEY_DIM] float32
+    queries: tl.tensor,  # [tokens, KEY_HEADS, KEY_DIM] float32
+    operands: tl.tensor,  # [tokens, KEY_HEADS, 2, KEY_DIM]: q and k in the activations' type, for the chunks' products
     records: tl.tensor,
     y: tl.tensor,
     decay_log: tl.tensor,
@@ -72,7 +73,7 @@ def write_records(
     HEAD_BLOCK: tl.constexpr,  # divides HEADS
     BLOCK: tl.constexpr,  # covers KEY_DIM and VALUE_DIM
 ) -> None:
-    """Writes the step's records, and its normalised queries. Padding has none, and gets its output of zeros here.
+    """Writes the step's records, queries and operands. Padding has none, and gets its output of zeros here.
 
     Grid: tokens, blocks of heads.
     """
@@ -104,8 +105,14 @@ def write_records(
     g = -decay_rate * softplus(a + bias)
     beta = 1 / (1 + tl.exp(-b))
 
+    key_index = token * KEY_HEADS + key_heads
+    first_sharer = in_key & (heads % (HEADS // KEY_HEADS) == 0)
+    tl.store(queries + key_index * KEY_DIM + dims, q, first_sharer)
+    operand = operands + key_index * 2 * KEY_DIM + dims
+    tl.store(operand, q.to(operands.dtype.element_ty), first_sharer)
+    tl.store(operand + KEY_DIM, k.to(operands.dtype.element_ty), first_sharer)
+
     record = records + index * RECORD
-    tl.store(queries + index * KEY_DIM + dims, q, in_key)
     tl.store(record + dims, k, in_key)
     tl.store(record + KEY_DIM + dims, v, in_value)
     places = tl.arange(0, TAIL_BLOCK)[None, :]

@@ -85,6 +85,7 @@ def scan_tokens(
     row_pages: tl.tensor,
     least_chunked: tl.tensor,  # `scan_chunks` has taken in the certain tokens of each span that has this many
     HEADS: tl.constexpr,
+    KEY_HEADS: tl.constexpr,
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     RECORD: tl.constexpr,
@@ -98,6 +99,7 @@ def scan_tokens(
     dims = tl.arange(0, KEY_BLOCK)
     columns = tl.program_id(0) * STRIP + tl.arange(0, STRIP)
     head = tl.program_id(1)
+    key_head = head // (HEADS // KEY_HEADS)
     span_index = tl.program_id(2)
     while is_span(spans, span_index, span_room):
         span = spans + span_index * SPAN_FIELDS
@@ -114,9 +116,10 @@ def scan_tokens(
             for offset in range(done, count):
                 if offset == certain:
                     store_strip(matrix, strip, dims, columns, KEY_DIM, VALUE_DIM)
-                index = (first + offset) * HEADS + head
+                token = first + offset
+                index = token * HEADS + head
                 strip = take_in(strip, records + index * RECORD, dims, columns, KEY_DIM, VALUE_DIM)
-                q = tl.load(queries + index * KEY_DIM + dims, dims < KEY_DIM, other=0.0)
+                q = tl.load(queries + (token * KEY_HEADS + key_head) * KEY_DIM + dims, dims < KEY_DIM, other=0.0)
                 output = tl.sum(strip * q[:, None], 0)
                 tl.store(y + index * VALUE_DIM + columns, output.to(y.dtype.element_ty), columns < VALUE_DIM)
             if count == certain:

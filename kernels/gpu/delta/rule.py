@@ -3,7 +3,6 @@
 import math
 
 import torch
-import triton.language as tl
 from torch import Tensor
 
 from lorakeet.kernels.gpu.delta import chunked, records, recurrent
@@ -18,7 +17,6 @@ WARP_VALUES = 256  # Each thread then loads a whole vector of 16-bit values.
 CHUNKED_PROGRAMS = 1024
 RECURRENT_PROGRAMS = 8192
 ALIGNMENT = 16  # Triton makes wide loads only where it knows that offsets are multiples of this.
-OPERAND_TYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 
 
 def state_shape(rule: DeltaRule) -> tuple[int, int]:
@@ -31,7 +29,8 @@ def run(launch: Launch, qkv: Tensor, gates: Tensor, state: Tensor, rule: DeltaRu
     tokens = len(qkv)
     heads = rule.value_heads
     y = qkv.new_empty((tokens, heads * rule.value_dim))
-    queries = qkv.new_empty((tokens, heads, rule.key_dim), dtype=torch.float32)
+    queries = qkv.new_empty((tokens, rule.key_heads, rule.key_dim), dtype=torch.float32)
+    operands = qkv.new_empty((tokens, rule.key_heads, 2, rule.key_dim))
     inputs = {
         "records": qkv.new_empty((tokens, heads, _record_size(rule)), dtype=torch.float32),
         "HEADS": heads,
@@ -60,6 +59,7 @@ def run(launch: Launch, qkv: Tensor, gates: Tensor, state: Tensor, rule: DeltaRu
         gates=gates,
         gates_stride=gates.stride(0),
         queries=queries,
+        operands=operands,
         y=y,
         **inputs,
         decay_log=rule.decay_log,
@@ -83,11 +83,11 @@ def run(launch: Launch, qkv: Tensor, gates: Tensor, state: Tensor, rule: DeltaRu
         chunks = ceil_div(tokens, chunk)
         in_chunks = {
             **inputs,
-            "queries": queries,
+            "operands": operands,
+            "KEY_HEADS": rule.key_heads,
             "solvers": queries.new_empty((chunks, heads, chunk, chunk)),
             "scores": queries.new_empty((chunks, heads, chunk, chunk)),
             "KEY_BLOCK": key_block,
-            "DTYPE": OPERAND_TYPES[qkv.dtype],
             "num_stages": 1,
         }
         launch(chunked.solve_chunks, grid=(chunks, heads), **in_chunks, rows=step.rows, token_room=tokens)
@@ -102,6 +102,7 @@ def run(launch: Launch, qkv: Tensor, gates: Tensor, state: Tensor, rule: DeltaRu
         queries=queries,
         y=y,
         least_chunked=least_chunked,
+        KEY_HEADS=rule.key_heads,
         KEY_BLOCK=key_block,
     )
     if rule.draft_tokens > 0:
