@@ -71,8 +71,8 @@ def scratch_rows(tokens: int, query_block: int) -> int:
 
 def plan(blocks: Records) -> tuple[Records, Records]:
     """Returns the WorkItems and the Joins of some QueryBlocks. A block may see its whole row, so all of that counts."""
-    lengths = blocks["length"]
-    tokens = blocks["tokens"]
+    lengths = blocks["length"].astype(np.intp)
+    tokens = blocks["tokens"].astype(np.intp)
     even_share = max(LEAST_PART_KEYS, ceil_div(int(lengths.sum()), MOST_PARTS))
     shares = np.maximum(tokens * LEAST_KEYS_FOR_TOKEN, even_share)
     parts = np.maximum(lengths // shares, 1)
@@ -91,6 +91,8 @@ def plan(blocks: Records) -> tuple[Records, Records]:
     items["parts"] = parts[item_blocks]
     items["scratch"] = scratch_starts[item_blocks]
 
+    if len(items) == len(blocks):
+        return items, empty_records(0, Join._fields)
     join_blocks, in_block = spread(joined_tokens)
     joins = empty_records(len(join_blocks), Join._fields)
     joins["token"] = blocks["first"][join_blocks] + in_block

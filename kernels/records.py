@@ -1,6 +1,5 @@
 """Tables of int32 records, which the host fills a column at a time."""
 
-from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -11,8 +10,8 @@ Integers = npt.NDArray[np.integer[Any]]
 Records = npt.NDArray[np.void]
 
 
-def empty_records(count: int, fields: Sequence[str]) -> Records:
-    return np.empty(count, _record_type(tuple(fields)))
+def empty_records(count: int, fields: tuple[str, ...]) -> Records:
+    return np.empty(count, _record_type(fields))
 
 
 def flat(records: Records) -> Integers:
@@ -21,7 +20,10 @@ def flat(records: Records) -> Integers:
 
 def spread(counts: Integers) -> tuple[Integers, Integers]:
     """Lays groups of `counts` members end to end. Returns each member's group, and its index in that group."""
-    groups = np.arange(len(counts)).repeat(counts)
+    groups = np.arange(len(counts))
+    if not np.count_nonzero(counts != 1):  # A decoding step has only this case.
+        return groups, np.zeros(len(counts), np.intp)
+    groups = groups.repeat(counts)
     firsts = counts.cumsum() - counts
     return groups, np.arange(len(groups)) - firsts[groups]
 

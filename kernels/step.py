@@ -244,21 +244,28 @@ class StepBuffers:
         shape = StepShape(max_tokens, query_block=1, rank=0, dense=False, replayable=True, splits_keys=True)
         size = _Layout(shape, self._rows, self._context).size + max_tokens * JOIN_FIELDS
         self._buffer = torch.zeros(size, dtype=torch.int32, device=device)
-        self._replayable_steps: dict[StepShape, Step] = {}
+        self._replayable: dict[StepShape, tuple[_Layout, Step]] = {}
 
     def prepare(self, spans: Sequence[Span], shape: StepShape, guesses: Sequence[Guesses] = ()) -> Step:
         """Overwrites the buffers with this step, in one copy. A recurrent model gives `guesses` for every span."""
-        layout = _Layout(shape, self._rows, self._context)
+        if not shape.replayable:
+            layout = _Layout(shape, self._rows, self._context)
+            counts = self._upload(layout, spans, shape, guesses)
+            return self._view(shape, layout, counts)
+
+        if shape not in self._replayable:
+            # A capture serves every step of its shape, so it sees all the room for records.
+            layout = _Layout(shape, self._rows, self._context)
+            self._replayable[shape] = layout, self._view(shape, layout, _Counts())
+        layout, step = self._replayable[shape]
+        self._upload(layout, spans, shape, guesses)
+        return step
+
+    def _upload(self, layout: _Layout, spans: Sequence[Span], shape: StepShape, guesses: Sequence[Guesses]) -> _Counts:
         host = np.zeros(layout.size, np.int32)
         counts = _write_step(host, layout, spans, shape, guesses)
         self._buffer[: layout.size].copy_(staged(host, self._buffer.device), non_blocking=True)
-
-        if not shape.replayable:
-            return self._view(shape, layout, counts)
-        if shape not in self._replayable_steps:
-            # A capture serves every step of its shape, so it sees all the room for records.
-            self._replayable_steps[shape] = self._view(shape, layout, _Counts())
-        return self._replayable_steps[shape]
+        return counts
 
     def _view(self, shape: StepShape, layout: _Layout, counts: _Counts) -> Step:
         buffer = self._buffer
@@ -300,12 +307,14 @@ def _write_step(
     _write(host[layout.positions], positions)
 
     firsts = (indices % shape.query_block == 0).nonzero()[0]
+    first_positions = positions[firsts]
+    lengths = (starts + counts)[owners[firsts]]
     blocks = empty_records(len(firsts), QueryBlock._fields)
     blocks["first"] = firsts
+    blocks["tokens"] = np.minimum(lengths - first_positions, shape.query_block)
     blocks["row"] = rows[firsts]
-    blocks["position"] = positions[firsts]
-    blocks["length"] = (starts + counts)[owners[firsts]]
-    blocks["tokens"] = np.minimum(blocks["length"] - blocks["position"], shape.query_block)
+    blocks["position"] = first_positions
+    blocks["length"] = lengths
     _write(host[layout.blocks], flat(blocks))
 
     if guesses:
@@ -332,7 +341,7 @@ def _cut_tiles(slots: Integers) -> Records:
     changes = (slots[1:] != slots[:-1]).nonzero()[0] + 1
     run_bounds = np.concatenate(([0], changes, [len(slots)]))
     runs, indices = spread(run_bounds[1:] - run_bounds[:-1])
-    firsts = ((indices % TILE_TOKENS == 0) & (slots != 0)).nonzero()[0]
+    firsts = np.logical_and(indices % TILE_TOKENS == 0, slots).nonzero()[0]
     tiles = empty_records(len(firsts), TokenTile._fields)
     tiles["first"] = firsts
     tiles["tokens"] = np.minimum(run_bounds[1:][runs[firsts]] - firsts, TILE_TOKENS)

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -44,6 +44,12 @@ LOG2_E = tl.constexpr(math.log2(math.e))  # Scores are multiplied by it, so that
 TANH_SERIES_LIMIT = tl.constexpr(0.25)
 
 TILE_BYTES = 16 << 10  # of queries, keys or values. A program has one tile of each in shared memory, or two.
+MOST_REGISTERS = 255  # of a thread. Unless it is told so, the assembler may spill a few to fit in one more program.
+
+# Stages of a pipeline. A tile takes two: one loads its pages' numbers, and the next its keys and values.
+ONE_TILE_AHEAD = 3
+TWO_TILES_AHEAD = 5
+
 JOIN_VALUES = 4096  # that a joining program loads at once
 JOIN_PROGRAMS = 64  # for each head
 
@@ -52,24 +58,24 @@ JOIN_PROGRAMS = 64  # for each head
 class TileSizes:
     part_keys: int = 256  # the fewest keys that are worth a program of their own
     key_bytes: int = 128  # the most keys that are scored at once, times the size of a number
-    stages: int = 2  # of the pipeline that loads keys and values
+    decode_stages: int = ONE_TILE_AHEAD
 
     def __post_init__(self) -> None:
         if not LEAST_PART_KEYS <= self.part_keys <= UNLIMITED:
             raise ValueError(f"part_keys must be from {LEAST_PART_KEYS} to {UNLIMITED}, not {self.part_keys}")
         if self.key_bytes not in (64, 128):
             raise ValueError(f"key_bytes must be 64 or 128, not {self.key_bytes}")
-        if not 1 <= self.stages <= 4:
-            raise ValueError(f"stages must be from 1 to 4, not {self.stages}")
+        if not 1 <= self.decode_stages <= TWO_TILES_AHEAD:
+            raise ValueError(f"decode_stages must be from 1 to {TWO_TILES_AHEAD}, not {self.decode_stages}")
 
 
 CANDIDATES = (
     TileSizes(),
     TileSizes(part_keys=128),
     TileSizes(part_keys=512),
-    TileSizes(stages=3),
-    TileSizes(part_keys=512, stages=3),
-    TileSizes(key_bytes=64, stages=3),
+    TileSizes(decode_stages=2),
+    TileSizes(part_keys=512, decode_stages=TWO_TILES_AHEAD),
+    TileSizes(key_bytes=64, decode_stages=TWO_TILES_AHEAD),
 )
 
 
@@ -105,17 +111,38 @@ def run(launch: Launch, sizes: TileSizes, qkv: Tensor, cache: Tensor, heads: Hea
     return y
 
 
+class _Tiling(NamedTuple):
+    """How a program goes through a work item. The fields are those of `attend`."""
+
+    queries: int
+    few_queries: int
+    keys: int
+    stages: int
+    few_stages: int
+
+
+def _tiling(sizes: TileSizes, *, dim: int, itemsize: int, group: int, query_block: int) -> _Tiling:
+    head_bytes = dot_size(dim) * itemsize
+    tile_heads = max(LEAST_DOT_SIZE, TILE_BYTES // head_bytes)
+    queries = min(tile_heads, dot_size(query_block * group))
+    few_queries = min(queries, dot_size(group))
+    keys = min(tile_heads, sizes.key_bytes // itemsize)
+    if tile_heads * head_bytes > TILE_BYTES:  # Shared memory has no room to load ahead.
+        return _Tiling(queries, few_queries, keys, stages=1, few_stages=1)
+    if query_block == 1:
+        return _Tiling(queries, few_queries, keys, stages=sizes.decode_stages, few_stages=sizes.decode_stages)
+    # The high tile's shared memory leaves room for few programs, so the low one uses it to load further ahead.
+    return _Tiling(queries, few_queries, keys, stages=ONE_TILE_AHEAD, few_stages=TWO_TILES_AHEAD)
+
+
 def _launch_attend(
     launch: Launch, sizes: TileSizes, qkv: Tensor, cache: Tensor, heads: Heads, step: Step, shared: dict[str, Any]
 ) -> None:
     kv_heads = cache.shape[1]
     group = heads.count // kv_heads
-    head_bytes = dot_size(heads.dim) * qkv.itemsize
-    tile_heads = max(LEAST_DOT_SIZE, TILE_BYTES // head_bytes)
-    is_oversized = tile_heads * head_bytes > TILE_BYTES
-    block_queries = step.shape.query_block * group
-    tile_queries = min(tile_heads, dot_size(block_queries))
-    query_tiles = ceil_div(block_queries, tile_queries)
+    query_block = step.shape.query_block
+    tiling = _tiling(sizes, dim=heads.dim, itemsize=qkv.itemsize, group=group, query_block=query_block)
+    query_tiles = ceil_div(query_block * group, tiling.queries)
     launch(
         attend,
         grid=(len(step.work.items) * query_tiles * kv_heads,),
@@ -130,13 +157,15 @@ def _launch_attend(
         row_pages=step.page_table.shape[1],
         KV_HEADS=kv_heads,
         QUERY_TILES=query_tiles,
-        QUERIES=tile_queries,
-        FEW_QUERIES=min(tile_queries, dot_size(group)),
-        KEYS=min(tile_heads, sizes.key_bytes // qkv.itemsize),
+        QUERIES=tiling.queries,
+        FEW_QUERIES=tiling.few_queries,
+        KEYS=tiling.keys,
+        STAGES=tiling.stages,
+        FEW_STAGES=tiling.few_stages,
         SCALE=heads.scale,
         SOFTCAP=heads.softcap,
         FP8=cache.dtype == FP8_CACHE,
-        num_stages=1 if is_oversized else sizes.stages,
+        maxnreg=None if query_block == 1 else MOST_REGISTERS,
     )
 
 
@@ -186,6 +215,8 @@ def attend(
     QUERIES: tl.constexpr,  # in a tile
     FEW_QUERIES: tl.constexpr,  # in the lower tile that serves a decoding row
     KEYS: tl.constexpr,  # that are scored at once
+    STAGES: tl.constexpr,  # of the pipeline that loads them
+    FEW_STAGES: tl.constexpr,  # the same for the lower tile
     SCALE: tl.constexpr,
     SOFTCAP: tl.constexpr,
     FP8: tl.constexpr,
@@ -236,7 +267,7 @@ def attend(
             best = tl.full((height,), LOWEST_SCORE, tl.float32)
             total = tl.zeros((height,), tl.float32)
             mixed = tl.zeros((height, DIM_BLOCK), tl.float32)
-            for first_key in range(begin, end, KEYS):
+            for first_key in tl.range(begin, end, KEYS, num_stages=STAGES if height == QUERIES else FEW_STAGES):
                 positions = first_key + tl.arange(0, KEYS)
                 # A page behind the window may have been given away.
                 exists = (positions >= window_begin) & (positions < window_end)

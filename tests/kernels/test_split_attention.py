@@ -158,7 +158,7 @@ def test_a_step_moved_back_reads_only_what_the_shorter_rows_see():
 
 
 @pytest.mark.parametrize(
-    ("field", "value"), [("part_keys", 0), ("part_keys", 1 << 40), ("key_bytes", 96), ("stages", 0)]
+    ("field", "value"), [("part_keys", 0), ("part_keys", 1 << 40), ("key_bytes", 96), ("decode_stages", 0)]
 )
 def test_invalid_sizes_are_refused(field, value):
     with pytest.raises(ValueError, match=f"{field} must be .*, not {value}"):
