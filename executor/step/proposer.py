@@ -137,7 +137,7 @@ class Proposer:
 
         guesses, places = upload([drafts, draws], np.int64, self._kernels.device)
         has_gone_wrong = (drawn[places] != guesses).cumsum(1) > 0
-        return (has_gone_wrong & (guesses != NO_GUESS)).sum(1, dtype=torch.int32)
+        return torch.sum(has_gone_wrong & (guesses != NO_GUESS), dim=1, dtype=torch.int32)
 
     def _run_round(self, proposals: Sequence[Proposal], depth: int, rejected: Tensor) -> Tensor:
         """Returns one more guess for each proposal."""

@@ -100,4 +100,5 @@ def _write_cells(table: Tensor, writes: Sequence[tuple[int, int, int]]) -> None:
         return
     rows, columns, values = np.fromiter(chain.from_iterable(writes), np.int32).reshape(len(writes), -1).T
     cells = np.ravel_multi_index((rows, columns), table.shape)
-    table.put_(*upload_together(table.device, cells, values))
+    device_cells, device_values = upload_together(table.device, cells, values)
+    table.put_(device_cells, device_values)

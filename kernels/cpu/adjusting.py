@@ -68,7 +68,8 @@ def mask(logits: Tensor, masks: TokenMasks) -> Tensor:
 def _ranges(starts: Integers, lengths: Integers) -> Integers:
     """Returns range(start, start + length) for each pair, one after another."""
     ends = lengths.cumsum()
-    return np.arange(ends[-1]) + (starts + lengths - ends).repeat(lengths)
+    shifts = (starts + lengths - ends).repeat(lengths)
+    return np.arange(len(shifts)) + shifts
 
 
 def _replace(cells: Floats, changed: Integers, old: Floats, new: Floats) -> None:

@@ -154,7 +154,9 @@ def best_of_parts(
 ) -> tuple[tl.tensor, tl.tensor]:
     """As `best_of`, over two fields of a summary."""
     part_scores = load_parts(scores, width, part_size, BANNED)
-    return best_of(part_scores, load_parts(tokens, width, part_size, 0.0).to(tl.int32))
+    part_tokens = load_parts(tokens, width, part_size, 0.0).to(tl.int32)
+    score, token = best_of(part_scores, part_tokens)
+    return score, token
 
 
 @triton.jit
