@@ -176,11 +176,13 @@ def _run_plans(link: Link, runner: Runner, copier: Copier | None, shared_memory:
         for install in plan.copies:
             assert copier, "a plan has copies that this executor did not offer to make"
             copier.start(install)
+        earlier_compiles = runner.late_compiles
         make_result = timer.execute(plan, shared_memory or ReceivedMemory(tensors), masks.get)
-        send(partial(_result_message, make_result))
+        send(partial(_result_message, make_result, late_compiles=runner.late_compiles - earlier_compiles))
 
 
-def _result_message(make_result: MakeResult) -> pb.AttachRequest:
+def _result_message(make_result: MakeResult, late_compiles: int) -> pb.AttachRequest:
     """Waits for the device to finish the step, so it must not run on the thread that starts the next."""
     result = make_result()
+    result.late_compiles = late_compiles
     return pb.AttachRequest(result=wire.encode_result(result))

@@ -24,7 +24,8 @@ class RemoteGPU:
     def __init__(self, folder, counting=False, **options):
         self._folder = folder
         folder.mkdir(exist_ok=True)
-        self.set_counting(counting)
+        if counting:
+            (folder / COUNTING).touch()
         self.forget()
         self.environment = os.environ | {
             VARIABLE: json.dumps({"folder": str(folder), **options}),
@@ -48,12 +49,8 @@ class RemoteGPU:
     def forget(self):
         (self._folder / LOG).write_text("")
 
-    def set_counting(self, counting):
-        """A change holds from the executor's next wait."""
-        if counting:
-            (self._folder / COUNTING).touch()
-        else:
-            (self._folder / COUNTING).unlink(missing_ok=True)
+    def stop_counting(self):
+        (self._folder / COUNTING).unlink()
 
     @contextmanager
     def hold(self):
@@ -85,8 +82,17 @@ class ControlledGPU(PretendGPU):
 
     def __init__(self, folder, **options):
         self._folder = Path(folder)
-        super().__init__(counting=(self._folder / COUNTING).exists(), **options)
+        super().__init__(counting=True, **options)
         self.before_wait = self._obey
+
+    @property
+    def counting(self):
+        self._counting = self._counting and (self._folder / COUNTING).exists()
+        return self._counting
+
+    @counting.setter
+    def counting(self, counting):
+        self._counting = counting
 
     def note(self, log, entry):
         with (self._folder / LOG).open("a") as file:
@@ -98,7 +104,6 @@ class ControlledGPU(PretendGPU):
         return []
 
     def _obey(self, wait):
-        self.counting = (self._folder / COUNTING).exists()
         taken = self._folder / f"taken by {os.getpid()}"
         try:
             (self._folder / NEXT_WAIT).rename(taken)
