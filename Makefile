@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 AGENTS := .venv/agents
 
-.PHONY: demo test lint stubs bench gpu-check
+.PHONY: demo test lint stubs bench gpu-check gpu-wheels
 
 $(INSTALLED): pyproject.toml setup.py constraints.txt $(shell find kernels/cpu/native -type f)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
@@ -42,3 +42,7 @@ bench: $(INSTALLED)
 # Installs nothing, so that it runs without a network on whatever torch and Triton the machine has.
 gpu-check:
 	PYTHONPATH=$(CURDIR)/src $(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON)) -m scripts.gpu_check $(ARGS)
+
+# Downloads the small packages that such a machine may lack, into build/gpu-wheels.
+gpu-wheels: $(INSTALLED)
+	$(BIN)/python -m scripts.gpu_check.wheels $(ARGS)

@@ -9,7 +9,7 @@ from lorakeet.executor.model.parallel import Parallel
 from lorakeet.executor.process.loader import load_runner
 from lorakeet.executor.process.options import RunnerOptions
 from lorakeet.link.plan import Admission, Chunk, Install, Plan, Sampling
-from lorakeet.link.shared_memory import SharedMemory, SharedMemoryReader
+from lorakeet.link.shared_memory import Region, SharedMemory, SharedMemoryReader
 from lorakeet.loading.checkpoint import Checkpoint, torch_dtype
 from lorakeet.loading.rounding import rounding_under_adapters
 from lorakeet.loading.spec import ModelSpec
@@ -27,6 +27,7 @@ class LocalExecutor:
         self._dtype = torch_dtype(dtype)
         self._rounding = rounding_under_adapters(options.quantize)
         self._memory = SharedMemory()
+        self.memory = SharedMemoryReader.open(self._memory.path, self._memory.run)
         self.runner = load_runner(spec, Parallel(self._shards), kernels, device, dtype, options)
         self.admissions: list[Admission] = []  # of the last `step_plan`
         self._last_slot = 0
@@ -34,19 +35,24 @@ class LocalExecutor:
 
     def install(self, folder: Path) -> int:
         """Returns the adapter's slot."""
-        model = LoRAModel.from_saved(read_saved(find_files(folder), self._spec.architecture), self._spec)
+        saved = read_saved(find_files(folder), self._spec.architecture)
+        return self.install_model(LoRAModel.from_saved(saved, self._spec))
+
+    def install_model(self, model: LoRAModel) -> int:
+        install, region = self.stage(model)
+        self.runner.execute(Plan(0, 0, [install]), self.memory).result()
+        self._memory.free(region)
+        return install.slot
+
+    def stage(self, model: LoRAModel) -> tuple[Install, Region]:
+        """Puts an adapter in shared memory, and chooses its slot and its pages."""
         packed = pack(model, self._shards, Checkpoint(self._spec, self._rounding), self._dtype)
         region, handles = self._memory.write(packed.tensors)
         page_count = math.ceil(packed.size / self.runner.capacity.adapter_page_bytes)
         pages = range(self._used_pages, self._used_pages + page_count)
         self._used_pages += page_count
         self._last_slot += 1
-        memory = SharedMemoryReader.open(self._memory.path, self._memory.run)
-        self.runner.execute(
-            Plan(0, 0, [Install(self._last_slot, pages, packed.handles_by_rank(handles))]), memory
-        ).result()
-        self._memory.free(region)
-        return self._last_slot
+        return Install(self._last_slot, pages, packed.handles_by_rank(handles)), region
 
     def admit(self, admissions: list[Admission], row_tokens: int) -> None:
         """Gives each row a state, and pages of its own in every group for `row_tokens` tokens."""
@@ -83,7 +89,10 @@ class LocalExecutor:
         """For one step, with the steps back to back as two plans in flight keep them."""
         self.runner.execute(plan).result()
         started = time.perf_counter()
-        for _ in range(repeats):
-            outcome = self.runner.execute(plan)
-        outcome.result()
+        running = self.runner.execute(plan)
+        for _ in range(repeats - 1):
+            queued = self.runner.execute(plan)
+            running.result()
+            running = queued
+        running.result()
         return (time.perf_counter() - started) / repeats

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,6 +27,7 @@ from scripts.server import Server
 Rate = Callable[[Sequence[Job]], float]
 """Runs jobs, all at once, and returns the output tokens a second."""
 
+PEFT_BASE = "__base__"  # PEFT's name for no adapter
 LLAMA_CONTEXT = 32768  # tokens, shared by all requests
 LLAMA_START_SECONDS = 120
 LLAMA_CALL_SECONDS = 3000
@@ -118,35 +119,47 @@ def llama_server(base_file: Path, adapter_files: Sequence[Path], slots: int) -> 
 @contextmanager
 def peft(spec: ModelSpec, adapters: Path, count: int) -> Iterator[Rate]:
     """Runs PEFT in this process, with the first `count` adapters of a folder."""
+    folders = [adapters / f"a{index}" for index in range(count)]
+    yield partial(peft_rate, load_peft(spec, folders, peft_dtype()))
+
+
+def load_peft(spec: ModelSpec, adapters: Sequence[Path], dtype: torch.dtype) -> torch.nn.Module:
+    """Each adapter is named after its folder."""
     from peft import PeftModel
     from transformers import AutoModelForCausalLM
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    dtype = peft_dtype()
+    first, *others = adapters
     base = AutoModelForCausalLM.from_pretrained(spec.folder, dtype=dtype, device_map=device)
-    model = PeftModel.from_pretrained(base, adapters / "a0", "a0", autocast_adapter_dtype=False)
-    for index in range(1, count):
-        model.load_adapter(adapters / f"a{index}", f"a{index}", autocast_adapter_dtype=False, low_cpu_mem_usage=True)
-    model.to(device, dtype).eval()
+    model = PeftModel.from_pretrained(base, first, first.name, autocast_adapter_dtype=False)
+    for folder in others:
+        model.load_adapter(folder, folder.name, autocast_adapter_dtype=False, low_cpu_mem_usage=True)
+    cast_parameters(model.to(device), dtype)
+    return model.eval()
 
-    def rate(jobs: Sequence[Job]) -> float:
-        started = time.perf_counter()
-        prompts = torch.tensor([job.prompt for job in jobs], device=device)
-        output = model.generate(
-            prompts,
-            attention_mask=torch.ones_like(prompts),
-            adapter_names=[job.adapter or "__base__" for job in jobs],
-            min_new_tokens=jobs[0].output_tokens,
-            max_new_tokens=jobs[0].output_tokens,
-            do_sample=False,
-            pad_token_id=0,
-        )
-        output = output.cpu()  # This waits for a GPU to finish.
-        seconds = time.perf_counter() - started
-        _check_tokens(jobs, output.numel() - prompts.numel())
-        return _output_tokens(jobs) / seconds
 
-    yield rate
+def cast_parameters(model: torch.nn.Module, dtype: torch.dtype) -> None:
+    """`Module.to` would round RoPE's frequencies too."""
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(dtype)
+
+
+def peft_rate(model: torch.nn.Module, jobs: Sequence[Job]) -> float:
+    started = time.perf_counter()
+    prompts = torch.tensor([job.prompt for job in jobs], device=model.device)
+    output = model.generate(
+        prompts,
+        attention_mask=torch.ones_like(prompts),
+        adapter_names=[job.adapter or PEFT_BASE for job in jobs],
+        min_new_tokens=jobs[0].output_tokens,
+        max_new_tokens=jobs[0].output_tokens,
+        do_sample=False,
+        pad_token_id=0,
+    )
+    output = output.cpu()  # This waits for a GPU to finish.
+    seconds = time.perf_counter() - started
+    _check_tokens(jobs, output.numel() - prompts.numel())
+    return _output_tokens(jobs) / seconds
 
 
 @cache

@@ -1,17 +1,23 @@
+import importlib.util
 import os
 from contextlib import ExitStack, closing
 
 import pytest
 import torch
 
-from lorakeet.kernels.cpu import calls
-from lorakeet.kernels.cpu.backend import NativeKernels
 from lorakeet.kernels.reference import ReferenceKernels
-from tests.kernels.emulation.builds import ARM_BUILDS, CompileError, EmulatedBuilds
+
+# `make gpu-check` runs the Triton tests from a source tree, on machines that may lack cffi.
+HAS_CFFI = importlib.util.find_spec("cffi") is not None
+if HAS_CFFI:
+    from lorakeet.kernels.cpu import calls
+    from lorakeet.kernels.cpu.backend import NativeKernels
+    from tests.kernels.emulation.builds import ARM_BUILDS, CompileError, EmulatedBuilds
 
 GPU = torch.cuda.is_available()
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
-BACK_ENDS = ["reference", *calls.BUILDS, "triton"]
+NATIVE_BUILDS = calls.BUILDS if HAS_CFFI else ()
+BACK_ENDS = ["reference", *NATIVE_BUILDS, "triton"]
 
 
 @pytest.fixture(scope="session")

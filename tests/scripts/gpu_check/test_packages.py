@@ -1,0 +1,46 @@
+import subprocess
+import sys
+import zipfile
+
+import pytest
+from packaging.requirements import Requirement
+
+from scripts.gpu_check.catalog import STAGES
+from scripts.gpu_check.packages import ROOT, Supply
+from scripts.gpu_check.wheels import ALONE, WITH_DEPENDENCIES
+
+
+def write_wheel(folder, name, version, *requirements, tag="py3-none-any"):
+    lines = [f"Name: {name}", f"Version: {version}", *(f"Requires-Dist: {text}" for text in requirements)]
+    with zipfile.ZipFile(folder / f"{name}-{version}-{tag}.whl", "w") as archive:
+        archive.writestr(f"{name}/__init__.py", "")
+        archive.writestr(f"{name}-{version}.dist-info/METADATA", "\n".join(lines))
+
+
+def test_a_wheel_is_taken_only_for_what_is_missing_or_too_old(tmp_path):
+    write_wheel(tmp_path, "first_one", "1.0", "click>=900", "psutil", "absent; extra == 'more'")
+    write_wheel(tmp_path, "click", "900.0")
+    write_wheel(tmp_path, "psutil", "900.0")
+    supply = Supply(tmp_path)
+    assert supply.provide([Requirement("First-One")]) == []
+
+    supply.unpack(tmp_path / "site")
+    assert {path.parent.name for path in tmp_path.glob("site/*/__init__.py")} == {"first_one", "click"}
+
+
+def test_all_that_is_lacking_is_named(tmp_path):
+    write_wheel(tmp_path, "needy", "1.0", "absent>=2")
+    write_wheel(tmp_path, "foreign", "1.0", tag="cp27-cp27m-win32")
+    supply = Supply(tmp_path)
+    assert supply.provide(map(Requirement, ["needy", "foreign", "pytest>=900", "torch"])) == ["absent>=2", "foreign"]
+    assert supply.unsuited == {f"pytest is {pytest.__version__}, not >=900"}
+
+
+def test_the_stages_that_claim_to_need_no_wheel_import_none():
+    """A GPU machine's own packages must do for them."""
+    offered = {*WITH_DEPENDENCIES, *ALONE} - {"pytest-timeout"}
+    modules = [stage.function.partition(":")[0] for stage in STAGES if offered.isdisjoint(stage.needs)]
+    assert len(modules) == 5
+    barred = "import sys; sys.modules.update(dict.fromkeys(['pydantic', 'cffi', 'gguf', 'llguidance', 'grpc']))"
+    imports = f"import scripts.gpu_check.__main__, {', '.join(modules)}"
+    subprocess.run([sys.executable, "-c", f"{barred}; {imports}"], cwd=ROOT, check=True)
