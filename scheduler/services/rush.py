@@ -2,7 +2,7 @@
 
 gRPC hands calls over in order of arrival, one in every few turns of the event loop, and only then is a call's tenant
 known. An idle loop accepts thousands of calls a second, and one that is streaming tokens only a few dozen. gRPC does
-not tell how many are left, so the way to find out is to stop the other work and see whether more come.
+not tell how many are left, so a queue shows only as calls that each come as soon as they can.
 """
 
 import asyncio
@@ -10,7 +10,8 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager
 
-CALLS_BETWEEN_HOLDS = 4
+CALLS_BETWEEN_LOOKS = 4
+CALLS_IN_A_RUSH = 8  # one right after another. A hold leaves a GPU idle, and calls at random seldom make such a series.
 LONGEST_HOLD = 0.1  # seconds
 ROUND_TRIPS = 3  # A queued call usually reaches its handler within so many.
 ROUND_TRIPS_IN_A_RUSH = 8  # Once calls have come, ending too soon costs more than looking longer.
@@ -34,27 +35,27 @@ class Rush:
         self._hold_work = hold_work
         self._round_trip = round_trip
         self.was_cut_short = False  # Calls were still coming when the last hold ended.
-        self._arrivals = 0  # since the last hold began
-        self._hold: asyncio.Task[None] | None = None
+        self._arrivals = 0  # since the last look began
+        self._look: asyncio.Task[None] | None = None
         self._credit = MAX_CREDIT
         self._credited_at = time.monotonic()
 
     def note_arrival(self) -> None:
         self._arrivals += 1
-        if self._arrivals < CALLS_BETWEEN_HOLDS or self._is_holding:
+        if self._arrivals < CALLS_BETWEEN_LOOKS or self._is_looking:
             return
         self._earn_credit()
         if self._credit >= LONGEST_HOLD:
             self._arrivals = 0
-            self._hold = asyncio.create_task(self._hold_while_calls_come())
+            self._look = asyncio.create_task(self._hold_in_a_rush())
 
     async def wait_out_hold(self) -> None:
-        if self._hold is not None:
-            await asyncio.shield(self._hold)
+        if self._look is not None:
+            await asyncio.shield(self._look)
 
     @property
-    def _is_holding(self) -> bool:
-        return self._hold is not None and not self._hold.done()
+    def _is_looking(self) -> bool:
+        return self._look is not None and not self._look.done()
 
     def _earn_credit(self) -> None:
         now = time.monotonic()
@@ -62,10 +63,20 @@ class Rush:
         self._credit = min(MAX_CREDIT, self._credit + earned)
         self._credited_at = now
 
+    async def _hold_in_a_rush(self) -> None:
+        if self.was_cut_short or await self._calls_are_queueing():
+            await self._hold_while_calls_come()
+
+    async def _calls_are_queueing(self) -> bool:
+        while self._arrivals < CALLS_IN_A_RUSH:
+            if not await self._more_calls_come(ROUND_TRIPS):
+                return False
+        return True
+
     async def _hold_while_calls_come(self) -> None:
         started = time.monotonic()
         with self._hold_work():
-            calls_come = await self._more_calls_come(ROUND_TRIPS_IN_A_RUSH if self.was_cut_short else ROUND_TRIPS)
+            calls_come = True
             while calls_come and time.monotonic() - started < LONGEST_HOLD:
                 calls_come = await self._more_calls_come(ROUND_TRIPS_IN_A_RUSH)
         self.was_cut_short = calls_come

@@ -181,13 +181,34 @@ def test_work_is_held_until_no_more_calls_come(monkeypatch):
                 watcher.note_arrival()
 
         watcher = Rush(holds, round_trip)
-        for _ in range(rush.CALLS_BETWEEN_HOLDS):
+        for _ in range(rush.CALLS_BETWEEN_LOOKS):
             watcher.note_arrival()
         await watcher.wait_out_hold()
 
     asyncio.run(scenario())
-    assert held_at_arrival == [True] * 20
+    assert held_at_arrival == [False] * rush.CALLS_IN_A_RUSH + [True] * (20 - rush.CALLS_IN_A_RUSH)
     assert (holds.count, holds.is_on) == (1, False)
+
+
+def test_calls_that_come_in_short_series_hold_no_work():
+    holds = Holds()
+    queued = []
+
+    async def scenario():
+        async def round_trip():
+            if queued:
+                queued.pop()
+                watcher.note_arrival()
+
+        watcher = Rush(holds, round_trip)
+        for _ in range(20):
+            queued.extend(["call"] * (rush.CALLS_IN_A_RUSH - 1))
+            while queued:
+                await round_trip()
+                await watcher.wait_out_hold()
+
+    asyncio.run(scenario())
+    assert holds.count == 0
 
 
 def test_a_flood_without_an_end_cannot_hold_work_for_ever(monkeypatch):
@@ -200,7 +221,7 @@ def test_a_flood_without_an_end_cannot_hold_work_for_ever(monkeypatch):
             watcher.note_arrival()
 
         watcher = Rush(holds, round_trip)
-        for _ in range(10 * rush.CALLS_BETWEEN_HOLDS):
+        for _ in range(10 * rush.CALLS_BETWEEN_LOOKS):
             watcher.note_arrival()
             await watcher.wait_out_hold()
 
