@@ -42,7 +42,7 @@ class Engine:
         self._config = config
         self._stats = stats
         self._streams: dict[Request, Stream] = {}
-        self._pacer = Pacer()
+        self._pacer = Pacer(self._flush)
         self._pins: dict[str, Adapter] = {}  # by digest
         self._last_planner: Planner | None = None  # Requests are checked against its sizes while there is no replica.
         self._outage_timer: asyncio.TimerHandle | None = None  # runs while no replica serves
@@ -255,18 +255,22 @@ class Engine:
         if output.end is End.NOT_A_NUMBER:
             self._close(request).fail(NotANumberError())
             return
-        is_first = stream.last_token_at is None
-        self._stats.count_tokens(output, stream)
-        stream.put(output)
+        stream.held.append(output)
         if output.end:
             self._close(request)
             return
+        is_first = stream.last_token_at is None
         may_be_last = stream.lookout and stream.lookout.sees_one(output.tokens)
         if is_first or may_be_last:
             self._pacer.send_now(stream)
         else:
             self._pacer.line_up(stream)
-        if stream.backlog > MAX_BACKLOG:
+
+    def _flush(self, stream: Stream) -> None:
+        request = stream.held[0].request
+        self._stats.count_tokens(stream)
+        stream.flush()
+        if stream.backlog > MAX_BACKLOG and request in self._streams:
             self._pause(request, stream)
 
     def _give_turns(self) -> None:
@@ -277,6 +281,7 @@ class Engine:
         if stream.is_paused or stream.replica is None:
             return
         stream.replica.planner.withdraw(request)
+        self._feed_soon(stream.replica)
         timeout = self._config.stall_timeout
         error = ResourceExhaustedError(f"the client read nothing for {timeout:g} seconds, which is --stall-timeout")
         timer = asyncio.get_running_loop().call_later(timeout, self._abort, request, error)

@@ -7,6 +7,7 @@ that it has when its turn comes. Each step gives only some of them a turn, which
 import asyncio
 import time
 from collections import OrderedDict
+from collections.abc import Callable
 from math import ceil
 
 from lorakeet.scheduler.engine.streams import Stream
@@ -21,7 +22,8 @@ QUIET_SECONDS = 0.01  # Turns are given after each step, and after this long wit
 
 
 class Pacer:
-    def __init__(self) -> None:
+    def __init__(self, flush: Callable[[Stream], None]) -> None:
+        self._flush = flush
         self._line: OrderedDict[Stream, None] = OrderedDict()  # that have outputs and wait for a turn, oldest first
         self._free_turns: float = FREE_BURST
         self._last_turns_at = time.monotonic()
@@ -33,13 +35,14 @@ class Pacer:
 
     def send_now(self, stream: Stream) -> None:
         self._line.pop(stream, None)
-        stream.flush()
+        if stream.held:
+            self._flush(stream)
 
     def give_turns(self, running: int) -> None:
         """Flushes the streams whose turn has come. `running` counts the requests that share a round."""
         for _turn in range(self._take_turns(running)):
             stream, _ = self._line.popitem(last=False)
-            stream.flush()
+            self._flush(stream)
 
         if self._timer:
             self._timer.cancel()

@@ -149,8 +149,7 @@ class Replica:
 
     def _weight_of_oldest_plan(self) -> int:
         """Counts its tokens. On a GPU a few take as long as many, and would make a long prompt seem far too slow."""
-        oldest = self.planner.pending_plans[0].plan
-        tokens = sum(chunk.count for chunk in oldest.chunks)
+        tokens = self.planner.pending_plans[0].tokens
         if tokens and self._device_kind == "cuda":
             return max(tokens, CHEAP_TOKENS["cuda"])
         return tokens

@@ -5,7 +5,6 @@ from bisect import bisect_left
 from collections import Counter
 
 from lorakeet.scheduler.engine.streams import Stream
-from lorakeet.scheduler.policy.request import StepOutput
 
 BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)  # upper bounds, in seconds
 # Callers choose their tenants' names, so the metrics' labels need limits.
@@ -36,14 +35,21 @@ class Stats:
         self.between_tokens = Histogram()
         self.whole_request = Histogram()
 
-    def count_tokens(self, output: StepOutput, stream: Stream) -> None:
-        count = len(output.tokens)
-        if not count and not output.end:
+    def count_tokens(self, stream: Stream) -> None:
+        """Counts the outputs that a stream holds, as they go out. The first token of a request goes out alone."""
+        count = 0
+        for output in stream.held:
+            count += len(output.tokens)
+            if output.drafted:
+                self.events["drafted_tokens"] += output.drafted
+                self.events["accepted_draft_tokens"] += output.accepted
+        last_output = stream.held[-1]
+        if not count and not last_output.end:
             return
         now = time.monotonic()
 
         if stream.last_token_at is None:
-            request = output.request
+            request = last_output.request
             stream.tenant_label = self._label(request.tenant)
             self.first_token.add(now - stream.opened_at)
             self.prompt_tokens[stream.tenant_label] += request.prompt_length
@@ -52,10 +58,7 @@ class Stats:
             self.between_tokens.add(now - stream.last_token_at, count)
         stream.last_token_at = now
         self.generated_tokens[stream.tenant_label] += count
-        if output.drafted:
-            self.events["drafted_tokens"] += output.drafted
-            self.events["accepted_draft_tokens"] += output.accepted
-        if output.end:
+        if last_output.end:
             self.whole_request.add(now - stream.opened_at)
 
     def _label(self, tenant: str) -> str:

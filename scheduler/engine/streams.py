@@ -29,7 +29,7 @@ class DecodingGuide(Protocol):
 
 
 class Stream:
-    """The engine puts outputs in and flushes them, and the call takes them out. They pile up if the client is slow."""
+    """The engine holds outputs and then flushes them, and the call takes them. They pile up if the client is slow."""
 
     def __init__(
         self,
@@ -47,41 +47,40 @@ class Stream:
         self.opened_at = time.monotonic()
         self.last_token_at: float | None = None
         self.tenant_label = ""  # in the metrics, from its first token on
-        self.backlog = 0  # tokens and alternatives that have not been taken
+        self.held: list[StepOutput] = []  # until the stream's turn comes
+        self.backlog = 0  # tokens and alternatives that have been flushed and not taken
         self._outputs: list[StepOutput] = []
         self._error: LorakeetError | None = None
-        self._flushed = asyncio.Event()
+        self._wake_up: asyncio.Future[None] | None = None  # of a call that waits. An Event costs twice as much.
         self._on_resume: Callable[[], None] | None = None
 
     @property
     def is_paused(self) -> bool:
         return self._on_resume is not None
 
-    def put(self, output: StepOutput) -> None:
-        tokens = len(output.tokens) + len(output.prompt_scores)
+    def flush(self) -> None:
+        """Lets the call take the outputs that were held. There must be some."""
+        tokens = 0
+        for output in self.held:
+            tokens += len(output.tokens) + len(output.prompt_scores)
         alternatives = output.request.sampling.logprobs or 0
         self.backlog += tokens * (1 + alternatives)
-        self._outputs.append(output)
-
-    def flush(self) -> None:
-        """Lets the call take the outputs."""
-        self._flushed.set()
+        self._outputs += self.held
+        self.held.clear()
+        self._wake_call()
 
     def fail(self, error: LorakeetError) -> None:
-        """Makes `take` raise, once the outputs so far have been taken."""
+        """Makes `take` raise, once the flushed outputs have been taken."""
         self._error = error
-        self.flush()
+        self._wake_call()
 
     async def take(self) -> list[StepOutput]:
         """Waits for a flush, and returns all the outputs that have piled up."""
-        await self._flushed.wait()
         while not self._outputs:
             if self._error:
                 raise self._error
-            self._flushed.clear()
-            await self._flushed.wait()
-        if self._error is None:
-            self._flushed.clear()
+            self._wake_up = asyncio.get_running_loop().create_future()
+            await self._wake_up
         outputs = self._outputs
         self._outputs = []
         self.backlog = 0
@@ -97,3 +96,7 @@ class Stream:
         if on_resume:
             self._on_resume = None
             on_resume()
+
+    def _wake_call(self) -> None:
+        if self._wake_up and not self._wake_up.done():
+            self._wake_up.set_result(None)

@@ -33,7 +33,7 @@ class ThroughputLog:
             self._stretch.idle_seconds += result.idle_seconds
         stretch = self._stretch
         stretch.steps += 1
-        stretch.tokens += sum(len(tokens) for tokens in result.tokens)
+        stretch.tokens += sum(map(len, result.tokens))
         stretch.busy_seconds += result.busy_seconds
 
         elapsed = now - stretch.started

@@ -29,10 +29,12 @@ class PendingPlan:
         self.plan = plan
         self.solo = solo  # a quarantined request that has this step to itself
         self.budget = memory.capacity.max_batch_tokens  # tokens that the plan can still take
+        self.tokens = 0  # that its chunks run
         self.scheduled: list[ScheduledChunk] = []
         self.masked: list[ScheduledChunk] = []  # that sample under masks, until those have been sent
         self.admitted: list[Request] = []
         self.loads: list[Load] = []
+        self._late_draws = 0
         self._memory = memory
         self._capacity = memory.capacity
 
@@ -96,25 +98,19 @@ class PendingPlan:
             if request.guidance.synchronous or self._capacity.stages > 1:
                 self._sample_synchronously(request, seat, samples)
 
-        # Writes go only with a chunk, so the plan is sure to be sent, and no other request gets the row in it.
-        if seat.page_writes:
-            self.plan.page_writes += seat.page_writes
-            seat.page_writes.clear()
-        scheduled = ScheduledChunk(Chunk(slot, seat.row, start, count, scored, samples), request)
-        self.scheduled.append(scheduled)
-        if samples and request.guidance.is_masked:
-            self.masked.append(scheduled)
-        self.budget -= count
-        seat.computed += count
-        seat.placeholders += samples
-        seat.pending_plans += 1
+        self._schedule(request, seat, (slot, seat.row, start, count, scored, samples))
         if start < known_length and not self._capacity.recurrent:
             self._memory.prefixes.publish(request, seat)
+
+    def add_token_ahead(self, request: Request, seat: Seat) -> None:
+        """Does as `add_chunk` for a token that a pending plan has yet to sample. Most of a busy replica's are such."""
+        self._schedule(request, seat, (seat.slot, seat.row, seat.computed, 1, 0, 1))
 
     def add_late_draw(self, request: Request, seat: Seat) -> None:
         """Schedules the draw that a request missed, as a chunk of no tokens."""
         self.add_chunk(request, seat, count=0)
         self.budget -= 1  # It needs a row of logits, as a token does.
+        self._late_draws += 1
         seat.owes_draw = False
 
     def finish(self) -> None:
@@ -143,13 +139,32 @@ class PendingPlan:
         self.masked = []
         return Masks(by_row)
 
+    def _schedule(self, request: Request, seat: Seat, fields: tuple[int, int, int, int, int, int]) -> None:
+        chunk = tuple.__new__(Chunk, fields)  # Chunk's own constructors run in Python.
+        _, _, _, count, _, samples = fields
+        # Writes go only with a chunk, so the plan is sure to be sent, and no other request gets the row in it.
+        if seat.page_writes:
+            self.plan.page_writes += seat.page_writes
+            seat.page_writes.clear()
+        scheduled = ScheduledChunk(chunk, request)
+        self.scheduled.append(scheduled)
+        if samples and request.guidance.is_masked:
+            self.masked.append(scheduled)
+        self.budget -= count
+        self.tokens += count
+        seat.computed += count
+        seat.placeholders += samples
+        seat.pending_plans += 1
+
     def _list_chunks(self) -> None:
         """Puts the chunks in the order of the result: by slot and then by row, with the late draws last."""
-        self.scheduled.sort(key=attrgetter("chunk"))  # Two sorts are quicker than one by a pair of keys.
-        self.scheduled.sort(key=lambda scheduled: scheduled.chunk.count == 0)
+        self.scheduled.sort(key=attrgetter("chunk"))
+        if self._late_draws:
+            self.scheduled.sort(key=lambda scheduled: scheduled.chunk.count == 0)
         chunks = [scheduled.chunk for scheduled in self.scheduled]
-        self.plan.chunks = [chunk for chunk in chunks if chunk.count]
-        self.plan.late_draws = chunks[len(self.plan.chunks) :]
+        first_late_draw = len(chunks) - self._late_draws
+        self.plan.chunks = chunks[:first_late_draw]
+        self.plan.late_draws = chunks[first_late_draw:]
         self.plan.masked_rows = [scheduled.chunk.row for scheduled in self.masked]
 
     def _take_snapshots(self) -> None:

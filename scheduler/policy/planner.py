@@ -146,7 +146,10 @@ class Planner:
             end = seat.computed + count
             if end > seat.room and not self._grow(request, seat, end):
                 return AfterDecodes(prefilling, out_of_pages=True)
-            pending.add_chunk(request, seat, count)
+            if seat.placeholders:
+                pending.add_token_ahead(request, seat)
+            else:
+                pending.add_chunk(request, seat, count)
 
         return AfterDecodes(prefilling, out_of_pages=False)
 
@@ -256,6 +259,7 @@ class Planner:
         assert len(result.tokens) == len(pending.scheduled), "a result does not match its plan"
         assert not pending.masked, "a result came before its plan's masks were taken"
 
+        has_only_tokens = not (result.scores or result.vectors or result.proposals)
         outputs = []
         for index, scheduled in enumerate(pending.scheduled):
             request = scheduled.request
@@ -266,7 +270,12 @@ class Planner:
             seat.placeholders -= chunk.samples
             has_output = chunk.samples or chunk.scored or not request.max_tokens
             if has_output and request.progress.end is None:
-                outputs.append(self._advance(request, seat, chunk, result, index))
+                if has_only_tokens and chunk.samples == 1 and not seat.awaits_result:  # as for most chunks
+                    output = request.advance_by_one(result.tokens[index])
+                else:
+                    output = _advance(request, chunk, result, index)
+                self._follow_up(request, seat, output)
+                outputs.append(output)
             if request in self._stopped and not seat.pending_plans:
                 self._stopped.remove(request)
                 self.memory.free_seat(request)
@@ -276,22 +285,15 @@ class Planner:
             self._quarantined.remove(solo)
         return outputs
 
-    def _advance(self, request: Request, seat: Seat, chunk: Chunk, result: Result, index: int) -> StepOutput:
-        """Gives a request its part of a result, in which its chunk has the given index."""
-        sampled = result.tokens[index][: chunk.samples]  # A token that was drawn without its mask is dropped.
-        output = request.advance(chunk, sampled, result.scores.get(index, ()))
-        if index in result.vectors:
-            output.vector = result.vectors[index]
-        if index in result.proposals:
-            output.proposal = result.proposals[index]
+    def _follow_up(self, request: Request, seat: Seat, output: StepOutput) -> None:
+        """Acts on what a step added to a request."""
         self.memory.prefixes.publish(request, seat)
-        if request.crashes.total and sampled:
+        if request.crashes.total and output.tokens:
             isolation.record_clean_step(request)
         if output.end:
             self.end(request, output.end)
         elif seat.restart_at and len(request.progress.tokens) > seat.restart_at:
             self._restart(request)
-        return output
 
     def end_copy(self, slot: int, failed: bool) -> list[Request]:
         """Takes in the end of an adapter's copy on every rank. Returns the requests that its failure has ended."""
@@ -366,3 +368,14 @@ class Planner:
 
     def _is_running(self, request: Request) -> bool:
         return request.seat is not None and request not in self._stopped
+
+
+def _advance(request: Request, chunk: Chunk, result: Result, index: int) -> StepOutput:
+    """Gives a request its part of a result, in which its chunk has the given index."""
+    sampled = result.tokens[index][: chunk.samples]  # A token that was drawn without its mask is dropped.
+    output = request.advance(chunk, sampled, result.scores.get(index, ()))
+    if index in result.vectors:
+        output.vector = result.vectors[index]
+    if index in result.proposals:
+        output.proposal = result.proposals[index]
+    return output

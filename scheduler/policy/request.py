@@ -197,24 +197,37 @@ class Request:
             self.guidance.draft = ()
         return output
 
+    def advance_by_one(self, sampled: Sequence[int]) -> "StepOutput":
+        """Does as `advance` for a chunk that gave one token and no score, and that the request did not wait for."""
+        end = self._append(sampled[0])
+        if end is End.NOT_A_NUMBER:
+            return StepOutput(self, end=end)
+        self.guidance.mask = b""
+        return StepOutput(self, sampled, end)
+
     def _accept(self, sampled: Sequence[int], output: "StepOutput") -> None:
         """Appends sampled tokens until the request ends, or until one differs from the draft's guess at it."""
         tokens = self.progress.tokens
         old_length = len(tokens)
         for index, token in enumerate(sampled):
-            if token < 0:
-                output.end = End.NOT_A_NUMBER
-                break
-            tokens.append(token)
-            if token in self.sampling.stop_token_ids:
-                output.end = End.STOP
-                break
-            if len(tokens) == self.prompt_length + self.max_tokens:
-                output.end = End.LENGTH
+            output.end = self._append(token)
+            if output.end:
                 break
             if index + 1 < len(sampled) and token != self.guidance.draft[index]:
                 break  # The later tokens were sampled after a wrong guess.
         output.tokens = tokens[old_length:]
+
+    def _append(self, token: int) -> End | None:
+        """Appends a token unless its draw failed, and returns the end that it brings."""
+        if token < 0:
+            return End.NOT_A_NUMBER
+        tokens = self.progress.tokens
+        tokens.append(token)
+        if token in self.sampling.stop_token_ids:
+            return End.STOP
+        if len(tokens) == self.prompt_length + self.max_tokens:
+            return End.LENGTH
+        return None
 
 
 @dataclass(slots=True)
@@ -223,12 +236,12 @@ class StepOutput:
 
     request: Request
     tokens: Sequence[int] = ()
+    end: End | None = None
     scores: Sequence[Score] = ()
     prompt_scores: Sequence[Score] = ()
     vector: bytes = b""  # the pooled hidden state, for an embedding
     drafted: int = 0  # guesses that the step checked
     proposal: Sequence[int] = ()  # the draft model's guesses at what follows
-    end: End | None = None
 
     @property
     def accepted(self) -> int:

@@ -27,7 +27,7 @@ from lorakeet.scheduler.engine.stats import Stats
 from lorakeet.scheduler.engine.streams import Stream
 from lorakeet.scheduler.policy import router
 from lorakeet.scheduler.policy.planner import Planner
-from lorakeet.scheduler.policy.request import Adapter, Request, StepOutput
+from lorakeet.scheduler.policy.request import Adapter, Request
 from scripts.load.jobs import zipf_weights
 
 ADAPTERS = 10_000
@@ -129,9 +129,10 @@ class UnreadStream(Stream):
         super().__init__(lease=None, attachment=None)
         self._cluster = cluster
 
-    def put(self, output: StepOutput) -> None:
-        if output.end:
+    def flush(self) -> None:
+        if self.held[-1].end:
             self._cluster.open_requests -= 1
+        self.held.clear()
 
 
 def answer(plan: Plan) -> Result:

@@ -25,7 +25,7 @@ def respond(message, groups):
     request = Request([1], max_tokens=sum(map(len, groups)), sampling=Sampling())
     responder = Responder(message, request, VOCABULARY, digests=())
     scores = [Score(-1.0, [], [])] if message.HasField("logprobs") else []
-    taken = [[StepOutput(request, [token], scores) for token in group] for group in groups]
+    taken = [[StepOutput(request, [token], scores=scores) for token in group] for group in groups]
     taken[-1][-1].end = End.LENGTH
     responses = []
     for outputs in taken:
