@@ -68,7 +68,7 @@ def mask(logits: Tensor, masks: TokenMasks) -> Tensor:
 def _ranges(starts: Integers, lengths: Integers) -> Integers:
     """Returns range(start, start + length) for each pair, one after another."""
     ends = lengths.cumsum()
-    shifts = (starts + lengths - ends).repeat(lengths)
+    shifts: Integers = (starts + lengths - ends).repeat(lengths)
     return np.arange(len(shifts)) + shifts
 
 

@@ -131,6 +131,8 @@ def _tiling(sizes: TileSizes, *, dim: int, itemsize: int, group: int, query_bloc
         return _Tiling(queries, few_queries, keys, stages=1, few_stages=1)
     if query_block == 1:
         return _Tiling(queries, few_queries, keys, stages=sizes.decode_stages, few_stages=sizes.decode_stages)
+    if dim != dot_size(dim):  # The padding's masks take registers, which a high tile cannot spare.
+        keys = max(LEAST_DOT_SIZE, keys // 2)
     # The high tile's shared memory leaves room for few programs, so the low one uses it to load further ahead.
     return _Tiling(queries, few_queries, keys, stages=ONE_TILE_AHEAD, few_stages=TWO_TILES_AHEAD)
 

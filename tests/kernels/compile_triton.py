@@ -33,7 +33,7 @@ def table_row(report):
         "Spilled": report.spilled,
         "Shared KiB": f"{report.shared / 1024:.1f}",
         "Tensor cores": " ".join(report.tensor_cores),
-        "In vectors": f"{report.vector_share:.0%}",
+        "In vectors": f"{report.vector_share():.0%}",
         "Loads, count x bytes": " ".join(f"{count}x{width}" for width, count in report.loads),
         "Breaks": ", ".join(violations(report)),
     }

@@ -10,14 +10,13 @@ import pytest
 from lorakeet.kernels import gpu
 from tests.kernels.compiled.models import ARCHITECTURES
 from tests.kernels.compiled.reports import Report
-from tests.kernels.compiled.rules import SHARED_MEMORY
+from tests.kernels.compiled.rules import violations
 
 REPOSITORY = Path(__file__).parents[2]
-PRODUCTS = ("shrink", "expand", "attend", "solve_chunks", "scan_chunks")
-MOST_SPILLED_BYTES = 64  # for each thread. It leaves room for the differences between Triton's releases.
+PRODUCTS = ("shrink", "expand", "add_dense", "product", "attend", "solve_chunks", "scan_chunks")
 
 
-@pytest.fixture(scope="module", params=ARCHITECTURES[:2], ids="sm_{}".format)
+@pytest.fixture(scope="module", params=ARCHITECTURES, ids="sm_{}".format)
 def reports(request):
     """They come from another process, since this one's kernels may have been made for the interpreter."""
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
@@ -34,9 +33,10 @@ def test_every_kernel_is_compiled(reports):
 
 
 def test_every_variant_keeps_the_rules(reports):
-    for report in reports:
-        assert report.shared <= SHARED_MEMORY, report
-        if report.dtype == "bfloat16" and report.kernel in PRODUCTS:
-            assert report.tensor_cores, report
-            assert report.vector_share > 0, report
-            assert report.spilled <= MOST_SPILLED_BYTES, report
+    assert [(violations(report), report) for report in reports if violations(report)] == []
+
+
+def test_every_product_in_16_bits_is_on_tensor_cores(reports):
+    products = [report for report in reports if report.kernel in PRODUCTS and report.dtype != "float32"]
+    assert {report.kernel for report in products} == set(PRODUCTS)
+    assert [report for report in products if not report.tensor_cores] == []

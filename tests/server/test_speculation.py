@@ -127,7 +127,7 @@ def test_the_draft_models_logits_match_speculators(deep, tmp_path, options):
     if not any("norm" in option for option in options):
         folder = to_authors_layout(folder, tmp_path / "authors")
     drafting = replace(local.SMALL, draft_model=str(folder), draft_tokens=8)
-    runner = LocalExecutor(ModelSpec.from_pretrained(deep), "auto", local.DEVICE, "float32", drafting).runner
+    runner = LocalExecutor(ModelSpec.from_pretrained(deep), "auto", "cpu", "float32", drafting).runner
     seen, logits = [], runner.model.eagle.logits
     runner.model.eagle.logits = lambda *arguments: seen.append(logits(*arguments).clone()) or seen[-1]
 

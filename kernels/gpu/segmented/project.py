@@ -49,13 +49,13 @@ def shrink(
         entry = directory + (slot * MODULES + first_module + member) * ENTRY_FIELDS
         rank = tl.load(entry + ENTRY_RANK)
         a_address = tl.load(entry + ENTRY_A)
-        tokens = first + tl.arange(0, TILE_TOKENS)
-        live = tl.arange(0, TILE_TOKENS) < count
+        in_tile = tl.arange(0, TILE_TOKENS)
+        live = in_tile < count
 
         for block in tl.range(tl.program_id(2), tl.cdiv(rank, RANK_BLOCK), tl.num_programs(2), disable_licm=True):
             ranks = block * RANK_BLOCK + tl.arange(0, RANK_BLOCK)
             total = project(
-                x_rows=x + tokens * x_stride,
+                x_rows=x + first * x_stride + in_tile * x_stride,
                 live=live,
                 storage=storage,
                 pages=page_table + slot * slot_pages,
@@ -68,8 +68,9 @@ def shrink(
                 INPUTS=INPUTS,
                 LINES=LINES,
             )
-            out = shrunk + shrunk_offset(block, tokens, member, token_count, slice_count, splits) + split * RANK_BLOCK
-            tl.store(out[:, None] + tl.arange(0, RANK_BLOCK)[None, :], total, live[:, None])
+            out = shrunk + shrunk_offset(block, first, member, token_count, slice_count, splits) + split * RANK_BLOCK
+            token_offsets = in_tile * (slice_count * splits * RANK_BLOCK)
+            tl.store(out + token_offsets[:, None] + tl.arange(0, RANK_BLOCK)[None, :], total, live[:, None])
 
 
 @triton.jit(do_not_specialize=UNSPECIALISED)

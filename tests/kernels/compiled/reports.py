@@ -36,10 +36,9 @@ class Report:
     scalar_products: int  # how many of its matrix products do without tensor cores
     loads: list[tuple[int, int]]  # (a width in bytes, how many instructions load that much of a tensor)
 
-    @property
-    def vector_share(self):
+    def vector_share(self, vector_bytes=VECTOR_BYTES):
         """How much of what those instructions load comes in vectors."""
-        in_vectors = sum(width * count for width, count in self.loads if width >= VECTOR_BYTES)
+        in_vectors = sum(width * count for width, count in self.loads if width >= vector_bytes)
         return in_vectors / max(1, sum(width * count for width, count in self.loads))
 
 
