@@ -57,8 +57,11 @@ class AsyncClient:
         blend: Mapping[str, float] | None = None,
         pooling: Pooling | None = None,
         normalize: bool = False,
+        user: str = "",
     ) -> list[list[float]]:
-        request = messages.embed_request(inputs, adapter=adapter, blend=blend, pooling=pooling, normalize=normalize)
+        request = messages.embed_request(
+            inputs, adapter=adapter, blend=blend, pooling=pooling, normalize=normalize, user=user
+        )
         with server_errors():
             response = await self._inference.Embed(request, **self._call_options)
         return messages.vectors(response)
@@ -92,16 +95,25 @@ class AsyncClient:
                     return adapters
                 request.page_token = page.next_page_token
 
-    async def load_adapter(self, name: str, source: str, *, pinned: bool = False) -> pb.Adapter:
-        request = pb.LoadAdapterRequest(name=name, source=source, pinned=pinned)
+    async def load_adapter(
+        self, name: str, source: str, *, pinned: bool = False, hold: bool = False, note: str = ""
+    ) -> pb.Adapter:
+        request = pb.LoadAdapterRequest(name=name, source=source, pinned=pinned, hold=hold, note=note)
         with server_errors():
             response = await self._adapters.LoadAdapter(request, **self._call_options)
         return response.adapter
 
     async def upload_adapter(
-        self, name: str, folder: str | os.PathLike[str], *, pinned: bool = False, progress: Progress | None = None
+        self,
+        name: str,
+        folder: str | os.PathLike[str],
+        *,
+        pinned: bool = False,
+        progress: Progress | None = None,
+        hold: bool = False,
+        note: str = "",
     ) -> pb.Adapter:
-        requests = upload_requests(name, folder, pinned, progress)
+        requests = upload_requests(name, folder, pinned, progress, hold=hold, note=note)
         with server_errors():
             response = await self._adapters.UploadAdapter(requests, **self._call_options)
         return response.adapter
@@ -115,3 +127,26 @@ class AsyncClient:
     async def unload_adapter(self, name: str) -> None:
         with server_errors():
             await self._adapters.UnloadAdapter(pb.UnloadAdapterRequest(name=name), **self._call_options)
+
+    async def list_versions(self, name: str) -> list[pb.AdapterVersion]:
+        with server_errors():
+            response = await self._adapters.ListVersions(pb.ListVersionsRequest(name=name), **self._call_options)
+        return list(response.versions)
+
+    async def promote_version(self, name: str, version: int | str) -> list[pb.AdapterVersion]:
+        request = pb.PromoteVersionRequest(name=name, version=str(version))
+        with server_errors():
+            response = await self._adapters.PromoteVersion(request, **self._call_options)
+        return list(response.versions)
+
+    async def roll_back_adapter(self, name: str) -> list[pb.AdapterVersion]:
+        with server_errors():
+            response = await self._adapters.RollBackAdapter(pb.RollBackAdapterRequest(name=name), **self._call_options)
+        return list(response.versions)
+
+    async def split_adapter(
+        self, name: str, weights: Mapping[int, float] | Mapping[str, float]
+    ) -> list[pb.AdapterVersion]:
+        with server_errors():
+            response = await self._adapters.SplitAdapter(messages.split_request(name, weights), **self._call_options)
+        return list(response.versions)

@@ -42,6 +42,7 @@ class GenerateOptions(PromptOptions, total=False):
     choices: Sequence[str] | None
     grammar: str | None
     tenant: str | None
+    user: str | None
     request_id: str | None
 
 
@@ -83,6 +84,7 @@ def embed_request(
     normalize: bool,
     blend: Mapping[str, float] | None = None,
     pooling: Pooling | None = None,
+    user: str = "",
 ) -> pb.EmbedRequest:
     if isinstance(inputs, str):
         raise TypeError("inputs takes a list of prompts")
@@ -93,7 +95,13 @@ def embed_request(
         blend=_weighted_adapters(blend),
         pooling=pb.Pooling.Value(f"POOLING_{pooling_name}"),
         normalize=normalize,
+        user=user,
     )
+
+
+def split_request(name: str, weights: Mapping[int, float] | Mapping[str, float]) -> pb.SplitAdapterRequest:
+    parts = [pb.WeightedVersion(version=str(version), weight=weight) for version, weight in weights.items()]
+    return pb.SplitAdapterRequest(name=name, weights=parts)
 
 
 def vectors(response: pb.EmbedResponse) -> list[list[float]]:

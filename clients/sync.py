@@ -55,9 +55,12 @@ class Client:
         blend: Mapping[str, float] | None = None,
         pooling: Pooling | None = None,
         normalize: bool = False,
+        user: str = "",
     ) -> list[list[float]]:
         """Returns one vector for each input, pooled from the model's final hidden states."""
-        request = messages.embed_request(inputs, adapter=adapter, blend=blend, pooling=pooling, normalize=normalize)
+        request = messages.embed_request(
+            inputs, adapter=adapter, blend=blend, pooling=pooling, normalize=normalize, user=user
+        )
         with server_errors():
             response = self._inference.Embed(request, **self._call_options)
         return messages.vectors(response)
@@ -95,18 +98,27 @@ class Client:
                     return adapters
                 request.page_token = page.next_page_token
 
-    def load_adapter(self, name: str, source: str, *, pinned: bool = False) -> pb.Adapter:
-        """Registers or replaces an adapter from a folder on the server, under its --adapter-dir."""
-        request = pb.LoadAdapterRequest(name=name, source=source, pinned=pinned)
+    def load_adapter(
+        self, name: str, source: str, *, pinned: bool = False, hold: bool = False, note: str = ""
+    ) -> pb.Adapter:
+        """Stores a name's next version from a folder on the server, under its --adapter-dir."""
+        request = pb.LoadAdapterRequest(name=name, source=source, pinned=pinned, hold=hold, note=note)
         with server_errors():
             response = self._adapters.LoadAdapter(request, **self._call_options)
         return response.adapter
 
     def upload_adapter(
-        self, name: str, folder: str | os.PathLike[str], *, pinned: bool = False, progress: Progress | None = None
+        self,
+        name: str,
+        folder: str | os.PathLike[str],
+        *,
+        pinned: bool = False,
+        progress: Progress | None = None,
+        hold: bool = False,
+        note: str = "",
     ) -> pb.Adapter:
-        """Registers or replaces an adapter from a folder on this machine."""
-        requests = upload_requests(name, folder, pinned, progress)
+        """Stores a name's next version from a folder on this machine. Unless it is held, it goes live."""
+        requests = upload_requests(name, folder, pinned, progress, hold=hold, note=note)
         with server_errors():
             response = self._adapters.UploadAdapter(requests, **self._call_options)
         return response.adapter
@@ -119,6 +131,31 @@ class Client:
         return response.adapter
 
     def unload_adapter(self, name: str) -> None:
-        """Removes an adapter. Its running requests finish."""
+        """Removes an adapter, or with NAME@VERSION one old or held version. Its running requests finish."""
         with server_errors():
             self._adapters.UnloadAdapter(pb.UnloadAdapterRequest(name=name), **self._call_options)
+
+    def list_versions(self, name: str) -> list[pb.AdapterVersion]:
+        """Returns the versions that a name keeps, oldest first."""
+        with server_errors():
+            response = self._adapters.ListVersions(pb.ListVersionsRequest(name=name), **self._call_options)
+        return list(response.versions)
+
+    def promote_version(self, name: str, version: int | str) -> list[pb.AdapterVersion]:
+        """Makes a version live, given its number or the start of its digest. Returns the name's versions."""
+        request = pb.PromoteVersionRequest(name=name, version=str(version))
+        with server_errors():
+            response = self._adapters.PromoteVersion(request, **self._call_options)
+        return list(response.versions)
+
+    def roll_back_adapter(self, name: str) -> list[pb.AdapterVersion]:
+        """Goes back to the version that was live before, or ends a split. Returns the name's versions."""
+        with server_errors():
+            response = self._adapters.RollBackAdapter(pb.RollBackAdapterRequest(name=name), **self._call_options)
+        return list(response.versions)
+
+    def split_adapter(self, name: str, weights: Mapping[int, float] | Mapping[str, float]) -> list[pb.AdapterVersion]:
+        """Shares a name's requests among versions, as in {1: 90, 2: 10}. Returns the name's versions."""
+        with server_errors():
+            response = self._adapters.SplitAdapter(messages.split_request(name, weights), **self._call_options)
+        return list(response.versions)

@@ -13,7 +13,12 @@ Progress = Callable[[int, int], object]
 
 
 def upload_requests(
-    name: str, folder: str | os.PathLike[str], pinned: bool, progress: Progress | None = None
+    name: str,
+    folder: str | os.PathLike[str],
+    pinned: bool,
+    progress: Progress | None = None,
+    hold: bool = False,
+    note: str = "",
 ) -> Iterator[pb.UploadAdapterRequest]:
     """Returns the messages that upload an adapter. A bad folder raises now, because gRPC would hide a later error."""
     paths = {file: Path(folder, file) for file in _adapter_files(folder)}
@@ -21,7 +26,7 @@ def upload_requests(
     total = sum(sizes.values())
 
     def requests() -> Iterator[pb.UploadAdapterRequest]:
-        yield pb.UploadAdapterRequest(name=name, pinned=pinned, file_sizes=sizes)
+        yield pb.UploadAdapterRequest(name=name, pinned=pinned, hold=hold, note=note, file_sizes=sizes)
         sent = 0
         for file, path in paths.items():
             for chunk in _read_chunks(path):

@@ -417,8 +417,11 @@ class GenerateRequest(google.protobuf.message.Message):
     REGEX_FIELD_NUMBER: builtins.int
     CHOICES_FIELD_NUMBER: builtins.int
     GRAMMAR_FIELD_NUMBER: builtins.int
+    USER_FIELD_NUMBER: builtins.int
     adapter: builtins.str
-    """A registered name. With neither this nor `blend`, the base model answers."""
+    """A registered name, or NAME@VERSION with a version's number or its digest's first 12 characters or more.
+    With neither this nor `blend`, the base model answers.
+    """
     logprobs: builtins.int
     """If set, each generated token comes with its log-probability and this many alternatives, which may be 0."""
     prompt_logprobs: builtins.bool
@@ -433,6 +436,8 @@ class GenerateRequest(google.protobuf.message.Message):
     """Matched by the whole output. The syntax is that of Rust's regex crate."""
     grammar: builtins.str
     """A context-free grammar, in llguidance's Lark or in llama.cpp's GBNF."""
+    user: builtins.str
+    """Under a split, all requests with one `user` get the same version. If it is empty, `request_id` stands in."""
     @property
     def prompt(self) -> global___Prompt:
         """What the model continues or answers."""
@@ -469,9 +474,10 @@ class GenerateRequest(google.protobuf.message.Message):
         regex: builtins.str = ...,
         choices: global___Choices | None = ...,
         grammar: builtins.str = ...,
+        user: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "choices", b"choices", "constraint", b"constraint", "grammar", b"grammar", "json_schema", b"json_schema", "logprobs", b"logprobs", "prompt", b"prompt", "regex", b"regex", "sampling", b"sampling", "stopping", b"stopping"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "adapter", b"adapter", "blend", b"blend", "choices", b"choices", "constraint", b"constraint", "grammar", b"grammar", "json_schema", b"json_schema", "logprobs", b"logprobs", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "regex", b"regex", "request_id", b"request_id", "sampling", b"sampling", "stopping", b"stopping", "tenant", b"tenant"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "adapter", b"adapter", "blend", b"blend", "choices", b"choices", "constraint", b"constraint", "grammar", b"grammar", "json_schema", b"json_schema", "logprobs", b"logprobs", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "regex", b"regex", "request_id", b"request_id", "sampling", b"sampling", "stopping", b"stopping", "tenant", b"tenant", "user", b"user"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_logprobs", b"_logprobs"]) -> typing.Literal["logprobs"] | None: ...
     @typing.overload
@@ -506,7 +512,7 @@ class WeightedAdapter(google.protobuf.message.Message):
     NAME_FIELD_NUMBER: builtins.int
     WEIGHT_FIELD_NUMBER: builtins.int
     name: builtins.str
-    """A registered name."""
+    """A registered name, or NAME@VERSION."""
     weight: builtins.float
     """Multiplies the adapter's update. It may be negative."""
     def __init__(
@@ -668,6 +674,7 @@ class GenerateResponse(google.protobuf.message.Message):
     REASONING_FIELD_NUMBER: builtins.int
     TOOL_CALLS_FIELD_NUMBER: builtins.int
     HEADER_FIELD_NUMBER: builtins.int
+    ADAPTER_VERSIONS_FIELD_NUMBER: builtins.int
     text: builtins.str
     """Always whole characters, and never part of a stop string. Special tokens are left out unless asked for."""
     finish_reason: global___FinishReason.ValueType
@@ -692,7 +699,7 @@ class GenerateResponse(google.protobuf.message.Message):
 
     @property
     def adapter_digests(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """In the last message: the version of each adapter that answered, in the request's order."""
+        """In the last message: the digest of each adapter that answered, in the request's order."""
 
     @property
     def tool_calls(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ToolCall]:
@@ -701,6 +708,10 @@ class GenerateResponse(google.protobuf.message.Message):
     @property
     def header(self) -> global___ReplyHeader:
         """In the first message."""
+
+    @property
+    def adapter_versions(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """In the last message: as in the header."""
 
     def __init__(
         self,
@@ -715,9 +726,10 @@ class GenerateResponse(google.protobuf.message.Message):
         reasoning: builtins.str = ...,
         tool_calls: collections.abc.Iterable[global___ToolCall] | None = ...,
         header: global___ReplyHeader | None = ...,
+        adapter_versions: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["header", b"header", "usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["adapter_digests", b"adapter_digests", "finish_reason", b"finish_reason", "header", b"header", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "reasoning", b"reasoning", "text", b"text", "token_ids", b"token_ids", "tool_calls", b"tool_calls", "usage", b"usage"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapter_digests", b"adapter_digests", "adapter_versions", b"adapter_versions", "finish_reason", b"finish_reason", "header", b"header", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "reasoning", b"reasoning", "text", b"text", "token_ids", b"token_ids", "tool_calls", b"tool_calls", "usage", b"usage"]) -> None: ...
 
 global___GenerateResponse = GenerateResponse
 
@@ -729,19 +741,25 @@ class ReplyHeader(google.protobuf.message.Message):
 
     REQUEST_ID_FIELD_NUMBER: builtins.int
     ADAPTER_DIGESTS_FIELD_NUMBER: builtins.int
+    ADAPTER_VERSIONS_FIELD_NUMBER: builtins.int
     request_id: builtins.str
     """The request's own, or the one that the server made up."""
     @property
     def adapter_digests(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """The version of each adapter that answers, in the request's order. None for the base model."""
+        """The digest of each adapter that answers, in the request's order. None for the base model."""
+
+    @property
+    def adapter_versions(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The number of each one's version. It is 0 for an adapter that was never loaded or uploaded."""
 
     def __init__(
         self,
         *,
         request_id: builtins.str = ...,
         adapter_digests: collections.abc.Iterable[builtins.str] | None = ...,
+        adapter_versions: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["adapter_digests", b"adapter_digests", "request_id", b"request_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapter_digests", b"adapter_digests", "adapter_versions", b"adapter_versions", "request_id", b"request_id"]) -> None: ...
 
 global___ReplyHeader = ReplyHeader
 
@@ -824,8 +842,9 @@ class EmbedRequest(google.protobuf.message.Message):
     TENANT_FIELD_NUMBER: builtins.int
     BLEND_FIELD_NUMBER: builtins.int
     REQUEST_ID_FIELD_NUMBER: builtins.int
+    USER_FIELD_NUMBER: builtins.int
     adapter: builtins.str
-    """A registered name. With neither this nor `blend`, the base model runs."""
+    """A registered name, or NAME@VERSION. With neither this nor `blend`, the base model runs."""
     pooling: global___Pooling.ValueType
     """How the final hidden states of a prompt's tokens become one vector."""
     normalize: builtins.bool
@@ -834,6 +853,8 @@ class EmbedRequest(google.protobuf.message.Message):
     """Whose fair share this call counts against. Defaults to the adapter's name. An API key's tenant replaces it."""
     request_id: builtins.str
     """Shown in logs, and returned in the reply's header. The server makes one up if it is empty."""
+    user: builtins.str
+    """Under a split, all requests with one `user` get the same version. If it is empty, `request_id` stands in."""
     @property
     def inputs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Prompt]:
         """From 1 to 2,048 prompts. Each gives one vector, and counts as one request against the queue's limits."""
@@ -852,8 +873,9 @@ class EmbedRequest(google.protobuf.message.Message):
         tenant: builtins.str = ...,
         blend: collections.abc.Iterable[global___WeightedAdapter] | None = ...,
         request_id: builtins.str = ...,
+        user: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["adapter", b"adapter", "blend", b"blend", "inputs", b"inputs", "normalize", b"normalize", "pooling", b"pooling", "request_id", b"request_id", "tenant", b"tenant"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapter", b"adapter", "blend", b"blend", "inputs", b"inputs", "normalize", b"normalize", "pooling", b"pooling", "request_id", b"request_id", "tenant", b"tenant", "user", b"user"]) -> None: ...
 
 global___EmbedRequest = EmbedRequest
 
@@ -1154,20 +1176,28 @@ class LoadAdapterRequest(google.protobuf.message.Message):
     NAME_FIELD_NUMBER: builtins.int
     SOURCE_FIELD_NUMBER: builtins.int
     PINNED_FIELD_NUMBER: builtins.int
+    HOLD_FIELD_NUMBER: builtins.int
+    NOTE_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The name that requests will use for the adapter."""
     source: builtins.str
     """A folder under one of the server's adapter roots, absolute or relative to one, or a Hugging Face id."""
     pinned: builtins.bool
     """Keeps the adapter in device memory."""
+    hold: builtins.bool
+    """Stores the version without making it live. It answers only as NAME@VERSION, until it is promoted or split."""
+    note: builtins.str
+    """Kept with the version. One line of up to 1,000 characters."""
     def __init__(
         self,
         *,
         name: builtins.str = ...,
         source: builtins.str = ...,
         pinned: builtins.bool = ...,
+        hold: builtins.bool = ...,
+        note: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["name", b"name", "pinned", b"pinned", "source", b"source"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["hold", b"hold", "name", b"name", "note", b"note", "pinned", b"pinned", "source", b"source"]) -> None: ...
 
 global___LoadAdapterRequest = LoadAdapterRequest
 
@@ -1192,7 +1222,7 @@ global___LoadAdapterResponse = LoadAdapterResponse
 
 @typing.final
 class UploadAdapterRequest(google.protobuf.message.Message):
-    """Chunks of one file follow each other, in order. `name`, `pinned` and `file_sizes` are read from the first message."""
+    """Chunks of one file follow each other, in order. The other fields are read from the first message."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -1217,6 +1247,8 @@ class UploadAdapterRequest(google.protobuf.message.Message):
     CHUNK_FIELD_NUMBER: builtins.int
     PINNED_FIELD_NUMBER: builtins.int
     FILE_SIZES_FIELD_NUMBER: builtins.int
+    HOLD_FIELD_NUMBER: builtins.int
+    NOTE_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The name that requests will use for the adapter."""
     file: builtins.str
@@ -1225,6 +1257,10 @@ class UploadAdapterRequest(google.protobuf.message.Message):
     """The next bytes of `file`."""
     pinned: builtins.bool
     """Keeps the adapter in device memory."""
+    hold: builtins.bool
+    """As in LoadAdapterRequest."""
+    note: builtins.str
+    """As in LoadAdapterRequest."""
     @property
     def file_sizes(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
         """Every file to be sent, with its size in bytes. An upload that differs from this is refused."""
@@ -1237,8 +1273,10 @@ class UploadAdapterRequest(google.protobuf.message.Message):
         chunk: builtins.bytes = ...,
         pinned: builtins.bool = ...,
         file_sizes: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
+        hold: builtins.bool = ...,
+        note: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["chunk", b"chunk", "file", b"file", "file_sizes", b"file_sizes", "name", b"name", "pinned", b"pinned"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["chunk", b"chunk", "file", b"file", "file_sizes", b"file_sizes", "hold", b"hold", "name", b"name", "note", b"note", "pinned", b"pinned"]) -> None: ...
 
 global___UploadAdapterRequest = UploadAdapterRequest
 
@@ -1268,7 +1306,7 @@ class UpdateAdapterRequest(google.protobuf.message.Message):
     NAME_FIELD_NUMBER: builtins.int
     PINNED_FIELD_NUMBER: builtins.int
     name: builtins.str
-    """A registered name."""
+    """A registered name, which means its live version, or NAME@VERSION."""
     pinned: builtins.bool
     """Whether to keep the adapter in device memory. Unset leaves that as it is."""
     def __init__(
@@ -1308,7 +1346,7 @@ class UnloadAdapterRequest(google.protobuf.message.Message):
 
     NAME_FIELD_NUMBER: builtins.int
     name: builtins.str
-    """A registered name."""
+    """A registered name, or NAME@VERSION."""
     def __init__(
         self,
         *,
@@ -1371,6 +1409,220 @@ class ListAdaptersResponse(google.protobuf.message.Message):
 global___ListAdaptersResponse = ListAdaptersResponse
 
 @typing.final
+class ListVersionsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """A name that was loaded or uploaded. NAME@VERSION lists only that version."""
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name"]) -> None: ...
+
+global___ListVersionsRequest = ListVersionsRequest
+
+@typing.final
+class ListVersionsResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    VERSIONS_FIELD_NUMBER: builtins.int
+    @property
+    def versions(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___AdapterVersion]:
+        """Oldest first."""
+
+    def __init__(
+        self,
+        *,
+        versions: collections.abc.Iterable[global___AdapterVersion] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["versions", b"versions"]) -> None: ...
+
+global___ListVersionsResponse = ListVersionsResponse
+
+@typing.final
+class PromoteVersionRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    VERSION_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """A name that was loaded or uploaded."""
+    version: builtins.str
+    """A version's number, or its digest's first 12 characters or more."""
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        version: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "version", b"version"]) -> None: ...
+
+global___PromoteVersionRequest = PromoteVersionRequest
+
+@typing.final
+class PromoteVersionResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    VERSIONS_FIELD_NUMBER: builtins.int
+    @property
+    def versions(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___AdapterVersion]:
+        """The name's versions as they now are, oldest first."""
+
+    def __init__(
+        self,
+        *,
+        versions: collections.abc.Iterable[global___AdapterVersion] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["versions", b"versions"]) -> None: ...
+
+global___PromoteVersionResponse = PromoteVersionResponse
+
+@typing.final
+class RollBackAdapterRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """A name that was loaded or uploaded."""
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name"]) -> None: ...
+
+global___RollBackAdapterRequest = RollBackAdapterRequest
+
+@typing.final
+class RollBackAdapterResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    VERSIONS_FIELD_NUMBER: builtins.int
+    @property
+    def versions(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___AdapterVersion]:
+        """The name's versions as they now are, oldest first."""
+
+    def __init__(
+        self,
+        *,
+        versions: collections.abc.Iterable[global___AdapterVersion] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["versions", b"versions"]) -> None: ...
+
+global___RollBackAdapterResponse = RollBackAdapterResponse
+
+@typing.final
+class SplitAdapterRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    WEIGHTS_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """A name that was loaded or uploaded."""
+    @property
+    def weights(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___WeightedVersion]:
+        """Each version gets its weight's part of their sum."""
+
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        weights: collections.abc.Iterable[global___WeightedVersion] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "weights", b"weights"]) -> None: ...
+
+global___SplitAdapterRequest = SplitAdapterRequest
+
+@typing.final
+class WeightedVersion(google.protobuf.message.Message):
+    """One version of a split."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    VERSION_FIELD_NUMBER: builtins.int
+    WEIGHT_FIELD_NUMBER: builtins.int
+    version: builtins.str
+    """A version's number, or its digest's first 12 characters or more."""
+    weight: builtins.float
+    """Finite, and not negative."""
+    def __init__(
+        self,
+        *,
+        version: builtins.str = ...,
+        weight: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["version", b"version", "weight", b"weight"]) -> None: ...
+
+global___WeightedVersion = WeightedVersion
+
+@typing.final
+class SplitAdapterResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    VERSIONS_FIELD_NUMBER: builtins.int
+    @property
+    def versions(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___AdapterVersion]:
+        """The name's versions as they now are, oldest first."""
+
+    def __init__(
+        self,
+        *,
+        versions: collections.abc.Iterable[global___AdapterVersion] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["versions", b"versions"]) -> None: ...
+
+global___SplitAdapterResponse = SplitAdapterResponse
+
+@typing.final
+class AdapterVersion(google.protobuf.message.Message):
+    """What one load or upload stored."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NUMBER_FIELD_NUMBER: builtins.int
+    DIGEST_FIELD_NUMBER: builtins.int
+    CREATED_SECONDS_FIELD_NUMBER: builtins.int
+    NOTE_FIELD_NUMBER: builtins.int
+    LIVE_FIELD_NUMBER: builtins.int
+    HELD_FIELD_NUMBER: builtins.int
+    PINNED_FIELD_NUMBER: builtins.int
+    SHARE_FIELD_NUMBER: builtins.int
+    number: builtins.int
+    """A name's first version is 1. No number is used twice, until the name is unloaded."""
+    digest: builtins.str
+    """A hash of everything that affects the output."""
+    created_seconds: builtins.int
+    """When it was stored, in seconds since 1970 in UTC."""
+    note: builtins.str
+    """As the load or the upload gave it."""
+    live: builtins.bool
+    """It answers to the bare name, unless there is a split."""
+    held: builtins.bool
+    """It was stored with `hold`, and has not been promoted."""
+    pinned: builtins.bool
+    """It is to be kept in device memory."""
+    share: builtins.float
+    """The fraction of the bare name's requests that it answers, from 0 to 1."""
+    def __init__(
+        self,
+        *,
+        number: builtins.int = ...,
+        digest: builtins.str = ...,
+        created_seconds: builtins.int = ...,
+        note: builtins.str = ...,
+        live: builtins.bool = ...,
+        held: builtins.bool = ...,
+        pinned: builtins.bool = ...,
+        share: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["created_seconds", b"created_seconds", "digest", b"digest", "held", b"held", "live", b"live", "note", b"note", "number", b"number", "pinned", b"pinned", "share", b"share"]) -> None: ...
+
+global___AdapterVersion = AdapterVersion
+
+@typing.final
 class Adapter(google.protobuf.message.Message):
     """What the server knows of an adapter. An unread or a refused one has no digest, rank or size."""
 
@@ -1384,6 +1636,8 @@ class Adapter(google.protobuf.message.Message):
     WARNINGS_FIELD_NUMBER: builtins.int
     STATE_FIELD_NUMBER: builtins.int
     ERROR_FIELD_NUMBER: builtins.int
+    VERSION_FIELD_NUMBER: builtins.int
+    HELD_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The name that requests use for it."""
     digest: builtins.str
@@ -1398,6 +1652,10 @@ class Adapter(google.protobuf.message.Message):
     """Where its weights are now."""
     error: builtins.str
     """Why it was refused, if it was."""
+    version: builtins.int
+    """The version that this describes, which in a list is the live one. 0 if the adapter was never loaded or uploaded."""
+    held: builtins.bool
+    """That version is held. In a list, this means that nothing answers to the bare name yet."""
     @property
     def warnings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """What the operator should know, such as a different base model named in its config."""
@@ -1413,7 +1671,9 @@ class Adapter(google.protobuf.message.Message):
         warnings: collections.abc.Iterable[builtins.str] | None = ...,
         state: global___AdapterState.ValueType = ...,
         error: builtins.str = ...,
+        version: builtins.int = ...,
+        held: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["digest", b"digest", "error", b"error", "name", b"name", "pinned", b"pinned", "rank", b"rank", "size_bytes", b"size_bytes", "state", b"state", "warnings", b"warnings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["digest", b"digest", "error", b"error", "held", b"held", "name", b"name", "pinned", b"pinned", "rank", b"rank", "size_bytes", b"size_bytes", "state", b"state", "version", b"version", "warnings", b"warnings"]) -> None: ...
 
 global___Adapter = Adapter

@@ -312,6 +312,26 @@ class AdapterServiceStub(object):
                 request_serializer=lorakeet_dot_protos_dot_inference__pb2.ListAdaptersRequest.SerializeToString,
                 response_deserializer=lorakeet_dot_protos_dot_inference__pb2.ListAdaptersResponse.FromString,
                 _registered_method=True)
+        self.ListVersions = channel.unary_unary(
+                '/lorakeet.v1.AdapterService/ListVersions',
+                request_serializer=lorakeet_dot_protos_dot_inference__pb2.ListVersionsRequest.SerializeToString,
+                response_deserializer=lorakeet_dot_protos_dot_inference__pb2.ListVersionsResponse.FromString,
+                _registered_method=True)
+        self.PromoteVersion = channel.unary_unary(
+                '/lorakeet.v1.AdapterService/PromoteVersion',
+                request_serializer=lorakeet_dot_protos_dot_inference__pb2.PromoteVersionRequest.SerializeToString,
+                response_deserializer=lorakeet_dot_protos_dot_inference__pb2.PromoteVersionResponse.FromString,
+                _registered_method=True)
+        self.RollBackAdapter = channel.unary_unary(
+                '/lorakeet.v1.AdapterService/RollBackAdapter',
+                request_serializer=lorakeet_dot_protos_dot_inference__pb2.RollBackAdapterRequest.SerializeToString,
+                response_deserializer=lorakeet_dot_protos_dot_inference__pb2.RollBackAdapterResponse.FromString,
+                _registered_method=True)
+        self.SplitAdapter = channel.unary_unary(
+                '/lorakeet.v1.AdapterService/SplitAdapter',
+                request_serializer=lorakeet_dot_protos_dot_inference__pb2.SplitAdapterRequest.SerializeToString,
+                response_deserializer=lorakeet_dot_protos_dot_inference__pb2.SplitAdapterResponse.FromString,
+                _registered_method=True)
 
 
 class AdapterServiceServicer(object):
@@ -319,7 +339,7 @@ class AdapterServiceServicer(object):
     """
 
     def LoadAdapter(self, request, context):
-        """Registers an adapter. Under an existing name it replaces the old one: running requests keep theirs.
+        """Stores an adapter as its name's next version, which goes live unless it is held. Running requests keep theirs.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -340,7 +360,8 @@ class AdapterServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def UnloadAdapter(self, request, context):
-        """Removes a name. Running requests finish. A subfolder of an adapter root goes back to being unread.
+        """Removes a name with all its versions, or with NAME@VERSION one that is not live or split. Running requests finish.
+        A subfolder of an adapter root goes back to being unread.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -348,6 +369,34 @@ class AdapterServiceServicer(object):
 
     def ListAdapters(self, request, context):
         """Lists the adapters, a page at a time.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListVersions(self, request, context):
+        """Lists the versions that a name keeps.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PromoteVersion(self, request, context):
+        """Makes one version live, and ends any split.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RollBackAdapter(self, request, context):
+        """Goes back to the version that was live before. In a split whose newest version is not live, it only ends that.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SplitAdapter(self, request, context):
+        """Shares a name's requests among its versions, until the next promotion, rollback or load that is not held.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -380,6 +429,26 @@ def add_AdapterServiceServicer_to_server(servicer, server):
                     servicer.ListAdapters,
                     request_deserializer=lorakeet_dot_protos_dot_inference__pb2.ListAdaptersRequest.FromString,
                     response_serializer=lorakeet_dot_protos_dot_inference__pb2.ListAdaptersResponse.SerializeToString,
+            ),
+            'ListVersions': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListVersions,
+                    request_deserializer=lorakeet_dot_protos_dot_inference__pb2.ListVersionsRequest.FromString,
+                    response_serializer=lorakeet_dot_protos_dot_inference__pb2.ListVersionsResponse.SerializeToString,
+            ),
+            'PromoteVersion': grpc.unary_unary_rpc_method_handler(
+                    servicer.PromoteVersion,
+                    request_deserializer=lorakeet_dot_protos_dot_inference__pb2.PromoteVersionRequest.FromString,
+                    response_serializer=lorakeet_dot_protos_dot_inference__pb2.PromoteVersionResponse.SerializeToString,
+            ),
+            'RollBackAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.RollBackAdapter,
+                    request_deserializer=lorakeet_dot_protos_dot_inference__pb2.RollBackAdapterRequest.FromString,
+                    response_serializer=lorakeet_dot_protos_dot_inference__pb2.RollBackAdapterResponse.SerializeToString,
+            ),
+            'SplitAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.SplitAdapter,
+                    request_deserializer=lorakeet_dot_protos_dot_inference__pb2.SplitAdapterRequest.FromString,
+                    response_serializer=lorakeet_dot_protos_dot_inference__pb2.SplitAdapterResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -518,6 +587,114 @@ class AdapterService(object):
             '/lorakeet.v1.AdapterService/ListAdapters',
             lorakeet_dot_protos_dot_inference__pb2.ListAdaptersRequest.SerializeToString,
             lorakeet_dot_protos_dot_inference__pb2.ListAdaptersResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListVersions(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/lorakeet.v1.AdapterService/ListVersions',
+            lorakeet_dot_protos_dot_inference__pb2.ListVersionsRequest.SerializeToString,
+            lorakeet_dot_protos_dot_inference__pb2.ListVersionsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PromoteVersion(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/lorakeet.v1.AdapterService/PromoteVersion',
+            lorakeet_dot_protos_dot_inference__pb2.PromoteVersionRequest.SerializeToString,
+            lorakeet_dot_protos_dot_inference__pb2.PromoteVersionResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RollBackAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/lorakeet.v1.AdapterService/RollBackAdapter',
+            lorakeet_dot_protos_dot_inference__pb2.RollBackAdapterRequest.SerializeToString,
+            lorakeet_dot_protos_dot_inference__pb2.RollBackAdapterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SplitAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/lorakeet.v1.AdapterService/SplitAdapter',
+            lorakeet_dot_protos_dot_inference__pb2.SplitAdapterRequest.SerializeToString,
+            lorakeet_dot_protos_dot_inference__pb2.SplitAdapterResponse.FromString,
             options,
             channel_credentials,
             insecure,

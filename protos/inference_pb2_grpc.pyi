@@ -137,7 +137,7 @@ class AdapterServiceStub:
         lorakeet.protos.inference_pb2.LoadAdapterRequest,
         lorakeet.protos.inference_pb2.LoadAdapterResponse,
     ]
-    """Registers an adapter. Under an existing name it replaces the old one: running requests keep theirs."""
+    """Stores an adapter as its name's next version, which goes live unless it is held. Running requests keep theirs."""
 
     UploadAdapter: grpc.StreamUnaryMultiCallable[
         lorakeet.protos.inference_pb2.UploadAdapterRequest,
@@ -155,13 +155,39 @@ class AdapterServiceStub:
         lorakeet.protos.inference_pb2.UnloadAdapterRequest,
         lorakeet.protos.inference_pb2.UnloadAdapterResponse,
     ]
-    """Removes a name. Running requests finish. A subfolder of an adapter root goes back to being unread."""
+    """Removes a name with all its versions, or with NAME@VERSION one that is not live or split. Running requests finish.
+    A subfolder of an adapter root goes back to being unread.
+    """
 
     ListAdapters: grpc.UnaryUnaryMultiCallable[
         lorakeet.protos.inference_pb2.ListAdaptersRequest,
         lorakeet.protos.inference_pb2.ListAdaptersResponse,
     ]
     """Lists the adapters, a page at a time."""
+
+    ListVersions: grpc.UnaryUnaryMultiCallable[
+        lorakeet.protos.inference_pb2.ListVersionsRequest,
+        lorakeet.protos.inference_pb2.ListVersionsResponse,
+    ]
+    """Lists the versions that a name keeps."""
+
+    PromoteVersion: grpc.UnaryUnaryMultiCallable[
+        lorakeet.protos.inference_pb2.PromoteVersionRequest,
+        lorakeet.protos.inference_pb2.PromoteVersionResponse,
+    ]
+    """Makes one version live, and ends any split."""
+
+    RollBackAdapter: grpc.UnaryUnaryMultiCallable[
+        lorakeet.protos.inference_pb2.RollBackAdapterRequest,
+        lorakeet.protos.inference_pb2.RollBackAdapterResponse,
+    ]
+    """Goes back to the version that was live before. In a split whose newest version is not live, it only ends that."""
+
+    SplitAdapter: grpc.UnaryUnaryMultiCallable[
+        lorakeet.protos.inference_pb2.SplitAdapterRequest,
+        lorakeet.protos.inference_pb2.SplitAdapterResponse,
+    ]
+    """Shares a name's requests among its versions, until the next promotion, rollback or load that is not held."""
 
 class AdapterServiceAsyncStub:
     """Manages adapters while the server runs. A reply means that the change is checked, stored and live."""
@@ -170,7 +196,7 @@ class AdapterServiceAsyncStub:
         lorakeet.protos.inference_pb2.LoadAdapterRequest,
         lorakeet.protos.inference_pb2.LoadAdapterResponse,
     ]
-    """Registers an adapter. Under an existing name it replaces the old one: running requests keep theirs."""
+    """Stores an adapter as its name's next version, which goes live unless it is held. Running requests keep theirs."""
 
     UploadAdapter: grpc.aio.StreamUnaryMultiCallable[
         lorakeet.protos.inference_pb2.UploadAdapterRequest,
@@ -188,13 +214,39 @@ class AdapterServiceAsyncStub:
         lorakeet.protos.inference_pb2.UnloadAdapterRequest,
         lorakeet.protos.inference_pb2.UnloadAdapterResponse,
     ]
-    """Removes a name. Running requests finish. A subfolder of an adapter root goes back to being unread."""
+    """Removes a name with all its versions, or with NAME@VERSION one that is not live or split. Running requests finish.
+    A subfolder of an adapter root goes back to being unread.
+    """
 
     ListAdapters: grpc.aio.UnaryUnaryMultiCallable[
         lorakeet.protos.inference_pb2.ListAdaptersRequest,
         lorakeet.protos.inference_pb2.ListAdaptersResponse,
     ]
     """Lists the adapters, a page at a time."""
+
+    ListVersions: grpc.aio.UnaryUnaryMultiCallable[
+        lorakeet.protos.inference_pb2.ListVersionsRequest,
+        lorakeet.protos.inference_pb2.ListVersionsResponse,
+    ]
+    """Lists the versions that a name keeps."""
+
+    PromoteVersion: grpc.aio.UnaryUnaryMultiCallable[
+        lorakeet.protos.inference_pb2.PromoteVersionRequest,
+        lorakeet.protos.inference_pb2.PromoteVersionResponse,
+    ]
+    """Makes one version live, and ends any split."""
+
+    RollBackAdapter: grpc.aio.UnaryUnaryMultiCallable[
+        lorakeet.protos.inference_pb2.RollBackAdapterRequest,
+        lorakeet.protos.inference_pb2.RollBackAdapterResponse,
+    ]
+    """Goes back to the version that was live before. In a split whose newest version is not live, it only ends that."""
+
+    SplitAdapter: grpc.aio.UnaryUnaryMultiCallable[
+        lorakeet.protos.inference_pb2.SplitAdapterRequest,
+        lorakeet.protos.inference_pb2.SplitAdapterResponse,
+    ]
+    """Shares a name's requests among its versions, until the next promotion, rollback or load that is not held."""
 
 class AdapterServiceServicer(metaclass=abc.ABCMeta):
     """Manages adapters while the server runs. A reply means that the change is checked, stored and live."""
@@ -205,7 +257,7 @@ class AdapterServiceServicer(metaclass=abc.ABCMeta):
         request: lorakeet.protos.inference_pb2.LoadAdapterRequest,
         context: _ServicerContext,
     ) -> typing.Union[lorakeet.protos.inference_pb2.LoadAdapterResponse, collections.abc.Awaitable[lorakeet.protos.inference_pb2.LoadAdapterResponse]]:
-        """Registers an adapter. Under an existing name it replaces the old one: running requests keep theirs."""
+        """Stores an adapter as its name's next version, which goes live unless it is held. Running requests keep theirs."""
 
     @abc.abstractmethod
     def UploadAdapter(
@@ -229,7 +281,9 @@ class AdapterServiceServicer(metaclass=abc.ABCMeta):
         request: lorakeet.protos.inference_pb2.UnloadAdapterRequest,
         context: _ServicerContext,
     ) -> typing.Union[lorakeet.protos.inference_pb2.UnloadAdapterResponse, collections.abc.Awaitable[lorakeet.protos.inference_pb2.UnloadAdapterResponse]]:
-        """Removes a name. Running requests finish. A subfolder of an adapter root goes back to being unread."""
+        """Removes a name with all its versions, or with NAME@VERSION one that is not live or split. Running requests finish.
+        A subfolder of an adapter root goes back to being unread.
+        """
 
     @abc.abstractmethod
     def ListAdapters(
@@ -238,5 +292,37 @@ class AdapterServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[lorakeet.protos.inference_pb2.ListAdaptersResponse, collections.abc.Awaitable[lorakeet.protos.inference_pb2.ListAdaptersResponse]]:
         """Lists the adapters, a page at a time."""
+
+    @abc.abstractmethod
+    def ListVersions(
+        self,
+        request: lorakeet.protos.inference_pb2.ListVersionsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[lorakeet.protos.inference_pb2.ListVersionsResponse, collections.abc.Awaitable[lorakeet.protos.inference_pb2.ListVersionsResponse]]:
+        """Lists the versions that a name keeps."""
+
+    @abc.abstractmethod
+    def PromoteVersion(
+        self,
+        request: lorakeet.protos.inference_pb2.PromoteVersionRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[lorakeet.protos.inference_pb2.PromoteVersionResponse, collections.abc.Awaitable[lorakeet.protos.inference_pb2.PromoteVersionResponse]]:
+        """Makes one version live, and ends any split."""
+
+    @abc.abstractmethod
+    def RollBackAdapter(
+        self,
+        request: lorakeet.protos.inference_pb2.RollBackAdapterRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[lorakeet.protos.inference_pb2.RollBackAdapterResponse, collections.abc.Awaitable[lorakeet.protos.inference_pb2.RollBackAdapterResponse]]:
+        """Goes back to the version that was live before. In a split whose newest version is not live, it only ends that."""
+
+    @abc.abstractmethod
+    def SplitAdapter(
+        self,
+        request: lorakeet.protos.inference_pb2.SplitAdapterRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[lorakeet.protos.inference_pb2.SplitAdapterResponse, collections.abc.Awaitable[lorakeet.protos.inference_pb2.SplitAdapterResponse]]:
+        """Shares a name's requests among its versions, until the next promotion, rollback or load that is not held."""
 
 def add_AdapterServiceServicer_to_server(servicer: AdapterServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

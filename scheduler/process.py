@@ -212,7 +212,9 @@ class Scheduler:
         config = self._config
         reader = AdapterReader(self._spec, self._shards, core.dtype, tokenizers, config.quantize or "")
         base = BaseModel(names=(BASE_NAME, self._spec.name, *config.served_model_names), path=self._spec.source.path)
-        registry = Registry(reader, adapter_dirs, state.catalog, state.blobs, core.residency, base)
+        registry = Registry(
+            reader, adapter_dirs, state.catalog, state.blobs, core.residency, base, config.keep_versions
+        )
         await registry.open(config.adapters)
         return registry
 

@@ -22,7 +22,7 @@ from lorakeet.clients.gateway.errors import EXPECTED_ERRORS, error_response
 from lorakeet.clients.gateway.garbage import collect_less_often
 from lorakeet.clients.gateway.https import https_settings
 from lorakeet.clients.gateway.middleware import Door
-from lorakeet.clients.gateway.receipts import DIGEST_HEADER, REQUEST_ID_HEADER
+from lorakeet.clients.gateway.receipts import DIGEST_HEADER, REQUEST_ID_HEADER, VERSION_HEADER
 from lorakeet.clients.gateway.routes import ROUTES
 from lorakeet.common.config import TlsFiles
 from lorakeet.common.errors import StartupError
@@ -106,7 +106,7 @@ def build_app(connection: Connection, allowed_origins: Sequence[str], side_tasks
         allow_origins=allowed_origins,
         allow_methods=("GET", "POST"),
         allow_headers=("*",),
-        expose_headers=(REQUEST_ID_HEADER, DIGEST_HEADER),
+        expose_headers=(REQUEST_ID_HEADER, DIGEST_HEADER, VERSION_HEADER),
     )
 
 

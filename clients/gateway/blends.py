@@ -24,6 +24,11 @@ class Addressed(Body):
     model: Name = ""
     blend: Annotated[dict[str, float], PlainValidator(_validate_blend)] | None = None
 
+    def split_user(self) -> str:
+        """Returns who keeps one version of a split adapter. OpenAI has two fields for that, and any value will do."""
+        labels = self.model_extra or {}
+        return str(labels.get("user") or labels.get("safety_identifier") or "")
+
     def weighted_adapters(self) -> list[pb.WeightedAdapter]:
         return [pb.WeightedAdapter(name=name, weight=weight) for name, weight in (self.blend or {}).items()]
 

@@ -100,6 +100,7 @@ class Generation(Addressed, Constrained, Truncated):
             logprobs=display.alternatives,
             prompt_logprobs=display.prompt_logprobs is not None,
             request_id=self.request_id,
+            user=self.split_user(),
         )
         request.MergeFrom(self.constraint())
         return request

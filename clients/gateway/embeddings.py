@@ -49,7 +49,11 @@ class Embeddings(Addressed, Truncated):
     def call_for(self, prompts: list[pb.Prompt], context: int) -> EmbedCall:
         self.truncate(prompts, context, output_tokens=0, default_side="right")
         request = pb.EmbedRequest(
-            inputs=prompts, blend=self.weighted_adapters(), normalize=True, request_id=self.request_id
+            inputs=prompts,
+            blend=self.weighted_adapters(),
+            normalize=True,
+            request_id=self.request_id,
+            user=self.split_user(),
         )
         return EmbedCall(self.model, request, self.encoding_format, self.dimensions)
 

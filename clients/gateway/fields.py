@@ -61,7 +61,7 @@ class Body(BaseModel):
 
     model_config = ConfigDict(extra="allow")
 
-    # These labels and hints are ignored, whatever their values.
+    # These labels and hints are accepted, whatever their values.
     ignored_fields: ClassVar[tuple[str, ...]] = (
         "user",
         "metadata",

@@ -22,6 +22,8 @@ async def get_model(request: Request) -> Response:
     name = request.path_params["name"]
     upstream = Upstream(request.state.visit)
     is_adapter = name in await upstream.usable_adapters()
+    if not is_adapter and "@" in name and not upstream.names_base(name):  # The list has no versions.
+        is_adapter = await upstream.has_adapter(name)
     if not is_adapter and not upstream.names_base(name):
         raise HTTPException(404, f"there is no model named {quoted(name)}")
     return JSONResponse(_model(name, is_adapter, upstream))

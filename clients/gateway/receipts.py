@@ -10,19 +10,20 @@ from lorakeet.protos import inference_pb2 as pb
 
 REQUEST_ID_HEADER = "x-request-id"
 DIGEST_HEADER = "x-adapter-digest"
+VERSION_HEADER = "x-adapter-version"
 MAX_REQUEST_ID = 128  # characters
 REQUEST_ID = re.compile(rf"[!-~]{{1,{MAX_REQUEST_ID}}}")  # Visible ASCII is safe in a header and in a log.
 
 
 class Receipt:
-    """One HTTP request's id, and the digests that the server has reported for it."""
+    """One HTTP request's id, and the versions that the server has reported for it."""
 
     def __init__(self, headers: Headers) -> None:
         given = headers.get(REQUEST_ID_HEADER, "")
         # A proxy may set the header, so a bad one is replaced and not refused. The reply shows which id was used.
         self._has_id_from_header = REQUEST_ID.fullmatch(given) is not None
         self.request_id = given if self._has_id_from_header else secrets.token_hex(12)
-        self._answerers: list[str] = []
+        self._answerers: dict[str, str] = {}  # the numbers of each digest or blend of digests
 
     @property
     def digest(self) -> str | None:
@@ -39,8 +40,8 @@ class Receipt:
 
     def note(self, header: pb.ReplyHeader) -> None:
         answerer = "+".join(header.adapter_digests)
-        if answerer and answerer not in self._answerers:
-            self._answerers.append(answerer)
+        if answerer:
+            self._answerers.setdefault(answerer, "+".join(map(str, header.adapter_versions)))
 
     def stamping(self, send: Send) -> Send:
         """Returns a `send` that adds the headers to the reply, as they stand when it starts."""
@@ -51,6 +52,7 @@ class Receipt:
                 headers[REQUEST_ID_HEADER] = self.request_id
                 if self.digest:
                     headers[DIGEST_HEADER] = self.digest
+                    headers[VERSION_HEADER] = ",".join(self._answerers.values())
             await send(message)
 
         return send_with_headers

@@ -2,6 +2,7 @@
 
 from typing import ClassVar
 
+from pydantic import StrictBool
 from starlette.requests import Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route
@@ -13,6 +14,7 @@ from lorakeet.clients.gateway.fields import Body, Name
 from lorakeet.clients.gateway.replies import CHAT, COMPLETION, Reply, ReplyKind
 from lorakeet.clients.gateway.shown_prompts import show_prompt
 from lorakeet.clients.gateway.upstream import Upstream, is_healthy
+from lorakeet.protos import inference_pb2 as pb
 
 HEALTH_PATH = "/health"
 
@@ -24,6 +26,11 @@ class AdapterChange(Body):
 
     lora_name: Name
     lora_path: Name = ""
+
+
+class AdapterLoad(AdapterChange):
+    hold: StrictBool = False
+    note: Name = ""
 
 
 async def health(request: Request) -> Response:
@@ -62,8 +69,10 @@ async def _generate(visit: Visit, body: type[bodies.Chat | bodies.Completion], k
 
 async def load_adapter(request: Request) -> Response:
     visit: Visit = request.state.visit
-    body = await visit.parse_body(AdapterChange.parse)
-    await Upstream(visit).load_adapter(name=body.lora_name, source=body.lora_path)
+    body = await visit.parse_body(AdapterLoad.parse)
+    load = pb.LoadAdapterRequest(name=body.lora_name, source=body.lora_path, hold=body.hold, note=body.note)
+    adapter = await Upstream(visit).load_adapter(load)
+    visit.receipt.note(pb.ReplyHeader(adapter_digests=[adapter.digest], adapter_versions=[adapter.version]))
     return PlainTextResponse(f"Success: the adapter {body.lora_name!r} is loaded.")
 
 

@@ -87,13 +87,13 @@ class Upstream:
             return model or self.base_model
 
         blend = spelled_blend(model)
-        if blend and not await self._has_adapter(model):
+        if blend and not await self.has_adapter(model):
             request.blend.extend(blend)
         else:
             request.adapter = model
         return model or self.base_model
 
-    async def _has_adapter(self, name: str) -> bool:
+    async def has_adapter(self, name: str) -> bool:
         """Makes the cheapest call that looks up one name."""
         try:
             await self.detokenize(pb.DetokenizeRequest(adapter=name))
@@ -104,13 +104,15 @@ class Upstream:
         return True
 
     async def usable_adapters(self) -> set[str]:
-        """Returns the names of the adapters that the caller may use, without any that the server has refused."""
+        """Returns the names of the adapters that the caller may use, without any that is refused or only held."""
         names: set[str] = set()
         request = pb.ListAdaptersRequest()
         while True:
             await self._wait_to_start()
             page = await self._adapters.ListAdapters(request, metadata=self._metadata)
-            names.update(adapter.name for adapter in page.adapters if adapter.state != pb.ADAPTER_STATE_REFUSED)
+            for adapter in page.adapters:
+                if adapter.state != pb.ADAPTER_STATE_REFUSED and not adapter.held:
+                    names.add(adapter.name)
             if not page.next_page_token:
                 return names
             request.page_token = page.next_page_token
@@ -186,9 +188,10 @@ class Upstream:
         await self._wait_to_start()
         return await self._inference.Detokenize(request, metadata=self._metadata)
 
-    async def load_adapter(self, name: str, source: str) -> None:
+    async def load_adapter(self, request: pb.LoadAdapterRequest) -> pb.Adapter:
         await self._wait_to_start()
-        await self._adapters.LoadAdapter(pb.LoadAdapterRequest(name=name, source=source), metadata=self._metadata)
+        response = await self._adapters.LoadAdapter(request, metadata=self._metadata)
+        return response.adapter
 
     async def unload_adapter(self, name: str) -> None:
         await self._wait_to_start()

@@ -2,7 +2,7 @@
 
 The registry orders the work of three parts, and knows each only by its interface:
 
-    catalog/     which names exist, and which files each one stands for
+    catalog/     which names exist, and each one's versions
     blobs/       the files themselves
     residency/   what this server holds in memory
 """

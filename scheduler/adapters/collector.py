@@ -1,4 +1,4 @@
-"""Removes the blobs whose names this server has replaced or unloaded."""
+"""Removes the blobs of the versions that this server has dropped."""
 
 import asyncio
 import logging
@@ -74,7 +74,7 @@ class Collector:
         try:
             await asyncio.to_thread(self._remove_unnamed, unused)
         except LorakeetError as error:
-            log.warning("The files of a replaced or unloaded adapter stay for now: %s", error)
+            log.warning("The files of a dropped or unloaded version stay for now: %s", error)
         else:
             self._discarded -= unused
 

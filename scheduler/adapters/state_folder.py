@@ -2,7 +2,7 @@
 
     lock              held while a server runs
     registry.sqlite   the catalog, with one row for each name; user_version is the format's version
-    weights/KEY/      an adapter's files as they came, under a hash of them
+    weights/KEY/      a version's files as they came, under a hash of them
     incoming/         files that are still arriving
     set-aside/        whatever a start found in weights/ that the registry did not name
 
@@ -17,18 +17,21 @@ import sqlite3
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from lorakeet.common.errors import StartupError, first_line
 from lorakeet.scheduler.adapters.blobs.interface import Blobs
-from lorakeet.scheduler.adapters.blobs.local import LocalBlobs, holds_blobs
+from lorakeet.scheduler.adapters.blobs.local import STORED, LocalBlobs, holds_blobs
 from lorakeet.scheduler.adapters.blobs.set_aside import bring_back_named, report_set_aside, set_aside_unnamed
+from lorakeet.scheduler.adapters.catalog import documents, format_1
 from lorakeet.scheduler.adapters.catalog.interface import Catalog
-from lorakeet.scheduler.adapters.catalog.sqlite import SqliteCatalog, connect, find_damage
+from lorakeet.scheduler.adapters.catalog.record import Record
+from lorakeet.scheduler.adapters.catalog.sqlite import SqliteCatalog, check_integrity, connect, read_records
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 NO_FORMAT = 0  # SQLite's user_version in a new database
 
 
@@ -73,19 +76,42 @@ def _open_catalog(database: sqlite3.Connection, folder: Path) -> Catalog:
             f"the state folder {folder} has format version {format_version}, and this release reads up to "
             f"{FORMAT_VERSION}; upgrade Lorakeet"
         )
-    if format_version != NO_FORMAT:
-        damage = find_damage(database)
-        if damage is not None:
-            raise _damaged_registry(folder, damage)
+    if format_version == NO_FORMAT and holds_blobs(folder):  # An empty catalog would serve none of them.
+        raise StartupError(
+            f"the state folder {folder} has files in weights/ or incoming/ but no registry; "
+            "restore registry.sqlite, or choose another folder"
+        )
+    records = _read_checked_records(database, folder, format_version)
     catalog = SqliteCatalog(database)
-    if format_version == NO_FORMAT:
-        if holds_blobs(folder):  # An empty catalog would serve none of them.
-            raise StartupError(
-                f"the state folder {folder} has files in weights/ or incoming/ but no registry; "
-                "restore registry.sqlite, or choose another folder"
-            )
-        catalog.create_table(FORMAT_VERSION)
+    if format_version != FORMAT_VERSION:
+        catalog.set_up(FORMAT_VERSION, records)
+    if format_version == 1:
+        log.info("The state folder now has format %d, in which each of its adapters is version 1.", FORMAT_VERSION)
     return catalog
+
+
+def _read_checked_records(database: sqlite3.Connection, folder: Path, format_version: int) -> list[Record]:
+    if format_version == NO_FORMAT:
+        return []
+    try:
+        check_integrity(database)
+        if format_version == 1:
+            records = format_1.read_records(database, stored_at=partial(_time_stored, folder))
+        else:
+            records = read_records(database)
+        for record in records:
+            documents.check(record)
+    except (sqlite3.DatabaseError, ValueError) as error:
+        raise _damaged_registry(folder, first_line(error)) from error
+    return records
+
+
+def _time_stored(folder: Path, key: str) -> int:
+    """Format 1 kept no time, so that of the blob's folder stands in."""
+    try:
+        return max(0, int((folder / STORED / key).stat().st_mtime))
+    except (OSError, ValueError):
+        return 0
 
 
 def _read_format_version(database: sqlite3.Connection, folder: Path) -> int:
@@ -108,13 +134,16 @@ def _damaged_registry(folder: Path, damage: str) -> StartupError:
 def _open_blobs(folder: Path, catalog: Catalog, disk_budget: int | None) -> Blobs:
     """The folder's lock shows that nobody is reading a blob without a name, or is about to name one."""
     records = catalog.records()
-    keys = {record.key for record in records}
+    keys = {key for record in records for key in record.keys}
     set_aside_unnamed(folder, keys)
     bring_back_named(folder, keys)
     report_set_aside(folder)
 
     blobs = LocalBlobs(folder, disk_budget)
     for record in records:
-        if not os.path.isdir(blobs.open(record.key)):  # noqa: PTH112  Path.is_dir raises for a key that is too long.
-            log.warning("Adapter %r has no files in the state folder; load or upload it again.", record.name)
+        for version in record.versions:
+            if not os.path.isdir(blobs.open(version.key)):  # noqa: PTH112  Path.is_dir raises for too long a key.
+                log.warning(
+                    "Adapter %r has no files for version %d; load or upload it again.", record.name, version.number
+                )
     return blobs

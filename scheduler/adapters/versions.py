@@ -1,4 +1,4 @@
-"""What a name stands for. Replacing a name makes a new version, and requests keep the one that they found."""
+"""What a name stands for. Each load under a name makes a new version, and requests keep the one that they found."""
 
 import copy
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 from lorakeet.common.errors import AdapterError, LorakeetError, quoted
 from lorakeet.lora.files import Files
 from lorakeet.scheduler.adapters.blobs.interface import files_key
-from lorakeet.scheduler.adapters.catalog.interface import Record
+from lorakeet.scheduler.adapters.catalog.record import StoredVersion
 from lorakeet.scheduler.adapters.reader import AdapterReader, Loaded, Parsed, Summary, blend_digest
 from lorakeet.scheduler.adapters.residency.interface import Lease
 
@@ -27,15 +27,15 @@ class Version:
     """One adapter's files, and what this server has learned of them. `load` and `parse` block."""
 
     def __init__(
-        self, name: str, reader: AdapterReader, find_files: Callable[[], Files], record: Record | None = None
+        self, name: str, reader: AdapterReader, find_files: Callable[[], Files], stored: StoredVersion | None = None
     ) -> None:
         self.name = name
         self.reader = reader
         self.find_files = find_files
-        self.record = record  # as the catalog has it. None if the files are read where they lie.
+        self.stored = stored  # as the catalog has it. None if the files are read where they lie.
         self.summary: Summary | None = None  # None until the files are read
-        if record:
-            self.summary = reader.as_served(record.summary)
+        if stored:
+            self.summary = reader.as_served(stored.summary)
         self.pin: Lease | None = None
         self.refusal: LorakeetError | None = None  # why the last read failed
         self._refused_stamps: list[FileStamp] | None = None
@@ -43,6 +43,15 @@ class Version:
     @property
     def digest(self) -> str | None:
         return self.summary.digest if self.summary else None
+
+    @property
+    def number(self) -> int:
+        """It is 0 for files that are read where they lie."""
+        return self.stored.number if self.stored else 0
+
+    @property
+    def key(self) -> str | None:
+        return self.stored.key if self.stored else None
 
     def load(self) -> Loaded:
         """Reads the adapter and packs it, to be served alone."""
@@ -70,7 +79,7 @@ class Version:
             files = self.find_files()
             stamps = _stamp(files)
             if refusal is None or stamps != self._refused_stamps:
-                parsed = self.reader.parse(files, stored_digest=self.record.summary.digest if self.record else None)
+                parsed = self.reader.parse(files, stored_digest=self.stored.summary.digest if self.stored else None)
                 self._check_undamaged(files, parsed)
                 result = finish(parsed)
                 self.refusal = None
@@ -82,11 +91,11 @@ class Version:
         raise copy.copy(refusal)  # The stored one would gather every traceback, and the tensors in them.
 
     def _check_undamaged(self, files: Files, parsed: Parsed) -> None:
-        if self.record is None:
+        if self.stored is None:
             return
         if parsed.digest == self.digest:  # The usual case, which spares hashing the files again.
             return
-        if files_key(files) != self.record.key:
+        if files_key(files) != self.key:
             raise AdapterError("its files in the state folder are damaged; load or upload it again")
 
 

@@ -1,11 +1,14 @@
-"""AdapterService: the RPCs that load, upload, pin, unload and list adapters."""
+"""AdapterService: the RPCs that load, upload, pin, unload and list adapters, and choose among their versions."""
 
 from collections.abc import AsyncIterator
 from itertools import islice
 
 from lorakeet.common.errors import InvalidArgumentError, quoted
 from lorakeet.protos import inference_pb2 as pb
+from lorakeet.scheduler.adapters.catalog.record import Record
+from lorakeet.scheduler.adapters.ledger import LoadOptions
 from lorakeet.scheduler.adapters.names import check_name
+from lorakeet.scheduler.adapters.references import Reference, select
 from lorakeet.scheduler.adapters.registry import Registry
 from lorakeet.scheduler.adapters.residency.interface import Location, Residency
 from lorakeet.scheduler.adapters.versions import Version
@@ -15,6 +18,7 @@ from lorakeet.scheduler.services.upload_limits import OpenUploads, PacedMessages
 from lorakeet.scheduler.services.uploads import Upload
 
 MAX_PAGE_SIZE = 1000  # adapters
+MAX_SPLIT = 16  # versions
 MAX_LISTED_ERROR = 1000  # characters
 STATES = {
     Location.DISK: pb.ADAPTER_STATE_ON_DISK,
@@ -35,9 +39,8 @@ class AdapterService:
     async def LoadAdapter(self, message: pb.LoadAdapterRequest, context: Context) -> pb.LoadAdapterResponse:
         caller = self._access.identify(context)
         caller.check_management(message.name)
-        version = await self._registry.load(
-            name=message.name, source=message.source, pinned=message.pinned, may_read=caller.may_use
-        )
+        options = LoadOptions(pinned=message.pinned, hold=message.hold, note=message.note)
+        version = await self._registry.load(message.name, message.source, options, may_read=caller.may_use)
         return pb.LoadAdapterResponse(adapter=self._describe(message.name, version))
 
     @rpc
@@ -50,25 +53,22 @@ class AdapterService:
             caller.check_management(upload.name)
             check_name(upload.name)
             upload.check_declared_files(self._max_upload)
-            with self._registry.upload_folder(upload.kept_size) as folder:
+            async with self._registry.upload_folder(upload.name, upload.kept_size) as folder:
                 await upload.receive_into(folder)
-                version = await self._registry.register_upload(upload.name, folder, upload.pinned)
+                version = await self._registry.register_upload(upload.name, folder, upload.options)
         return pb.UploadAdapterResponse(adapter=self._describe(upload.name, version))
 
     @rpc
     async def UpdateAdapter(self, message: pb.UpdateAdapterRequest, context: Context) -> pb.UpdateAdapterResponse:
-        caller = self._access.identify(context)
-        caller.check_management(message.name)
-        version = self._registry.find(message.name)
+        reference = self._managed(message.name, context)
+        version = self._registry.find(reference)
         if message.HasField("pinned"):
-            version = await self._registry.set_pinned(message.name, message.pinned)
-        return pb.UpdateAdapterResponse(adapter=self._describe(message.name, version))
+            version = await self._registry.set_pinned(reference, message.pinned)
+        return pb.UpdateAdapterResponse(adapter=self._describe(reference.name, version))
 
     @rpc
     async def UnloadAdapter(self, message: pb.UnloadAdapterRequest, context: Context) -> pb.UnloadAdapterResponse:
-        caller = self._access.identify(context)
-        caller.check_management(message.name)
-        await self._registry.unload(message.name)
+        await self._registry.unload(self._managed(message.name, context))
         return pb.UnloadAdapterResponse()
 
     @rpc
@@ -88,11 +88,55 @@ class AdapterService:
             response.next_page_token = _page_token_after(page[-1].name)
         return response
 
+    @rpc
+    async def ListVersions(self, message: pb.ListVersionsRequest, context: Context) -> pb.ListVersionsResponse:
+        caller = self._access.identify(context)
+        reference = self._registry.parse(message.name, caller.may_use)
+        caller.check_use(reference.name)
+        record = self._registry.record(reference.name)
+        versions = _describe_versions(record)
+        if reference.selector:
+            number = select(record, reference.selector)
+            versions = [version for version in versions if version.number == number]
+        return pb.ListVersionsResponse(versions=versions)
+
+    @rpc
+    async def PromoteVersion(self, message: pb.PromoteVersionRequest, context: Context) -> pb.PromoteVersionResponse:
+        record = await self._registry.promote(self._managed_name(message.name, context), message.version)
+        return pb.PromoteVersionResponse(versions=_describe_versions(record))
+
+    @rpc
+    async def RollBackAdapter(self, message: pb.RollBackAdapterRequest, context: Context) -> pb.RollBackAdapterResponse:
+        record = await self._registry.roll_back(self._managed_name(message.name, context))
+        return pb.RollBackAdapterResponse(versions=_describe_versions(record))
+
+    @rpc
+    async def SplitAdapter(self, message: pb.SplitAdapterRequest, context: Context) -> pb.SplitAdapterResponse:
+        name = self._managed_name(message.name, context)
+        if len(message.weights) > MAX_SPLIT:
+            raise InvalidArgumentError(f"the split has {len(message.weights)} versions, past the limit of {MAX_SPLIT}")
+        record = await self._registry.split(name, [(part.version, part.weight) for part in message.weights])
+        return pb.SplitAdapterResponse(versions=_describe_versions(record))
+
+    def _managed(self, text: str, context: Context) -> Reference:
+        """Reads a name or a version of one, and checks that the caller may change it."""
+        caller = self._access.identify(context)
+        reference = self._registry.parse(text, caller.may_use)
+        caller.check_management(reference.name)
+        return reference
+
+    def _managed_name(self, text: str, context: Context) -> str:
+        reference = self._managed(text, context)
+        if reference.selector:
+            raise InvalidArgumentError(f"this changes a whole name, so give {quoted(reference.name)} without a version")
+        return reference.name
+
     def _describe(self, name: str, version: Version | None) -> pb.Adapter:
         if version is None:
             return pb.Adapter(name=name, state=pb.ADAPTER_STATE_UNREAD)
         if version.refusal is not None:
-            return pb.Adapter(name=name, state=pb.ADAPTER_STATE_REFUSED, error=str(version.refusal)[:MAX_LISTED_ERROR])
+            error = str(version.refusal)[:MAX_LISTED_ERROR]
+            return pb.Adapter(name=name, state=pb.ADAPTER_STATE_REFUSED, error=error, version=version.number)
         summary = version.summary
         if summary is None:
             return pb.Adapter(name=name, state=pb.ADAPTER_STATE_UNREAD)
@@ -104,7 +148,25 @@ class AdapterService:
             pinned=version.pin is not None,
             warnings=self._registry.warnings(version),
             state=STATES[self._residency.locate(summary.digest)],
+            version=version.number,
+            held=version.stored is not None and version.stored.held,
         )
+
+
+def _describe_versions(record: Record) -> list[pb.AdapterVersion]:
+    return [
+        pb.AdapterVersion(
+            number=version.number,
+            digest=version.summary.digest,
+            created_seconds=version.created,
+            note=version.note,
+            live=version.number == record.live,
+            held=version.held,
+            pinned=version.pinned,
+            share=record.fraction_of(version.number),
+        )
+        for version in record.versions
+    ]
 
 
 def _page_token_after(name: str) -> str:

@@ -4,7 +4,7 @@ import hashlib
 import logging
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from types import TracebackType
 from typing import Self
@@ -41,6 +41,8 @@ class Call:
     ) -> None:
         self.tenant = ""
         self.request_id = message.request_id[:LONGEST_QUOTE] or secrets.token_hex(8)
+        self.user = message.user or message.request_id or self.request_id  # It decides its place in a split.
+        self.versions: Sequence[int] = ()  # of the adapters that answer
         self._message = message
         self._context = context
         self._access = access
@@ -105,6 +107,8 @@ class Call:
         prompt_tokens = sum(request.prompt_length for request in self._requests)
         generated = sum(request.generated for request in self._requests)
         description = f"{prompt_tokens} prompt tokens, {generated} generated"
+        if any(self.versions):
+            description += f", by version {'+'.join(map(str, self.versions))}"
         tiles = sum(len(request.tiles) for request in self._requests)
         if tiles:
             encoded_tiles = sum(request.progress.encoded_tiles for request in self._requests)

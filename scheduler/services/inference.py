@@ -17,7 +17,7 @@ from lorakeet.scheduler.engine.streams import Stream
 from lorakeet.scheduler.inputs.inputs import Inputs
 from lorakeet.scheduler.policy.request import Request, StepOutput
 from lorakeet.scheduler.services.access import Access, Caller
-from lorakeet.scheduler.services.call import Call, clear_base_name, tenant_of
+from lorakeet.scheduler.services.call import Call, InferenceRequest, clear_base_name, tenant_of
 from lorakeet.scheduler.services.overview import Overview
 from lorakeet.scheduler.services.pooling import PoolingRule
 from lorakeet.scheduler.services.requests import build_embed_request, build_generate_request
@@ -44,7 +44,8 @@ class ServedModel(NamedTuple):
     lease: Lease | None
     tokenizer: Tokenizer
     vocab_size: int
-    digests: Sequence[str]  # of its adapters
+    digests: Sequence[str] = ()  # of its adapters
+    versions: Sequence[int] = ()  # their numbers
 
 
 class InferenceService:
@@ -68,9 +69,7 @@ class InferenceService:
         self._access = access
         self._guides = guides
         self._pooling = PoolingRule(spec)
-        self._base_model = ServedModel(
-            lease=None, tokenizer=tokenizer, vocab_size=spec.architecture.vocab_size, digests=()
-        )
+        self._base_model = ServedModel(lease=None, tokenizer=tokenizer, vocab_size=spec.architecture.vocab_size)
         self._sampling_defaults = sampling_defaults(spec.generation_config)
         self._input_pace = Pace(INPUTS_PER_TURN)
 
@@ -83,9 +82,10 @@ class InferenceService:
             await off_loop(partial(check_generate_fields, message, self._limits))
             max_context = self._engine.max_context
             async with (
-                self._open_model(call.caller, call.tenant, message.adapter, message.blend) as model,
+                self._open_model(call.caller, call.tenant, message, call.user) as model,
                 self._inputs.open(message.prompt, model.tokenizer, model.vocab_size, max_context) as prompt,
             ):
+                call.versions = model.versions
                 build_request = partial(
                     build_generate_request,
                     message,
@@ -110,7 +110,8 @@ class InferenceService:
     async def Embed(self, message: pb.EmbedRequest, context: Context) -> pb.EmbedResponse:
         with Call(message, context, self._access, self._overview, self._registry) as call:
             check_embed_fields(message)
-            async with self._open_model(call.caller, call.tenant, message.adapter, message.blend) as model:
+            async with self._open_model(call.caller, call.tenant, message, call.user) as model:
+                call.versions = model.versions
                 outputs = await self._embed_all(call, message, model)
             response = embed_response(outputs, message.normalize)
             response.header.CopyFrom(_header(call, model))
@@ -142,6 +143,7 @@ class InferenceService:
             for response in responder.messages(outputs):
                 if responder.finished:  # A stop string ends the request here, before the planner knows.
                     self._engine.cancel(request)
+                    response.adapter_versions.extend(header.adapter_versions)
                 if is_first:
                     response.header.CopyFrom(header)
                     is_first = False
@@ -183,33 +185,34 @@ class InferenceService:
         check_blend(message)
         tenant = tenant_of(caller, message)
         with self._overview.gate.admit(tenant):
-            async with self._open_model(caller, tenant, message.adapter, message.blend) as model:
+            async with self._open_model(caller, tenant, message, user=None) as model:
                 yield model
 
     @asynccontextmanager
     async def _open_model(
-        self, caller: Caller, tenant: str, adapter: str, blend: Sequence[pb.WeightedAdapter]
+        self, caller: Caller, tenant: str, message: InferenceRequest, user: str | None
     ) -> AsyncIterator[ServedModel]:
         """Checks that the caller may use an adapter or a blend, and leases it for as long as the context lasts."""
         # The base model has no update, so as a part of a blend it adds nothing.
-        parts = [part for part in blend if not self._registry.means_base(part.name, caller.may_use)]
-        if not adapter and not parts:
+        parts = [part for part in message.blend if not self._registry.means_base(part.name, caller.may_use)]
+        if not message.adapter and not parts:
             yield self._base_model
             return
-        names = [part.name for part in parts] if parts else [adapter]
+        names = [part.name for part in parts] if parts else [message.adapter]
         weights = [part.weight for part in parts]
-        for name in names:
-            caller.check_use(name)
-        lease = await self._registry.acquire(names, weights, tenant)
+        references = [self._registry.parse(name, caller.may_use) for name in names]
+        for reference in references:
+            caller.check_use(reference.name)
+        lease, versions = await self._registry.acquire(references, weights, tenant, user)
         try:
             profile = lease.profile
-            yield ServedModel(lease, profile.tokenizer, profile.vocab_size, profile.digests)
+            yield ServedModel(lease, profile.tokenizer, profile.vocab_size, profile.digests, versions)
         finally:
             lease.release()
 
 
 def _header(call: Call, model: ServedModel) -> pb.ReplyHeader:
-    return pb.ReplyHeader(request_id=call.request_id, adapter_digests=model.digests)
+    return pb.ReplyHeader(request_id=call.request_id, adapter_digests=model.digests, adapter_versions=model.versions)
 
 
 async def _last_output(stream: Stream) -> StepOutput:

@@ -11,6 +11,7 @@ from lorakeet.common.errors import InvalidArgumentError, ResourceExhaustedError,
 from lorakeet.common.sizes import exact_size
 from lorakeet.protos import inference_pb2 as pb
 from lorakeet.scheduler.adapters.cancellation import uninterrupted
+from lorakeet.scheduler.adapters.ledger import LoadOptions
 
 MAX_FILES = 256
 
@@ -25,7 +26,7 @@ class Upload:
 
     def __init__(self, first: pb.UploadAdapterRequest, rest: Messages) -> None:
         self.name = first.name
-        self.pinned = first.pinned
+        self.options = LoadOptions(pinned=first.pinned, hold=first.hold, note=first.note)
         self._first = first
         self._rest = rest
         self._declared_sizes = first.file_sizes

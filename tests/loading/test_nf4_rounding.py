@@ -11,7 +11,7 @@ from lorakeet.loading.spec import ModelSpec
 from lorakeet.lora.files import find_files
 from lorakeet.models.names import module_name
 from lorakeet.models.sharding import plan_shards
-from lorakeet.scheduler.adapters.catalog.interface import Record
+from lorakeet.scheduler.adapters.catalog.record import StoredVersion
 from lorakeet.scheduler.adapters.reader import AdapterReader
 from lorakeet.scheduler.adapters.versions import Version
 from lorakeet.scheduler.text.tokenizer import Tokenizers
@@ -145,7 +145,7 @@ def test_the_warning_about_a_four_bit_base(tied, tmp_path):
 def test_a_stored_warning_goes_once_its_advice_is_taken(tied, tmp_path):
     tiny.save_adapter(tied, tmp_path)
     tiny.edit_json(tmp_path / "adapter_config.json", base_model_name_or_path=f"{tied.name}-bnb-4bit")
-    record = Record(name="a", key="key", pinned=False, summary=summary_on(tied, tmp_path))
+    stored = StoredVersion(number=1, key="key", created=0, summary=summary_on(tied, tmp_path))
     for scheme, warning_count in (("", 1), ("nf4", 0)):
-        version = Version("a", reader_on(tied, scheme), lambda: find_files(tmp_path), record=record)
+        version = Version("a", reader_on(tied, scheme), lambda: find_files(tmp_path), stored=stored)
         assert len(version.summary.warnings) == warning_count

@@ -19,6 +19,8 @@ CHAT_FIELDS = (
     "model",
     "blend",
     "request_id",
+    "user",
+    "safety_identifier",
     "stream",
     "temperature",
     "top_p",

@@ -13,11 +13,12 @@ from pathlib import Path
 from lorakeet.common.errors import ResourceExhaustedError
 from lorakeet.common.sizes import exact_size
 from lorakeet.lora.files import Files
-from lorakeet.scheduler.adapters.blobs.interface import files_key
+from lorakeet.scheduler.adapters.blobs.interface import Shortfall, files_key
 from lorakeet.scheduler.adapters.disk_errors import explaining_disk_errors
 
 STORED = "weights"
 INCOMING = "incoming"
+DISK_MARGIN = 64 << 10  # bytes, for whole blocks, a folder and the catalog's change
 
 
 class LocalBlobs:
@@ -36,9 +37,20 @@ class LocalBlobs:
         # Each change replaces this dict whole, because `incoming` sums it on another thread.
         self._sizes = {blob.name: total_size(blob) for blob in self._stored.iterdir()}
 
+    def shortfall(self, size: int) -> Shortfall:
+        with explaining_disk_errors():
+            free = shutil.disk_usage(self._stored).free
+        return Shortfall(of_budget=self._over_budget(self._reserved + size), of_disk=max(0, size + DISK_MARGIN - free))
+
+    def excess(self) -> int:
+        return self._over_budget(0)
+
+    def size_of(self, key: str) -> int:
+        return self._sizes.get(key, 0)
+
     @contextmanager
-    def incoming(self, size: int) -> Iterator[Path]:
-        self._check_budget(size)
+    def incoming(self, size: int, overdraft: int = 0) -> Iterator[Path]:
+        self._check_budget(size, overdraft)
         with explaining_disk_errors():
             folder = Path(tempfile.mkdtemp(dir=self._incoming))
             self._reserved += size
@@ -74,10 +86,15 @@ class LocalBlobs:
                 shutil.rmtree(self._stored / key, ignore_errors=True)
         self._sizes = {key: size for key, size in self._sizes.items() if key not in keys}
 
-    def _check_budget(self, size: int) -> None:
+    def _over_budget(self, more: int) -> int:
+        if self._budget is None:
+            return 0
+        return max(0, sum(self._sizes.values()) + more - self._budget)
+
+    def _check_budget(self, size: int, overdraft: int) -> None:
         if self._budget is None:
             return
-        used = sum(self._sizes.values()) + self._reserved
+        used = sum(self._sizes.values()) + self._reserved - overdraft
         if used + size > self._budget:
             raise ResourceExhaustedError(
                 f"the adapter's files take {exact_size(size)}, but the disk budget is {exact_size(self._budget)}, "

@@ -1,1 +1,1 @@
-"""The registered names, and the stored files that each one stands for."""
+"""The registered names, and the versions that each one has."""

@@ -1,19 +1,8 @@
 """What the registry needs of a catalog."""
 
-from dataclasses import dataclass
 from typing import Protocol
 
-from lorakeet.scheduler.adapters.reader import Summary
-
-
-@dataclass(frozen=True)
-class Record:
-    """One registered name."""
-
-    name: str
-    key: str  # of its files in the blob store
-    pinned: bool
-    summary: Summary
+from lorakeet.scheduler.adapters.catalog.record import Record
 
 
 class Catalog(Protocol):
@@ -30,13 +19,12 @@ class Catalog(Protocol):
         """Returns every record, in no particular order."""
 
     def blob_keys(self) -> set[str]:
-        """Returns every key that some record refers to."""
+        """Returns every key that some version refers to."""
 
     def replace(self, record: Record, *, expected: Record | None) -> bool:
         """Stores `record`, unless its name has changed since the caller read `expected`. Returns whether it did.
 
-        An `expected` of None means that the name was not registered. Otherwise the name counts as unchanged
-        while it has the expected key and pin, because the summary follows from the key's files.
+        An `expected` of None means that the name was not registered.
         """
 
     def delete(self, name: str) -> None:

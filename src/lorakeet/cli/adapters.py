@@ -6,17 +6,20 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
-from lorakeet.cli import options
+from lorakeet.cli import compare, options, versions
 from lorakeet.cli.connecting import connect, connection_options
+from lorakeet.cli.versions import DIGEST_WIDTH
 from lorakeet.common.logs import set_up_logging
 from lorakeet.common.sizes import format_size
 
 if TYPE_CHECKING:
     from lorakeet.protos.inference_pb2 import Adapter
 
-DIGEST_WIDTH = 12
-
-pin_flag = click.option("--pin", "pinned", is_flag=True, help="Keeps it in device memory.")
+version_options = options.together(
+    click.option("--pin", "pinned", is_flag=True, help="Keeps it in device memory."),
+    click.option("--hold", is_flag=True, help="Stores the version without making it live."),
+    click.option("--note", default="", help="A line to keep with the version, which `history` shows."),
+)
 
 
 @click.group()
@@ -25,6 +28,10 @@ def adapters() -> None:
 
     Example: lorakeet adapters upload sql ./sql-adapter
     """
+
+
+for command in (versions.history, versions.promote, versions.rollback, versions.split, compare.compare):
+    adapters.add_command(command)
 
 
 @adapters.command("list")
@@ -41,25 +48,25 @@ def list_adapters(**connection: Any) -> None:
 @adapters.command()
 @click.argument("name")
 @click.argument("source")
-@pin_flag
+@version_options
 @connection_options
-def load(name: str, source: str, pinned: bool, **connection: Any) -> None:
-    """Registers or replaces NAME from SOURCE, a folder under the server's --adapter-dir.
+def load(name: str, source: str, pinned: bool, hold: bool, note: str, **connection: Any) -> None:
+    """Stores NAME's next version from SOURCE, a folder under the server's --adapter-dir.
 
     Example: lorakeet adapters load sql runs/sql/checkpoint-500
     """
     with connect(connection) as client:
-        adapter = client.load_adapter(name, source, pinned=pinned)
+        adapter = client.load_adapter(name, source, pinned=pinned, hold=hold, note=note)
     _print_table([adapter])
 
 
 @adapters.command()
 @click.argument("name")
 @click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
-@pin_flag
+@version_options
 @connection_options
-def upload(name: str, folder: Path, pinned: bool, **connection: Any) -> None:
-    """Registers or replaces NAME from FOLDER, on this machine.
+def upload(name: str, folder: Path, pinned: bool, hold: bool, note: str, **connection: Any) -> None:
+    """Stores NAME's next version from FOLDER, on this machine.
 
     Example: lorakeet adapters upload sql ./sql-adapter
     """
@@ -71,7 +78,7 @@ def upload(name: str, folder: Path, pinned: bool, **connection: Any) -> None:
             bar.total = total
             bar.update(sent - bar.n)
 
-        adapter = client.upload_adapter(name, folder, pinned=pinned, progress=show_progress)
+        adapter = client.upload_adapter(name, folder, pinned=pinned, hold=hold, note=note, progress=show_progress)
     _print_table([adapter])
 
 
@@ -79,7 +86,7 @@ def upload(name: str, folder: Path, pinned: bool, **connection: Any) -> None:
 @click.argument("name")
 @connection_options
 def unload(name: str, **connection: Any) -> None:
-    """Removes NAME. Its running requests finish.
+    """Removes NAME with all its versions, or only NAME@VERSION. Its running requests finish.
 
     Example: lorakeet adapters unload sql
     """
@@ -127,16 +134,17 @@ class _Row(NamedTuple):
     rank: str = "-"
     size: str = "-"
     digest: str = "-"
+    version: str = "-"
 
     def render(self, name_width: int) -> str:
         return (
             f"{self.name:<{name_width}}  {self.state:<14}  {self.pinned:<6}  "
-            f"{self.rank:>4}  {self.size:>9}  {self.digest}"
+            f"{self.rank:>4}  {self.size:>9}  {self.digest:<{DIGEST_WIDTH}}  {self.version}"
         )
 
 
 def _print_table(listed: Sequence["Adapter"]) -> None:
-    header = _Row("NAME", "STATE", "PINNED", "RANK", "SIZE", "DIGEST")
+    header = _Row("NAME", "STATE", "PINNED", "RANK", "SIZE", "DIGEST", "VERSION")
     names = [header.name] + [adapter.name for adapter in listed]
     name_width = max(len(name) for name in names)
 
@@ -164,4 +172,5 @@ def _row_of(adapter: "Adapter") -> _Row:
         rank=str(adapter.rank),
         size=format_size(adapter.size_bytes),
         digest=adapter.digest[:DIGEST_WIDTH],
+        version=f"{adapter.version} (held)" if adapter.held else str(adapter.version or "-"),
     )

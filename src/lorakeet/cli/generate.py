@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 @click.command()
 @click.argument("prompt")
 @connection_options
-@click.option("--adapter", help="Default: the base model.")
+@click.option("--adapter", metavar="NAME[@VERSION]", help="Default: the base model.")
+@click.option("--user", help="Under a split, one user always gets the same version.")
 @click.option("--blend", multiple=True, callback=options.parse_pairs, metavar="NAME=WEIGHT", help="Repeatable.")
 @click.option("--raw", is_flag=True, help="Continues the text as it stands, without the chat template.")
 @click.option(

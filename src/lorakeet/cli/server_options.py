@@ -112,6 +112,7 @@ _adapters = together(
     options.adapter_memory,
     size("--adapter-host-memory", "Adapters staged in shared memory. Default: fitted to the machine."),
     size("--adapter-disk", "Adapters stored in the state folder. Default: no limit."),
+    count("--keep-versions", "Of each adapter. Live, held, split and pinned versions stay even past this."),
     click.option("--allow-hub-adapters", is_flag=True, help="Lets LoadAdapter fetch from Hugging Face."),
 )
 

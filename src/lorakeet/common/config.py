@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 BASE_NAME = "base"  # On every server it means the base model, unless an adapter has that name.
+KEEP_VERSIONS = 5  # of each adapter
 PROTOCOL_VERSION = 4  # of executor.proto. A scheduler refuses an executor that has another.
 DTYPES = ("float32", "float16", "bfloat16")
 LOAD_FORMATS = ("safetensors", "bin", "mistral", "gguf")
@@ -65,6 +66,7 @@ class SchedulerConfig(Limits):
     image_memory: int | None = None
     adapter_host_memory: int | None = None
     adapter_disk: int | None = None  # None sets no limit.
+    keep_versions: int = KEEP_VERSIONS
 
     # The executors, and how they reach the scheduler.
     replicas: int = 1

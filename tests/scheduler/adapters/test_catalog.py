@@ -8,12 +8,14 @@ from functools import partial
 import pytest
 
 from lorakeet.common.errors import ResourceExhaustedError
-from lorakeet.scheduler.adapters.catalog.interface import Record
+from lorakeet.scheduler.adapters.catalog.record import Record
 from lorakeet.scheduler.adapters.catalog.sqlite import SqliteCatalog, connect
 from lorakeet.scheduler.adapters.reader import Summary
+from tests.support.records import with_version
 
-FIRST = Record("team/sql", "key-1", False, Summary("digest-1", 8, 4096, ()))
-SECOND = Record("team/sql", "key-2", True, Summary("digest-2", 16, 5 << 30, ("a warning", 'a "naïve" one')))
+LARGE = Summary("digest-2", 16, 5 << 30, ("a warning", 'a "naïve" one'))
+FIRST = with_version(Record("team/sql"), "key-1")
+SECOND = with_version(FIRST, "key-2", LARGE, pinned=True, note="it's 🦜").with_split({1: 2, 2: 1})
 
 
 @contextmanager
@@ -23,7 +25,7 @@ def open_sqlite(folder):
     with closing(connect(file)) as database:
         catalog = SqliteCatalog(database)
         if is_new:
-            catalog.create_table(format_version=1)
+            catalog.set_up(format_version=2)
         yield catalog
 
 
@@ -65,7 +67,7 @@ def test_names_are_kept_exactly(catalog):
 
 
 @pytest.mark.parametrize(
-    "stale", [None, replace(FIRST, key="older"), replace(FIRST, pinned=True)], ids=["absent", "key", "pin"]
+    "stale", [None, with_version(Record(FIRST.name), "older"), FIRST.with_pin(1, True)], ids=["absent", "key", "pin"]
 )
 def test_a_name_that_has_changed_is_not_replaced(catalog, stale):
     catalog.replace(FIRST, expected=None)
@@ -89,7 +91,7 @@ def test_a_record_may_replace_itself(catalog):
 def test_one_of_several_racing_writers_wins(catalog, open_catalog, expected):
     if expected:
         catalog.replace(expected, expected=None)
-    rivals = [replace(SECOND, key=f"rival-{number}") for number in range(4)]
+    rivals = [with_version(FIRST, f"rival-{number}") for number in range(4)]
 
     def write(record):
         with open_catalog() as own_connection:
@@ -106,19 +108,23 @@ def test_a_key_is_referred_to_until_its_last_name_goes(catalog):
     catalog.replace(FIRST, expected=None)
     catalog.replace(twin, expected=None)
     catalog.replace(SECOND, expected=FIRST)
-    assert catalog.blob_keys() == {twin.key, SECOND.key}
+    catalog.delete(twin.name)
+    assert catalog.blob_keys() == {"key-1", "key-2"}
+    catalog.replace(twin, expected=None)
+    catalog.replace(SECOND.promoted(2).without([1]), expected=SECOND)
+    assert catalog.blob_keys() == {"key-1", "key-2"}
     catalog.delete(twin.name)
     catalog.delete("never registered")
-    assert catalog.blob_keys() == {SECOND.key}
+    assert catalog.blob_keys() == {"key-2"}
 
 
 def test_a_full_sqlite_file_refuses_growth_and_still_unloads(tmp_path):
     with closing(connect(tmp_path / "catalog.sqlite")) as database:
         catalog = SqliteCatalog(database)
-        catalog.create_table(format_version=1)
+        catalog.set_up(format_version=2)
         catalog.replace(FIRST, expected=None)
         database.execute("PRAGMA max_page_count = 1")  # SQLite raises this to the present size.
-        large = replace(SECOND, summary=replace(SECOND.summary, warnings=("x" * 100_000,)))
+        large = with_version(FIRST, note="x" * 100_000)
         with pytest.raises(ResourceExhaustedError, match="disk is full"):
             catalog.replace(large, expected=FIRST)
         assert catalog.records() == [FIRST]

@@ -8,9 +8,10 @@ from collections import Counter
 import pytest
 
 from lorakeet.common.errors import StartupError
-from lorakeet.scheduler.adapters.catalog.interface import Record
+from lorakeet.scheduler.adapters.catalog.record import Record
 from lorakeet.scheduler.adapters.reader import Summary
 from lorakeet.scheduler.adapters.state_folder import open_state_folder
+from tests.support.records import with_version
 
 PAGE_SIZE = 4096
 ROW_COUNT_OFFSET = PAGE_SIZE + 4  # the low byte of the number of cells in the table's first page
@@ -21,14 +22,16 @@ def store(folder, name):
     with open_state_folder(folder, None) as state, state.blobs.incoming(len(name)) as incoming:
         (incoming / "adapter_model.safetensors").write_text(name)
         key = state.blobs.put(incoming)
-        state.catalog.replace(Record(name, key, False, Summary("digest", 4, 4096, ("a warning",))), expected=None)
+        state.catalog.replace(
+            with_version(Record(name), key, Summary("digest", 4, 4096, ("a warning",))), expected=None
+        )
     return key
 
 
 def served(folder):
     """Opens the folder, and returns the contents of each name's file."""
     with open_state_folder(folder, None) as state:
-        files = {record.name: state.blobs.open(record.key) for record in state.catalog.records()}
+        files = {record.name: state.blobs.open(record.version(1).key) for record in state.catalog.records()}
     return {name: (blob / "adapter_model.safetensors").read_text() for name, blob in files.items()}
 
 

@@ -12,8 +12,10 @@ from lorakeet.loading.spec import ModelSpec
 from lorakeet.lora.files import find_files
 from lorakeet.models.sharding import plan_shards
 from lorakeet.scheduler.adapters.adapter_dirs import AdapterDirs
+from lorakeet.scheduler.adapters.ledger import LoadOptions
 from lorakeet.scheduler.adapters.names import BaseModel
 from lorakeet.scheduler.adapters.reader import AdapterReader
+from lorakeet.scheduler.adapters.references import Reference
 from lorakeet.scheduler.adapters.registry import Registry
 from lorakeet.scheduler.adapters.residency.server import ServerResidency
 from lorakeet.scheduler.adapters.residency.staging import Staging
@@ -51,11 +53,11 @@ def world(tied, sources, tmp_path):
 
         async def load(name, source, tenant=""):
             current_tenant.set(tenant)
-            return await registry.load(name, source, False, may_read=lambda _: True)
+            return await registry.load(name, source, LoadOptions(), may_read=lambda _: True)
 
         async def use(*names, weights=(), tenant=""):
             current_tenant.set(tenant)
-            lease = await registry.acquire(names, weights, tenant)
+            lease, _ = await registry.acquire([*map(Reference, names)], weights, tenant)
             lease.release()
             return lease.adapter.digest
 
@@ -81,7 +83,7 @@ def test_an_unloaded_adapter_and_its_blends_leave_first(world):
         await world.load("gone", "v1")
         blend = await world.use("gone", weights=[0.5])
         gone = await world.use("gone")
-        await world.registry.unload("gone")
+        await world.registry.unload(Reference("gone"))
         await world.use("v2")
         await world.use("v3")
         assert [digest in world.staging for digest in (oldest, blend, gone)] == [True, False, False]
@@ -93,12 +95,12 @@ def test_a_version_stays_while_it_has_a_request_or_another_name(world):
     async def run():
         idle = await world.use("v0")
         await world.load("running", "v1")
-        lease = await world.registry.acquire(["running"], [], "")
+        lease, _ = await world.registry.acquire([Reference("running")], [], "")
         await world.load("twin", "v2")
         await world.load("other twin", "v2")
         twin = await world.use("twin")
         for name in ("running", "twin"):
-            await world.registry.unload(name)
+            await world.registry.unload(Reference(name))
         await world.use("v3")
         assert [digest in world.staging for digest in (idle, lease.adapter.digest, twin)] == [False, True, True]
 
