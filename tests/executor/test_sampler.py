@@ -9,13 +9,12 @@ import pytest
 import torch
 
 from lorakeet.executor.step.sampler import Sampler
-from lorakeet.kernels.cpu.backend import NativeKernels
 from lorakeet.kernels.interface import NO_TOKEN
 from lorakeet.kernels.reference import ReferenceKernels
 from lorakeet.link.plan import Admission, Handle, Sampling
-from tests.support.local import DEVICE
 
 F32 = np.float32
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")  # Its interpreter reports every overflow.
 
@@ -31,6 +30,8 @@ def kernels(request):
     if request.param == "reference":
         return ReferenceKernels(torch.device("cpu"), torch.float32)
     if request.param == "native":
+        from lorakeet.kernels.cpu.backend import NativeKernels  # A GPU's machine may lack cffi.
+
         return NativeKernels(torch.float32, threads=2)
     return triton_kernels()
 

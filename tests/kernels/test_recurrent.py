@@ -8,8 +8,6 @@ import pytest
 import torch
 from torch.nn import functional
 
-from lorakeet.kernels.cpu import calls
-from lorakeet.kernels.cpu.backend import NativeKernels
 from lorakeet.kernels.gpu.delta import rule as triton_rule
 from lorakeet.kernels.interface import Convolution, DeltaRule
 from lorakeet.kernels.pool import Field
@@ -302,15 +300,3 @@ def test_a_row_of_nan_leaves_the_delta_rule_of_its_neighbours_alone(kernels):
     outputs = case.run([{0: Piece(17), 1: Piece(5), 2: Piece(18)}], draft_tokens=0)
     assert outputs[1].isnan().all()
     assert_rows_match(case, outputs, rows=[0, 2])
-
-
-@pytest.mark.parametrize("build", calls.usable_builds())
-@pytest.mark.parametrize(("make_case", "sizes"), [(ConvolutionCase, (600, 4)), (DeltaCase, (2, 18, 24, 40))])
-def test_native_bits_do_not_depend_on_chunks_neighbours_or_guesses(build, make_case, sizes):
-    case = make_case(NativeKernels(torch.float32, threads=3, build=build), *sizes)
-    whole = case.run([{row: Piece(LENGTH)} for row in range(ROWS)], draft_tokens=0)
-    assert_rows_match(case, whole, rows=[ADAPTED_ROW])
-    one_by_one = [{row: Piece(1) for row in range(ROWS)}] * 20
-    for schedule in (WITHOUT_GUESSES, WITH_GUESSES, one_by_one):
-        for row, outputs in enumerate(case.run(schedule, draft_tokens=3)):
-            assert outputs.equal(whole[row][: len(outputs)])

@@ -12,8 +12,10 @@ from scripts.gpu_check.report import Report
 
 KERNEL_TESTS = "tests/kernels"
 # These run nothing on a GPU, and import packages that its machine may lack.
-CPU_TESTS = ("test_integer_products.py", "test_native.py", "test_pair_products.py", "test_triton_compiles.py")
-KERNEL_SELECTION = "triton and (bfloat16 or not float)"  # Some tests have no type in their names.
+CPU_TESTS = ("test_integer_products.py", "test_native*.py", "test_pair_products.py", "test_triton_compiles.py")
+SAMPLER_TESTS = "tests/executor/test_sampler.py"
+# Some tests have no type in their names, and two files have no back end in theirs.
+KERNEL_SELECTION = "(triton or test_lora.py or test_split_attention.py) and (bfloat16 or not float)"
 MODEL_TESTS = (
     "tests/executor/test_runner.py::test_replayed_steps_follow_their_buffers[triton]",
     "tests/models/test_families.py::test_triton[qwen3_5_text]",
@@ -34,7 +36,7 @@ EXACT_ALLOCATIONS = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
 
 
 def run_parity(bench: Bench, report: Report) -> None:
-    status = _run_pytest(bench, report, _kernel_tests(bench))
+    status = _run_pytest(bench, report, kernel_tests(bench.job.rehearsal))
     report.check("kernels match float64", status == 0, f"pytest's status is {status}")
 
 
@@ -56,14 +58,14 @@ def run_sanitizer(bench: Bench, report: Report) -> None:
     for tool in SANITIZER_TOOLS:
         wrapper = [program, "--tool", tool, "--target-processes", "all", "--error-exitcode", "99"]
         wrapper += ["--print-limit", "10"]
-        status = _run_pytest(bench, report, _kernel_tests(bench), EXACT_ALLOCATIONS, wrapper)
+        status = _run_pytest(bench, report, kernel_tests(bench.job.rehearsal), EXACT_ALLOCATIONS, wrapper)
         report.check(f"{tool} finds nothing", status == 0, f"its status is {status}, where 99 means a finding")
 
 
-def _kernel_tests(bench: Bench) -> list[str]:
-    selection = REHEARSED_KERNEL_TEST if bench.job.rehearsal else KERNEL_SELECTION
-    ignored = [f"--ignore={KERNEL_TESTS}/{name}" for name in CPU_TESTS]
-    return [KERNEL_TESTS, *ignored, "-k", selection]
+def kernel_tests(rehearsal: bool) -> list[str]:
+    selection = REHEARSED_KERNEL_TEST if rehearsal else KERNEL_SELECTION
+    ignored = [f"--ignore-glob={KERNEL_TESTS}/{name}" for name in CPU_TESTS]
+    return [KERNEL_TESTS, SAMPLER_TESTS, *ignored, "-k", selection]
 
 
 def _run_pytest(

@@ -7,7 +7,10 @@ from packaging.requirements import Requirement
 
 from scripts.gpu_check.catalog import STAGES
 from scripts.gpu_check.packages import ROOT, Supply
+from scripts.gpu_check.stages.tests import kernel_tests
 from scripts.gpu_check.wheels import ALONE, WITH_DEPENDENCIES
+
+BARRED = "import sys; sys.modules.update(dict.fromkeys(['pydantic', 'cffi', 'gguf', 'llguidance', 'grpc']))"
 
 
 def write_wheel(folder, name, version, *requirements, tag="py3-none-any"):
@@ -41,6 +44,14 @@ def test_the_stages_that_claim_to_need_no_wheel_import_none():
     offered = {*WITH_DEPENDENCIES, *ALONE} - {"pytest-timeout"}
     modules = [stage.function.partition(":")[0] for stage in STAGES if offered.isdisjoint(stage.needs)]
     assert len(modules) == 5
-    barred = "import sys; sys.modules.update(dict.fromkeys(['pydantic', 'cffi', 'gguf', 'llguidance', 'grpc']))"
     imports = f"import scripts.gpu_check.__main__, {', '.join(modules)}"
-    subprocess.run([sys.executable, "-c", f"{barred}; {imports}"], cwd=ROOT, check=True)
+    subprocess.run([sys.executable, "-c", f"{BARRED}; {imports}"], cwd=ROOT, check=True)
+
+
+def test_the_parity_stage_finds_its_tests_without_the_native_kernels():
+    collect = f"import pytest; sys.exit(pytest.main({['--collect-only', '--quiet', *kernel_tests(rehearsal=False)]}))"
+    barred = "import sys; sys.modules['cffi'] = None"
+    done = subprocess.run([sys.executable, "-c", f"{barred}; {collect}"], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-3000:]
+    for file in ("parity", "recurrent", "lora", "split_attention", "quantized_products", "sampler"):
+        assert f"test_{file}.py::" in done.stdout
