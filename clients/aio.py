@@ -84,6 +84,11 @@ class AsyncClient:
         with server_errors():
             return await self._inference.GetServerInfo(pb.GetServerInfoRequest(), **self._call_options)
 
+    async def adapter_stats(self) -> list[pb.AdapterStats]:
+        with server_errors():
+            response = await self._inference.GetAdapterStats(pb.GetAdapterStatsRequest(), **self._call_options)
+        return list(response.adapters)
+
     async def list_adapters(self) -> list[pb.Adapter]:
         adapters: list[pb.Adapter] = []
         request = pb.ListAdaptersRequest()

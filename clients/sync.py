@@ -86,6 +86,12 @@ class Client:
         with server_errors():
             return self._inference.GetServerInfo(pb.GetServerInfoRequest(), **self._call_options)
 
+    def adapter_stats(self) -> list[pb.AdapterStats]:
+        """Returns the requests, errors, tokens and cold loads of each adapter and version that has been asked for."""
+        with server_errors():
+            response = self._inference.GetAdapterStats(pb.GetAdapterStatsRequest(), **self._call_options)
+        return list(response.adapters)
+
     def list_adapters(self) -> list[pb.Adapter]:
         """Returns every adapter that the caller may use."""
         adapters: list[pb.Adapter] = []

@@ -675,6 +675,7 @@ class GenerateResponse(google.protobuf.message.Message):
     TOOL_CALLS_FIELD_NUMBER: builtins.int
     HEADER_FIELD_NUMBER: builtins.int
     ADAPTER_VERSIONS_FIELD_NUMBER: builtins.int
+    TIMING_FIELD_NUMBER: builtins.int
     text: builtins.str
     """Always whole characters, and never part of a stop string. Special tokens are left out unless asked for."""
     finish_reason: global___FinishReason.ValueType
@@ -713,6 +714,10 @@ class GenerateResponse(google.protobuf.message.Message):
     def adapter_versions(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """In the last message: as in the header."""
 
+    @property
+    def timing(self) -> global___Timing:
+        """In the last message."""
+
     def __init__(
         self,
         *,
@@ -727,11 +732,42 @@ class GenerateResponse(google.protobuf.message.Message):
         tool_calls: collections.abc.Iterable[global___ToolCall] | None = ...,
         header: global___ReplyHeader | None = ...,
         adapter_versions: collections.abc.Iterable[builtins.int] | None = ...,
+        timing: global___Timing | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["header", b"header", "usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["adapter_digests", b"adapter_digests", "adapter_versions", b"adapter_versions", "finish_reason", b"finish_reason", "header", b"header", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "reasoning", b"reasoning", "text", b"text", "token_ids", b"token_ids", "tool_calls", b"tool_calls", "usage", b"usage"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["header", b"header", "timing", b"timing", "usage", b"usage"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["adapter_digests", b"adapter_digests", "adapter_versions", b"adapter_versions", "finish_reason", b"finish_reason", "header", b"header", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "reasoning", b"reasoning", "text", b"text", "timing", b"timing", "token_ids", b"token_ids", "tool_calls", b"tool_calls", "usage", b"usage"]) -> None: ...
 
 global___GenerateResponse = GenerateResponse
+
+@typing.final
+class Timing(google.protobuf.message.Message):
+    """How a call's time in the server was spent. The four parts add up to all of it."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    LOAD_SECONDS_FIELD_NUMBER: builtins.int
+    QUEUE_SECONDS_FIELD_NUMBER: builtins.int
+    PROMPT_SECONDS_FIELD_NUMBER: builtins.int
+    DECODE_SECONDS_FIELD_NUMBER: builtins.int
+    load_seconds: builtins.float
+    """Waiting for the adapter to be read, and to be copied to a GPU."""
+    queue_seconds: builtins.float
+    """Preparing the prompt, and waiting for a place in the batch."""
+    prompt_seconds: builtins.float
+    """From then to the first token, or to the last vector."""
+    decode_seconds: builtins.float
+    """From the first token to the last."""
+    def __init__(
+        self,
+        *,
+        load_seconds: builtins.float = ...,
+        queue_seconds: builtins.float = ...,
+        prompt_seconds: builtins.float = ...,
+        decode_seconds: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["decode_seconds", b"decode_seconds", "load_seconds", b"load_seconds", "prompt_seconds", b"prompt_seconds", "queue_seconds", b"queue_seconds"]) -> None: ...
+
+global___Timing = Timing
 
 @typing.final
 class ReplyHeader(google.protobuf.message.Message):
@@ -886,6 +922,7 @@ class EmbedResponse(google.protobuf.message.Message):
     EMBEDDINGS_FIELD_NUMBER: builtins.int
     USAGE_FIELD_NUMBER: builtins.int
     HEADER_FIELD_NUMBER: builtins.int
+    TIMING_FIELD_NUMBER: builtins.int
     @property
     def embeddings(self) -> global___Tensor:
         """Shaped [inputs, hidden size]."""
@@ -898,15 +935,20 @@ class EmbedResponse(google.protobuf.message.Message):
     def header(self) -> global___ReplyHeader:
         """The request's id, and the adapters that answered."""
 
+    @property
+    def timing(self) -> global___Timing:
+        """Of the whole call."""
+
     def __init__(
         self,
         *,
         embeddings: global___Tensor | None = ...,
         usage: global___Usage | None = ...,
         header: global___ReplyHeader | None = ...,
+        timing: global___Timing | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["embeddings", b"embeddings", "header", b"header", "usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["embeddings", b"embeddings", "header", b"header", "usage", b"usage"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["embeddings", b"embeddings", "header", b"header", "timing", b"timing", "usage", b"usage"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["embeddings", b"embeddings", "header", b"header", "timing", b"timing", "usage", b"usage"]) -> None: ...
 
 global___EmbedResponse = EmbedResponse
 
@@ -1088,6 +1130,80 @@ class GetServerInfoResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["executor_restarts", b"executor_restarts", "executors", b"executors", "generated_tokens", b"generated_tokens", "max_context_tokens", b"max_context_tokens", "model", b"model", "prompt_tokens", b"prompt_tokens", "replicas", b"replicas", "running_requests", b"running_requests", "served_model_names", b"served_model_names", "version", b"version", "waiting_requests", b"waiting_requests"]) -> None: ...
 
 global___GetServerInfoResponse = GetServerInfoResponse
+
+@typing.final
+class GetAdapterStatsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___GetAdapterStatsRequest = GetAdapterStatsRequest
+
+@typing.final
+class GetAdapterStatsResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ADAPTERS_FIELD_NUMBER: builtins.int
+    @property
+    def adapters(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___AdapterStats]:
+        """Those that the caller may use, in order of name."""
+
+    def __init__(
+        self,
+        *,
+        adapters: collections.abc.Iterable[global___AdapterStats] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapters", b"adapters"]) -> None: ...
+
+global___GetAdapterStatsResponse = GetAdapterStatsResponse
+
+@typing.final
+class AdapterStats(google.protobuf.message.Message):
+    """Counts the calls for one version of an adapter, each when it ends."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ADAPTER_FIELD_NUMBER: builtins.int
+    VERSION_FIELD_NUMBER: builtins.int
+    REQUESTS_FIELD_NUMBER: builtins.int
+    ERRORS_FIELD_NUMBER: builtins.int
+    PROMPT_TOKENS_FIELD_NUMBER: builtins.int
+    GENERATED_TOKENS_FIELD_NUMBER: builtins.int
+    COLD_LOADS_FIELD_NUMBER: builtins.int
+    MEAN_FIRST_TOKEN_SECONDS_FIELD_NUMBER: builtins.int
+    adapter: builtins.str
+    """A name, or a blend's names joined by "+". Else "(base)", "(unknown)" for wrong names, or "(other)" past 500."""
+    version: builtins.str
+    """A number, or a blend's numbers joined by "+". Empty for the three in brackets."""
+    requests: builtins.int
+    """Calls that ended, in any way."""
+    errors: builtins.int
+    """Those that failed, but not those that were cancelled."""
+    prompt_tokens: builtins.int
+    """Cached ones too."""
+    generated_tokens: builtins.int
+    """Every sampled token."""
+    cold_loads: builtins.int
+    """Copies into a replica's pool that those calls caused."""
+    mean_first_token_seconds: builtins.float
+    """From a call's arrival. 0 if no call had a token."""
+    def __init__(
+        self,
+        *,
+        adapter: builtins.str = ...,
+        version: builtins.str = ...,
+        requests: builtins.int = ...,
+        errors: builtins.int = ...,
+        prompt_tokens: builtins.int = ...,
+        generated_tokens: builtins.int = ...,
+        cold_loads: builtins.int = ...,
+        mean_first_token_seconds: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapter", b"adapter", "cold_loads", b"cold_loads", "errors", b"errors", "generated_tokens", b"generated_tokens", "mean_first_token_seconds", b"mean_first_token_seconds", "prompt_tokens", b"prompt_tokens", "requests", b"requests", "version", b"version"]) -> None: ...
+
+global___AdapterStats = AdapterStats
 
 @typing.final
 class ReplicaInfo(google.protobuf.message.Message):

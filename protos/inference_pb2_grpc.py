@@ -60,6 +60,11 @@ class InferenceServiceStub(object):
                 request_serializer=lorakeet_dot_protos_dot_inference__pb2.GetServerInfoRequest.SerializeToString,
                 response_deserializer=lorakeet_dot_protos_dot_inference__pb2.GetServerInfoResponse.FromString,
                 _registered_method=True)
+        self.GetAdapterStats = channel.unary_unary(
+                '/lorakeet.v1.InferenceService/GetAdapterStats',
+                request_serializer=lorakeet_dot_protos_dot_inference__pb2.GetAdapterStatsRequest.SerializeToString,
+                response_deserializer=lorakeet_dot_protos_dot_inference__pb2.GetAdapterStatsResponse.FromString,
+                _registered_method=True)
 
 
 class InferenceServiceServicer(object):
@@ -101,6 +106,13 @@ class InferenceServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetAdapterStats(self, request, context):
+        """Reports what each adapter and version has served since the server's start.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_InferenceServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -128,6 +140,11 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     servicer.GetServerInfo,
                     request_deserializer=lorakeet_dot_protos_dot_inference__pb2.GetServerInfoRequest.FromString,
                     response_serializer=lorakeet_dot_protos_dot_inference__pb2.GetServerInfoResponse.SerializeToString,
+            ),
+            'GetAdapterStats': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetAdapterStats,
+                    request_deserializer=lorakeet_dot_protos_dot_inference__pb2.GetAdapterStatsRequest.FromString,
+                    response_serializer=lorakeet_dot_protos_dot_inference__pb2.GetAdapterStatsResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -266,6 +283,33 @@ class InferenceService(object):
             '/lorakeet.v1.InferenceService/GetServerInfo',
             lorakeet_dot_protos_dot_inference__pb2.GetServerInfoRequest.SerializeToString,
             lorakeet_dot_protos_dot_inference__pb2.GetServerInfoResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetAdapterStats(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/lorakeet.v1.InferenceService/GetAdapterStats',
+            lorakeet_dot_protos_dot_inference__pb2.GetAdapterStatsRequest.SerializeToString,
+            lorakeet_dot_protos_dot_inference__pb2.GetAdapterStatsResponse.FromString,
             options,
             channel_credentials,
             insecure,

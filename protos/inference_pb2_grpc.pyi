@@ -51,6 +51,12 @@ class InferenceServiceStub:
     ]
     """Reports the model, the replicas and the load."""
 
+    GetAdapterStats: grpc.UnaryUnaryMultiCallable[
+        lorakeet.protos.inference_pb2.GetAdapterStatsRequest,
+        lorakeet.protos.inference_pb2.GetAdapterStatsResponse,
+    ]
+    """Reports what each adapter and version has served since the server's start."""
+
 class InferenceServiceAsyncStub:
     """Runs the model. Cancelling a call, or passing its deadline, stops its work and frees its memory."""
 
@@ -83,6 +89,12 @@ class InferenceServiceAsyncStub:
         lorakeet.protos.inference_pb2.GetServerInfoResponse,
     ]
     """Reports the model, the replicas and the load."""
+
+    GetAdapterStats: grpc.aio.UnaryUnaryMultiCallable[
+        lorakeet.protos.inference_pb2.GetAdapterStatsRequest,
+        lorakeet.protos.inference_pb2.GetAdapterStatsResponse,
+    ]
+    """Reports what each adapter and version has served since the server's start."""
 
 class InferenceServiceServicer(metaclass=abc.ABCMeta):
     """Runs the model. Cancelling a call, or passing its deadline, stops its work and frees its memory."""
@@ -126,6 +138,14 @@ class InferenceServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[lorakeet.protos.inference_pb2.GetServerInfoResponse, collections.abc.Awaitable[lorakeet.protos.inference_pb2.GetServerInfoResponse]]:
         """Reports the model, the replicas and the load."""
+
+    @abc.abstractmethod
+    def GetAdapterStats(
+        self,
+        request: lorakeet.protos.inference_pb2.GetAdapterStatsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[lorakeet.protos.inference_pb2.GetAdapterStatsResponse, collections.abc.Awaitable[lorakeet.protos.inference_pb2.GetAdapterStatsResponse]]:
+        """Reports what each adapter and version has served since the server's start."""
 
 def add_InferenceServiceServicer_to_server(servicer: InferenceServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...
 

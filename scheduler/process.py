@@ -44,6 +44,7 @@ from lorakeet.scheduler.services.listening import PublicServer, check_addresses,
 from lorakeet.scheduler.services.lobby import Lobby
 from lorakeet.scheduler.services.overview import Overview
 from lorakeet.scheduler.services.rush import Rush
+from lorakeet.scheduler.services.tracing import open_tracing
 from lorakeet.scheduler.supervisor import Supervisor
 from lorakeet.scheduler.text.tokenizer import Tokenizers
 from lorakeet.scheduler.workers.prompts import Prompts
@@ -159,6 +160,9 @@ class Scheduler:
         engine.on_change = self._health_changed.set
         groups = Groups(config, engine, self._stats)
         groups.on_hang = self._kill_if_supervised
+        tracing = open_tracing(self._spec.name)
+        if tracing:
+            self._teardown.push_async_callback(asyncio.to_thread, tracing.close)
         return Core(
             dtype=dtype,
             memory=memory,
@@ -166,7 +170,7 @@ class Scheduler:
             residency=ServerResidency(staging, engine),
             engine=engine,
             groups=groups,
-            overview=Overview(self._spec.name, config.served_model_names, engine, self._gate, self._stats),
+            overview=Overview(self._spec.name, config.served_model_names, engine, self._gate, self._stats, tracing),
         )
 
     async def _start_executor_service(self, core: Core) -> None:

@@ -81,6 +81,7 @@ def serve_http(
         app,
         loop="asyncio",  # uvloop accepts one connection in each pass, so a burst of them would hold up the next.
         backlog=BACKLOG,
+        log_config=None,  # Its lines then take our format.
         log_level="warning",
         timeout_graceful_shutdown=grace_seconds,
         **https_settings(tls),

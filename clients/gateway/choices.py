@@ -30,6 +30,7 @@ class Choice(ABC):
 
     def __init__(self, index: int, display: Display, prompt: ShownPrompt) -> None:
         self.usage = pb.Usage(prompt_tokens=len(prompt.token_ids))  # so far, until the server's count replaces it
+        self.timing = pb.Timing()
         self._index = index
         self._display = display
         self._prompt = prompt
@@ -47,6 +48,7 @@ class Choice(ABC):
         self.usage.generated_tokens += len(response.token_ids)
         if self._finish_reason:
             self.usage = response.usage
+            self.timing = response.timing
         self._generated_length += len(response.text)
         self._prompt_entries.extend(response.prompt_logprobs)
         if self._display.logprobs is not None:

@@ -12,6 +12,7 @@ from lorakeet.clients.gateway.chats import Conversation
 from lorakeet.clients.gateway.errors import BadRequestError
 from lorakeet.clients.gateway.fields import NeutralValues, RequestId, parse_object
 from lorakeet.clients.gateway.texts import Texts, as_prompts
+from lorakeet.clients.gateway.timing import slowest_timing
 from lorakeet.clients.gateway.truncation import Truncated
 from lorakeet.clients.gateway.upstream import Upstream
 from lorakeet.clients.messages import vectors
@@ -100,6 +101,7 @@ async def embed(request: Request) -> Response:
             "model": model,
             "system_fingerprint": visit.receipt.digest,
             "usage": usage,
+            "timing": slowest_timing([response.timing]),
         }
     )
 

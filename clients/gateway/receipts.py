@@ -11,18 +11,23 @@ from lorakeet.protos import inference_pb2 as pb
 REQUEST_ID_HEADER = "x-request-id"
 DIGEST_HEADER = "x-adapter-digest"
 VERSION_HEADER = "x-adapter-version"
+TRACE_HEADERS = ("traceparent", "tracestate")  # of W3C's Trace Context
+TRACE_VALUE = re.compile(r"[ -~]{1,512}")  # gRPC can carry it.
 MAX_REQUEST_ID = 128  # characters
 REQUEST_ID = re.compile(rf"[!-~]{{1,{MAX_REQUEST_ID}}}")  # Visible ASCII is safe in a header and in a log.
 
 
 class Receipt:
-    """One HTTP request's id, and the versions that the server has reported for it."""
+    """One HTTP request's id and trace, and the versions that the server has reported for it."""
 
     def __init__(self, headers: Headers) -> None:
         given = headers.get(REQUEST_ID_HEADER, "")
         # A proxy may set the header, so a bad one is replaced and not refused. The reply shows which id was used.
         self._has_id_from_header = REQUEST_ID.fullmatch(given) is not None
         self.request_id = given if self._has_id_from_header else secrets.token_hex(12)
+        self.trace_context = tuple(
+            (name, headers[name]) for name in TRACE_HEADERS if TRACE_VALUE.fullmatch(headers.get(name, ""))
+        )
         self._answerers: dict[str, str] = {}  # the numbers of each digest or blend of digests
 
     @property

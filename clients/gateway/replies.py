@@ -13,6 +13,7 @@ from lorakeet.clients.gateway.batch import Batch
 from lorakeet.clients.gateway.choices import ChatChoice, Choice, Json, TextChoice
 from lorakeet.clients.gateway.errors import describe
 from lorakeet.clients.gateway.receipts import Receipt
+from lorakeet.clients.gateway.timing import slowest_timing
 from lorakeet.clients.gateway.upstream import IndexedResponse, Upstream
 from lorakeet.protos import inference_pb2 as pb
 
@@ -63,6 +64,7 @@ class Reply:
                 self._choices[index].add(response)
         reply = self._envelope(self._kind.whole_object, [choice.whole() for choice in self._choices])
         reply["usage"] = self._total_usage()
+        reply["timing"] = slowest_timing(choice.timing for choice in self._choices)
         if self._kind is CHAT:
             reply |= self._choices[0].prompt_fields()
         return reply
@@ -91,7 +93,10 @@ class Reply:
 
     def _next_chunk(self, message: IndexedResponse) -> Json:
         addition = self._choices[message.call_index].add(message.response)
-        return self._chunk(message.call_index, addition)
+        chunk = self._chunk(message.call_index, addition)
+        if message.response.finish_reason:
+            chunk["timing"] = slowest_timing([message.response.timing])
+        return chunk
 
     def _chunk(self, index: int, addition: Json) -> Json:
         chunk = self._envelope(self._kind.chunk_object, [addition])

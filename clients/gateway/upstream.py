@@ -66,7 +66,7 @@ class Upstream:
         self.server = visit.server
         self._caller = visit.caller
         self._channel = visit.channel
-        self._metadata = visit.caller.metadata
+        self._metadata = (*visit.caller.metadata, *visit.receipt.trace_context)
 
     @cached_property
     def _inference(self) -> "InferenceServiceAsyncStub":

@@ -127,6 +127,9 @@ class Registry:
             raise _other_digest(reference)
         return version
 
+    def answering(self, reference: Reference, user: str) -> Version:
+        return self._names.find(reference, user)
+
     def record(self, name: str) -> Record:
         return self._names.history(name).record
 
@@ -159,8 +162,8 @@ class Registry:
 
     async def acquire(
         self, references: Sequence[Reference], weights: Sequence[float], tenant: str, user: str | None = None
-    ) -> tuple[Lease, list[int]]:
-        """Leases one adapter, or, if there are `weights`, the blend of them all. Also returns the versions' numbers."""
+    ) -> tuple[Lease, Sequence[Version]]:
+        """Leases one adapter, or, if there are `weights`, the blend of them all. Also returns the versions."""
         versions = tuple(self._names.find(reference, user) for reference in references)
         unread = [version for version in versions if version.summary is None]
         source: Source = Blend(versions, tuple(weights)) if weights else versions[0]
@@ -177,7 +180,7 @@ class Registry:
             if not digest.startswith(reference.digest_prefix):
                 lease.release()
                 raise _other_digest(reference)
-        return lease, [version.number for version in versions]
+        return lease, versions
 
     @contextmanager
     def _keeping_files(self, versions: Sequence[Version]) -> Iterator[None]:

@@ -17,6 +17,7 @@ from lorakeet.scheduler.engine.replica import Replica
 from lorakeet.scheduler.engine.stats import Stats
 from lorakeet.scheduler.engine.streams import MAX_BACKLOG, Stream
 from lorakeet.scheduler.policy import isolation, router
+from lorakeet.scheduler.policy.pending_plan import PendingPlan
 from lorakeet.scheduler.policy.planner import Planner
 from lorakeet.scheduler.policy.request import Adapter, End, Request, StepOutput
 
@@ -153,11 +154,21 @@ class Engine:
         planner = replica.planner
         if replica.has_spare_rows:
             self._steal_work(replica)
-        replica.send_plans(self._staging, lambda request: self._streams[request].attachment)
+        for pending in replica.send_plans(self._staging, lambda request: self._streams[request].attachment):
+            self._note_admissions(pending)
         while planner.rejected:
             self._close(planner.rejected.pop()).fail(ResourceExhaustedError(NO_ROOM))
         if replica.draining and replica.is_idle:
             replica.dismiss()
+
+    def _note_admissions(self, pending: PendingPlan) -> None:
+        cold_digests = {load.adapter.digest for load in pending.loads}
+        for request in pending.admitted:
+            timeline = self._streams[request].timeline
+            timeline.note_seat()
+            if request.adapter and request.adapter.digest in cold_digests:
+                cold_digests.remove(request.adapter.digest)
+                timeline.cold_loads += 1
 
     async def _give_up_on_masks(self, replica: Replica) -> None:
         """Lets a step go on without the masks that are late, whose requests then sit plans out until those come."""
@@ -198,6 +209,8 @@ class Engine:
 
     def end_copy(self, replica: Replica, copied: Copied) -> None:
         """Takes in the end of an adapter's copy on all of a replica's executors."""
+        for request in replica.planner.running_with(copied.slot):
+            self._streams[request].timeline.note_copy_end()
         for request in replica.end_copy(copied):
             self._abort(request, LorakeetError(f"an executor could not copy the request's adapter: {copied.failure}"))
         self._feed(replica)
@@ -259,7 +272,7 @@ class Engine:
         if output.end:
             self._close(request)
             return
-        is_first = stream.last_token_at is None
+        is_first = stream.timeline.first_token_at is None
         may_be_last = stream.lookout and stream.lookout.sees_one(output.tokens)
         if is_first or may_be_last:
             self._pacer.send_now(stream)

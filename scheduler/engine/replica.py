@@ -74,14 +74,18 @@ class Replica:
         """A low estimate of the oldest plan's forward pass, for which a wait for masks costs nothing."""
         return min(self._expected_seconds(), self._last_step_seconds, LONGEST_ESTIMATE_SECONDS)
 
-    def send_plans(self, staging: Staging, attachment_of: AttachmentOf) -> None:
+    def send_plans(self, staging: Staging, attachment_of: AttachmentOf) -> list[PendingPlan]:
+        """Returns the plans that it sent."""
+        sent = []
         while self._wants_a_plan():
             pending = self.planner.plan()
             if pending is None:
-                return
+                break
             self._hold_shared_memory(pending, staging, attachment_of)
             self._send(pending.plan)
             self.send_masks_if_complete()
+            sent.append(pending)
+        return sent
 
     def send_masks_if_complete(self) -> bool:
         """Returns whether it sent any."""

@@ -1,28 +1,16 @@
 """Counts and latencies since the start, for the metrics and for `lorakeet status`."""
 
 import time
-from bisect import bisect_left
 from collections import Counter
 
+from lorakeet.scheduler.engine.adapter_stats import AdapterStats
+from lorakeet.scheduler.engine.histogram import Histogram
 from lorakeet.scheduler.engine.streams import Stream
 
-BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)  # upper bounds, in seconds
 # Callers choose their tenants' names, so the metrics' labels need limits.
 MAX_TENANTS = 100
 MAX_LABEL_LENGTH = 64
 OTHER_TENANTS = "(other)"
-
-
-class Histogram:
-    def __init__(self) -> None:
-        self.counts = [0] * (len(BUCKETS) + 1)  # The last is for anything longer.
-        self.total = 0.0
-
-    def add(self, seconds: float, count: int = 1) -> None:
-        """Records `count` events that took `seconds` between them."""
-        bucket = bisect_left(BUCKETS, seconds / count)
-        self.counts[bucket] += count
-        self.total += seconds
 
 
 class Stats:
@@ -34,6 +22,7 @@ class Stats:
         self.first_token = Histogram()
         self.between_tokens = Histogram()
         self.whole_request = Histogram()
+        self.adapters = AdapterStats()
 
     def count_tokens(self, stream: Stream) -> None:
         """Counts the outputs that a stream holds, as they go out. The first token of a request goes out alone."""
@@ -48,18 +37,20 @@ class Stats:
             return
         now = time.monotonic()
 
-        if stream.last_token_at is None:
+        timeline = stream.timeline
+        if timeline.last_token_at is None:
+            timeline.first_token_at = now
             request = last_output.request
             stream.tenant_label = self._label(request.tenant)
-            self.first_token.add(now - stream.opened_at)
+            self.first_token.add(now - timeline.opened_at)
             self.prompt_tokens[stream.tenant_label] += request.prompt_length
             self.events["cached_prompt_tokens"] += request.progress.cached_tokens or 0
         else:
-            self.between_tokens.add(now - stream.last_token_at, count)
-        stream.last_token_at = now
+            self.between_tokens.add(now - timeline.last_token_at, count)
+        timeline.last_token_at = now
         self.generated_tokens[stream.tenant_label] += count
         if last_output.end:
-            self.whole_request.add(now - stream.opened_at)
+            self.whole_request.add(now - timeline.opened_at)
 
     def _label(self, tenant: str) -> str:
         label = tenant[:MAX_LABEL_LENGTH]

@@ -1,13 +1,13 @@
 """A request's output on its way from the engine to its client."""
 
 import asyncio
-import time
 from collections.abc import Callable
 from typing import Protocol
 
 from lorakeet.common.errors import LorakeetError
 from lorakeet.scheduler.adapters.residency.interface import Lease
 from lorakeet.scheduler.engine.replica import Replica
+from lorakeet.scheduler.engine.timeline import Timeline
 from lorakeet.scheduler.inputs.attachments import Attachment
 from lorakeet.scheduler.policy.request import Request, StepOutput
 from lorakeet.scheduler.text.lookout import Lookout
@@ -44,8 +44,7 @@ class Stream:
         self.guide = guide
         self.lookout = lookout
         self.replica: Replica | None = None
-        self.opened_at = time.monotonic()
-        self.last_token_at: float | None = None
+        self.timeline = Timeline()
         self.tenant_label = ""  # in the metrics, from its first token on
         self.held: list[StepOutput] = []  # until the stream's turn comes
         self.backlog = 0  # tokens and alternatives that have been flushed and not taken

@@ -297,7 +297,7 @@ class Planner:
 
     def end_copy(self, slot: int, failed: bool) -> list[Request]:
         """Takes in the end of an adapter's copy on every rank. Returns the requests that its failure has ended."""
-        seated = [request for request in self.running if request.seat and request.seat.slot == slot]
+        seated = self.running_with(slot)
         for request in seated:
             assert request.seat is not None
             request.seat.awaits_adapter = False
@@ -305,6 +305,9 @@ class Planner:
                 self.end(request, End.CANCELLED)
         self.memory.lora.end_copy(slot, failed)
         return seated if failed else []
+
+    def running_with(self, slot: int) -> list[Request]:
+        return [request for request in self.running if request.seat and request.seat.slot == slot]
 
     def pending_requests(self) -> set[Request]:
         """Returns the requests that the executors work for: with a chunk in a pending plan, or a copy under way."""

@@ -1,4 +1,4 @@
-"""One Generate or Embed call: who makes it, its place in the queue, and its line in the log."""
+"""One Generate or Embed call: who makes it, its place in the queue, and how its time is spent."""
 
 import hashlib
 import logging
@@ -11,13 +11,18 @@ from typing import Self
 
 from google.protobuf.message import Message
 
-from lorakeet.common.errors import LONGEST_QUOTE, InvalidArgumentError, LorakeetError, quoted
+from lorakeet.common.errors import LONGEST_QUOTE, InvalidArgumentError, LorakeetError
 from lorakeet.protos import inference_pb2 as pb
+from lorakeet.scheduler.adapters.references import Reference
 from lorakeet.scheduler.adapters.registry import Registry
+from lorakeet.scheduler.engine.adapter_stats import Answerer
 from lorakeet.scheduler.engine.stats import Stats
 from lorakeet.scheduler.engine.streams import Stream
+from lorakeet.scheduler.engine.timeline import Stages, Timeline, divide
 from lorakeet.scheduler.policy.request import Request
+from lorakeet.scheduler.services import accounting
 from lorakeet.scheduler.services.access import Access, Caller
+from lorakeet.scheduler.services.accounting import Account
 from lorakeet.scheduler.services.overview import Overview
 from lorakeet.scheduler.services.status import Context, status_name
 
@@ -42,19 +47,22 @@ class Call:
         self.tenant = ""
         self.request_id = message.request_id[:LONGEST_QUOTE] or secrets.token_hex(8)
         self.user = message.user or message.request_id or self.request_id  # It decides its place in a split.
-        self.versions: Sequence[int] = ()  # of the adapters that answer
         self._message = message
         self._context = context
         self._access = access
         self._overview = overview
         self._registry = registry
+        self._caller: Caller | None = None  # until it has been identified
+        self._answerers: Sequence[Answerer] | None = None  # until its model is open
+        self._read_seconds = 0.0
         self._requests: list[Request] = []
+        self._timelines: list[Timeline] = []
         self._place_in_queue = ExitStack()
         self._opened_at = time.monotonic()
 
     def __enter__(self) -> Self:
         try:
-            self.caller = self._access.identify(self._context)
+            self._caller = self._access.identify(self._context)
             clear_base_name(self._message, self.caller, self._registry)
             self.tenant = tenant_of(self.caller, self._message)
             self._place_in_queue.enter_context(self._overview.gate.admit(self.tenant, self._count_requests()))
@@ -69,6 +77,24 @@ class Call:
         self._place_in_queue.close()
         self._record(error)
 
+    @property
+    def caller(self) -> Caller:
+        assert self._caller is not None
+        return self._caller
+
+    def note_model(self, answerers: Sequence[Answerer], read_seconds: float) -> None:
+        self._answerers = answerers
+        self._read_seconds = read_seconds
+
+    def timing(self) -> pb.Timing:
+        stages = self._stages()
+        return pb.Timing(
+            load_seconds=stages.load,
+            queue_seconds=stages.queue,
+            prompt_seconds=stages.prompt,
+            decode_seconds=stages.decode,
+        )
+
     @contextmanager
     def running(self, request: Request, stream: Stream) -> Iterator[None]:
         """Submits a request in the caller's name, and cancels it on leaving if it has not ended."""
@@ -76,9 +102,10 @@ class Call:
         request.weight = self.caller.weight
         if self.caller.tenant:  # The speed of a cache hit would tell one tenant what another has sent.
             request.owner = hashlib.sha256(self.tenant.encode()).digest()
-        stream.opened_at = self._opened_at
+        stream.timeline.opened_at = self._opened_at
         self._overview.engine.submit(request, stream)
         self._requests.append(request)
+        self._timelines.append(stream.timeline)
         try:
             yield
         finally:
@@ -90,30 +117,55 @@ class Call:
         return 1
 
     def _record(self, error: BaseException | None) -> None:
-        """Counts and logs the call's status, but not an error's message, which may quote the prompt."""
-        status = status_name(error)
-        self._overview.stats.statuses[status] += 1
-        log.info(
-            "Request %s (tenant %s, adapter %s) ended %s after %.3f s: %s.",
-            quoted(self.request_id),
-            quoted(self.tenant),
-            quoted(_adapter_label(self._message)),
-            status,
-            time.monotonic() - self._opened_at,
-            self._describe_work(),
+        account = self._account(status_name(error))
+        accounting.count(account, self._overview.stats)
+        tracing = self._overview.tracing
+        trace_id = tracing.record(account, self._context.invocation_metadata() or ()) if tracing else None
+        accounting.write_to_log(account, trace_id)
+
+    def _account(self, status: str) -> Account:
+        requests = self._requests
+        first_tokens = [timeline.first_token_at for timeline in self._timelines if timeline.first_token_at]
+        return Account(
+            method=self._message.DESCRIPTOR.name.removesuffix("Request"),
+            request_id=self.request_id,
+            tenant=self.tenant,
+            adapter=_adapter_label(self._message),
+            answerers=self._intended_answerers() if self._answerers is None else self._answerers,
+            status=status,
+            stages=self._stages(),
+            first_token_seconds=min(first_tokens) - self._opened_at if first_tokens else None,
+            prompt_tokens=sum(request.prompt_length for request in requests),
+            generated_tokens=sum(request.generated for request in requests),
+            cold_loads=sum(timeline.cold_loads for timeline in self._timelines),
+            tiles=sum(len(request.tiles) for request in requests),
+            encoded_tiles=sum(request.progress.encoded_tiles for request in requests),
         )
 
-    def _describe_work(self) -> str:
-        prompt_tokens = sum(request.prompt_length for request in self._requests)
-        generated = sum(request.generated for request in self._requests)
-        description = f"{prompt_tokens} prompt tokens, {generated} generated"
-        if any(self.versions):
-            description += f", by version {'+'.join(map(str, self.versions))}"
-        tiles = sum(len(request.tiles) for request in self._requests)
-        if tiles:
-            encoded_tiles = sum(request.progress.encoded_tiles for request in self._requests)
-            description += f", {encoded_tiles} of {tiles} tiles encoded"
-        return description
+    def _stages(self) -> Stages:
+        return divide(self._timelines, self._opened_at, self._read_seconds)
+
+    def _intended_answerers(self) -> list[Answerer] | None:
+        """Returns who would have answered a call that failed early, or None if its caller has no such adapter."""
+        if self._caller is None:
+            return None
+        try:
+            references, _ = adapters_of(self._message, self._caller, self._registry)
+            versions = [self._registry.answering(reference, self.user) for reference in references]
+        except LorakeetError:
+            return None
+        return [Answerer(version.name, version.number) for version in versions]
+
+
+def adapters_of(message: InferenceRequest, caller: Caller, registry: Registry) -> tuple[list[Reference], list[float]]:
+    """Returns the adapters that a message names, and their weights if it is a blend. The caller may use them all."""
+    # The base model has no update, so as a part of a blend it adds nothing.
+    parts = [part for part in message.blend if not registry.means_base(part.name, caller.may_use)]
+    names = [message.adapter] if message.adapter else [part.name for part in parts]
+    references = [registry.parse(name, caller.may_use) for name in names]
+    for reference in references:
+        caller.check_use(reference.name)
+    return references, [part.weight for part in parts]
 
 
 def clear_base_name(message: InferenceRequest, caller: Caller, registry: Registry) -> None:

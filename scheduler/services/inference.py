@@ -1,6 +1,7 @@
 """InferenceService: the RPCs that generate, embed and tokenize."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
@@ -13,11 +14,12 @@ from lorakeet.protos import inference_pb2 as pb
 from lorakeet.scheduler.adapters.registry import Registry
 from lorakeet.scheduler.adapters.residency.interface import Lease
 from lorakeet.scheduler.decoding.guides import DecodingGuides
+from lorakeet.scheduler.engine.adapter_stats import Answerer
 from lorakeet.scheduler.engine.streams import Stream
 from lorakeet.scheduler.inputs.inputs import Inputs
 from lorakeet.scheduler.policy.request import Request, StepOutput
 from lorakeet.scheduler.services.access import Access, Caller
-from lorakeet.scheduler.services.call import Call, InferenceRequest, clear_base_name, tenant_of
+from lorakeet.scheduler.services.call import Call, InferenceRequest, adapters_of, clear_base_name, tenant_of
 from lorakeet.scheduler.services.overview import Overview
 from lorakeet.scheduler.services.pooling import PoolingRule
 from lorakeet.scheduler.services.requests import build_embed_request, build_generate_request
@@ -45,7 +47,8 @@ class ServedModel(NamedTuple):
     tokenizer: Tokenizer
     vocab_size: int
     digests: Sequence[str] = ()  # of its adapters
-    versions: Sequence[int] = ()  # their numbers
+    answerers: Sequence[Answerer] = ()
+    read_seconds: float = 0  # that the call waited for them to be in host memory
 
 
 class InferenceService:
@@ -85,7 +88,7 @@ class InferenceService:
                 self._open_model(call.caller, call.tenant, message, call.user) as model,
                 self._inputs.open(message.prompt, model.tokenizer, model.vocab_size, max_context) as prompt,
             ):
-                call.versions = model.versions
+                call.note_model(model.answerers, model.read_seconds)
                 build_request = partial(
                     build_generate_request,
                     message,
@@ -104,17 +107,18 @@ class InferenceService:
                 )
                 stream = Stream(model.lease, prompt.attachment, guide, responder.lookout)
                 with call.running(request, stream):
-                    await self._write_responses(request, stream, responder, _header(call, model), context)
+                    await self._write_responses(call, request, stream, responder, _header(call, model), context)
 
     @rpc
     async def Embed(self, message: pb.EmbedRequest, context: Context) -> pb.EmbedResponse:
         with Call(message, context, self._access, self._overview, self._registry) as call:
             check_embed_fields(message)
             async with self._open_model(call.caller, call.tenant, message, call.user) as model:
-                call.versions = model.versions
+                call.note_model(model.answerers, model.read_seconds)
                 outputs = await self._embed_all(call, message, model)
             response = embed_response(outputs, message.normalize)
             response.header.CopyFrom(_header(call, model))
+            response.timing.CopyFrom(call.timing())
             return response
 
     @rpc
@@ -134,8 +138,19 @@ class InferenceService:
         self._access.identify(context)
         return self._overview.describe()
 
+    @rpc
+    async def GetAdapterStats(self, message: pb.GetAdapterStatsRequest, context: Context) -> pb.GetAdapterStatsResponse:
+        caller = self._access.identify(context)
+        return self._overview.describe_adapters(caller.may_use)
+
     async def _write_responses(
-        self, request: Request, stream: Stream, responder: Responder, header: pb.ReplyHeader, context: Context
+        self,
+        call: Call,
+        request: Request,
+        stream: Stream,
+        responder: Responder,
+        header: pb.ReplyHeader,
+        context: Context,
     ) -> None:
         is_first = True
         while not responder.finished:
@@ -144,6 +159,7 @@ class InferenceService:
                 if responder.finished:  # A stop string ends the request here, before the planner knows.
                     self._engine.cancel(request)
                     response.adapter_versions.extend(header.adapter_versions)
+                    response.timing.CopyFrom(call.timing())
                 if is_first:
                     response.header.CopyFrom(header)
                     is_first = False
@@ -193,26 +209,24 @@ class InferenceService:
         self, caller: Caller, tenant: str, message: InferenceRequest, user: str | None
     ) -> AsyncIterator[ServedModel]:
         """Checks that the caller may use an adapter or a blend, and leases it for as long as the context lasts."""
-        # The base model has no update, so as a part of a blend it adds nothing.
-        parts = [part for part in message.blend if not self._registry.means_base(part.name, caller.may_use)]
-        if not message.adapter and not parts:
+        references, weights = adapters_of(message, caller, self._registry)
+        if not references:
             yield self._base_model
             return
-        names = [part.name for part in parts] if parts else [message.adapter]
-        weights = [part.weight for part in parts]
-        references = [self._registry.parse(name, caller.may_use) for name in names]
-        for reference in references:
-            caller.check_use(reference.name)
+        started = time.monotonic()
         lease, versions = await self._registry.acquire(references, weights, tenant, user)
+        read_seconds = time.monotonic() - started
+        answerers = [Answerer(version.name, version.number) for version in versions]
         try:
             profile = lease.profile
-            yield ServedModel(lease, profile.tokenizer, profile.vocab_size, profile.digests, versions)
+            yield ServedModel(lease, profile.tokenizer, profile.vocab_size, profile.digests, answerers, read_seconds)
         finally:
             lease.release()
 
 
 def _header(call: Call, model: ServedModel) -> pb.ReplyHeader:
-    return pb.ReplyHeader(request_id=call.request_id, adapter_digests=model.digests, adapter_versions=model.versions)
+    versions = [answerer.version for answerer in model.answerers]
+    return pb.ReplyHeader(request_id=call.request_id, adapter_digests=model.digests, adapter_versions=versions)
 
 
 async def _last_output(stream: Stream) -> StepOutput:

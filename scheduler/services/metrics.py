@@ -10,7 +10,9 @@ from prometheus_client.registry import Collector
 
 from lorakeet.common.errors import StartupError
 from lorakeet.protos import inference_pb2 as pb
-from lorakeet.scheduler.engine.stats import BUCKETS, Histogram, Stats
+from lorakeet.scheduler.engine.adapter_stats import AdapterCounts, Label
+from lorakeet.scheduler.engine.histogram import BUCKETS, Histogram
+from lorakeet.scheduler.engine.stats import Stats
 from lorakeet.scheduler.services.overview import Overview
 
 COLLECT_TIMEOUT = 10  # seconds
@@ -27,6 +29,14 @@ EVENTS = {
     "drafted_tokens": "Speculated tokens that were checked.",
     "accepted_draft_tokens": "Speculated tokens that were kept.",
     "late_compiles": "Kernels compiled and graphs captured while serving, over all executors.",
+}
+# The fields of `AdapterCounts`, likewise.
+ADAPTER_COUNTS = {
+    "requests": "Calls that ended.",
+    "errors": "Calls that failed, but not those that were cancelled.",
+    "prompt_tokens": "Prompt tokens of the calls that ended.",
+    "generated_tokens": "Generated tokens of the calls that ended.",
+    "cold_loads": "Copies into a replica's pool that those calls caused.",
 }
 
 
@@ -55,11 +65,27 @@ class Metrics(Collector):
     def collect(self) -> list[Metric]:
         """Is called in the HTTP server's thread, and reads the state on the event loop, which owns it."""
         reading = asyncio.run_coroutine_threadsafe(self._read(), self._loop)
-        return reading.result(timeout=COLLECT_TIMEOUT)
+        totals, by_adapter = reading.result(timeout=COLLECT_TIMEOUT)
+        return [*totals, *_adapter_metrics(by_adapter)]  # They are thousands, so the event loop only copies them.
 
-    async def _read(self) -> list[Metric]:
+    async def _read(self) -> tuple[list[Metric], dict[Label, AdapterCounts]]:
         stats = self._overview.stats
-        return [*_counters(stats), *_histograms(stats), *_gauges(self._overview.describe())]
+        totals = [*_counters(stats), *_histograms(stats), *_gauges(self._overview.describe())]
+        return totals, stats.adapters.snapshot()
+
+
+def _adapter_metrics(by_adapter: Mapping[Label, AdapterCounts]) -> Iterator[Metric]:
+    for name, meaning in ADAPTER_COUNTS.items():
+        counter = CounterMetricFamily(f"lorakeet_adapter_{name}", meaning, labels=Label._fields)
+        for label, counts in by_adapter.items():
+            counter.add_metric(label, getattr(counts, name))
+        yield counter
+
+    name = "lorakeet_adapter_time_to_first_token_seconds"
+    histogram = HistogramMetricFamily(name, "From a call's arrival to its first token.", labels=Label._fields)
+    for label, counts in by_adapter.items():
+        histogram.add_metric(label, _buckets(counts.first_token), counts.first_token.total)
+    yield histogram
 
 
 def _counters(stats: Stats) -> Iterator[Metric]:
@@ -100,10 +126,12 @@ def _labelled_counter(name: str, meaning: str, label: str, counts: Mapping[str, 
 
 
 def _histogram(name: str, meaning: str, histogram: Histogram) -> Metric:
+    return HistogramMetricFamily(f"lorakeet_{name}_seconds", meaning, _buckets(histogram), histogram.total)
+
+
+def _buckets(histogram: Histogram) -> list[tuple[str, float]]:
     upper_bounds = [str(seconds) for seconds in BUCKETS] + ["+Inf"]
-    cumulative_counts = accumulate(histogram.counts)
-    buckets = list(zip(upper_bounds, cumulative_counts, strict=True))
-    return HistogramMetricFamily(f"lorakeet_{name}_seconds", meaning, buckets, histogram.total)
+    return list(zip(upper_bounds, accumulate(histogram.counts), strict=True))
 
 
 def _gauge(name: str, meaning: str, value: int) -> Metric:

@@ -1,6 +1,6 @@
 """The server's state at one moment, as GetServerInfo reports it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import ceil
 
@@ -10,6 +10,7 @@ from lorakeet.scheduler.engine.engine import Engine
 from lorakeet.scheduler.engine.replica import Replica
 from lorakeet.scheduler.engine.stats import Stats
 from lorakeet.scheduler.services.gate import Gate
+from lorakeet.scheduler.services.tracing import Tracing
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Overview:
     engine: Engine
     gate: Gate
     stats: Stats
+    tracing: Tracing | None = None
 
     def describe(self) -> pb.GetServerInfoResponse:
         info = pb.GetServerInfoResponse(
@@ -39,6 +41,22 @@ class Overview:
         # A request also waits outside the planners, for its adapter or its prompt.
         info.waiting_requests = max(0, self.gate.open - info.running_requests)
         return info
+
+    def describe_adapters(self, may_use: Callable[[str], bool]) -> pb.GetAdapterStatsResponse:
+        response = pb.GetAdapterStatsResponse()
+        for label, counts in sorted(self.stats.adapters.snapshot().items()):
+            if all(map(may_use, counts.names)):
+                response.adapters.add(
+                    adapter=label.adapter,
+                    version=label.version,
+                    requests=counts.requests,
+                    errors=counts.errors,
+                    prompt_tokens=counts.prompt_tokens,
+                    generated_tokens=counts.generated_tokens,
+                    cold_loads=counts.cold_loads,
+                    mean_first_token_seconds=counts.first_token.mean,
+                )
+        return response
 
 
 def _describe_replica(replica: Replica) -> pb.ReplicaInfo:

@@ -13,6 +13,7 @@ from lorakeet.clients.gateway.batch import Batch
 from lorakeet.clients.gateway.choices import Json
 from lorakeet.clients.gateway.errors import describe
 from lorakeet.clients.gateway.responses.output import Output
+from lorakeet.clients.gateway.timing import slowest_timing
 from lorakeet.clients.gateway.upstream import IndexedResponse, Upstream
 from lorakeet.protos import inference_pb2 as pb
 
@@ -79,6 +80,7 @@ class Reply:
             self._response["completed_at"] = int(time.time())
         self._response["status"] = status
         self._response["usage"] = _usage(last.usage)
+        self._response["timing"] = slowest_timing([last.timing])
         return [*self._output.finish(status), self._announce(status)]
 
     def _fail(self, error: grpc.RpcError) -> list[Json]:

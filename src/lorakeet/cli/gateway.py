@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 import click
 
+from lorakeet.cli import options
 from lorakeet.cli.connecting import address_option, tls_options
 from lorakeet.common.logs import set_up_logging
 
@@ -51,14 +52,17 @@ def check_gateway_extra() -> None:
 @click.option("--listen", default="127.0.0.1:8000", show_default=True, metavar="HOST:PORT")
 @click.option("--allow-unauthenticated", is_flag=True, help="Listens beyond loopback for a server without API keys.")
 @origin_option
-def gateway(server: str, listen: str, allow_unauthenticated: bool, allowed_origins: list[str], **tls: Any) -> None:
+@options.log_format
+def gateway(
+    server: str, listen: str, allow_unauthenticated: bool, allowed_origins: list[str], log_format: str, **tls: Any
+) -> None:
     """Serves OpenAI's HTTP API in front of a running server. Needs lorakeet[gateway].
 
     `lorakeet serve --http` runs a server and its gateway together.
 
     Example: lorakeet gateway --server 127.0.0.1:50051 --listen 127.0.0.1:8000
     """
-    set_up_logging("gateway")
+    set_up_logging("gateway", log_format=log_format)
     check_gateway_extra()
     from lorakeet.clients.gateway.app import run_gateway
 

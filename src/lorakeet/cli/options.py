@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import click
 
 from lorakeet.common.config import DTYPES, KERNELS, LOAD_FORMATS
+from lorakeet.common.logs import FORMAT_VARIABLE, LOG_FORMATS
 from lorakeet.common.sizes import parse_size
 
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -75,6 +76,14 @@ kernels = click.option(
     type=click.Choice(("auto", *KERNELS)),
     default="auto",
     help="auto is triton on a GPU and native on a CPU, where triton runs in its interpreter.",
+)
+log_format = click.option(
+    "--log-format",
+    type=click.Choice(LOG_FORMATS),
+    default="text",
+    show_default=True,
+    envvar=FORMAT_VARIABLE,
+    help="json writes each line of the log as an object.",
 )
 tuning = click.option(
     "--tuning",

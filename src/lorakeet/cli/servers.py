@@ -19,23 +19,25 @@ log = logging.getLogger(__name__)
 @options.device
 @options.kernels
 @options.tuning
-def serve(device: str, kernels: str, tuning: str | None, **settings: Any) -> None:
+@options.log_format
+def serve(device: str, kernels: str, tuning: str | None, log_format: str, **settings: Any) -> None:
     """Runs a server: the scheduler here, and its executors as children.
 
     Example: lorakeet serve --model HuggingFaceTB/SmolLM2-135M-Instruct --adapter-dir ./adapters --http 127.0.0.1:8000
     """
-    set_up_logging("scheduler")
+    set_up_logging("scheduler", log_format=log_format)
     launch.serve(settings, device=device, kernels=kernels, tuning=tuning)
 
 
 @click.command()
 @scheduler_options
-def scheduler(**settings: Any) -> None:
+@options.log_format
+def scheduler(log_format: str, **settings: Any) -> None:
     """Runs the scheduler alone. It serves once a replica's executors have joined.
 
     Example: lorakeet scheduler --model ./model --executor-listen unix:/run/lorakeet/executor.sock
     """
-    set_up_logging("scheduler")
+    set_up_logging("scheduler", log_format=log_format)
     if not settings["executor_listen"]:
         settings["executor_listen"] = (launch.default_socket(),)
     launch.run_scheduler(settings)
@@ -49,7 +51,8 @@ def scheduler(**settings: Any) -> None:
     help="Its --executor-listen. Default: its private socket.",
 )
 @executor_options
-def executor(**settings: Any) -> None:
+@options.log_format
+def executor(log_format: str, **settings: Any) -> None:
     """Runs one executor, on any host. What is not set here comes from the scheduler, or from torchrun.
 
     Example: lorakeet executor --scheduler unix:/run/lorakeet/executor.sock --device cuda:0
@@ -57,7 +60,7 @@ def executor(**settings: Any) -> None:
     from lorakeet.executor.process.launch import Launch
     from lorakeet.executor.process.lifecycle import Lifecycle
 
-    set_up_logging("executor")
+    set_up_logging("executor", log_format=log_format)
     config = ExecutorConfig(**settings)
     lifecycle = Lifecycle(supervised=False, grace_period=config.grace_period)
     log.info("Dialling the scheduler at %s.", config.scheduler)

@@ -1,6 +1,7 @@
 """`lorakeet status`."""
 
 import time
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -12,16 +13,17 @@ if TYPE_CHECKING:
     from rich.table import Table
 
     from lorakeet.clients import Client
-    from lorakeet.protos.inference_pb2 import GetServerInfoResponse
+    from lorakeet.protos.inference_pb2 import AdapterStats, GetServerInfoResponse
 
 REFRESH_SECONDS = 1
+WATCHED_ADAPTERS = 20  # the busiest, so that they fit a screen
 
 
 @click.command()
 @connection_options
 @click.option("--watch", is_flag=True, help="Refreshes every second, with rates, until Ctrl-C.")
 def status(watch: bool, **connection: Any) -> None:
-    """Shows a running server's replicas, queues and memory.
+    """Shows a running server's replicas, queues and memory, and what each adapter has served.
 
     Example: lorakeet status --watch
     """
@@ -32,7 +34,7 @@ def status(watch: bool, **connection: Any) -> None:
         if watch:
             _watch(client, console)
         else:
-            console.print(_render(client.server_info()))
+            console.print(_render(client.server_info(), client.adapter_stats()))
 
 
 def _watch(client: "Client", console: "Console") -> None:
@@ -43,7 +45,9 @@ def _watch(client: "Client", console: "Console") -> None:
     previous = client.server_info()
     previous_time = time.monotonic()
 
-    with Live(_render(previous), console=console, auto_refresh=False) as live:
+    first_view = _render(previous, _busiest(client))
+
+    with Live(first_view, console=console, auto_refresh=False) as live:
 
         def show(view: "RenderableType") -> None:
             if console.is_terminal:
@@ -51,22 +55,29 @@ def _watch(client: "Client", console: "Console") -> None:
             else:
                 console.print(view)  # A file or a pipe cannot be redrawn.
 
-        show(_render(previous))
+        show(first_view)
         while True:
             time.sleep(REFRESH_SECONDS)
             try:
                 info = client.server_info()
+                adapters = _busiest(client)
             except ServerError as error:
                 show(f"No answer: {error.code.name}")
                 continue
             now = time.monotonic()
             new_tokens = max(0, info.generated_tokens - previous.generated_tokens)  # A restart resets the count.
-            show(_render(info, tokens_per_second=new_tokens / (now - previous_time)))
+            show(_render(info, adapters, tokens_per_second=new_tokens / (now - previous_time)))
             previous = info
             previous_time = now
 
 
-def _render(info: "GetServerInfoResponse", tokens_per_second: float | None = None) -> "Group":
+def _busiest(client: "Client") -> list["AdapterStats"]:
+    return sorted(client.adapter_stats(), key=lambda stats: -stats.requests)[:WATCHED_ADAPTERS]
+
+
+def _render(
+    info: "GetServerInfoResponse", adapters: Sequence["AdapterStats"], tokens_per_second: float | None = None
+) -> "Group":
     from rich.console import Group
     from rich.text import Text
 
@@ -78,9 +89,23 @@ def _render(info: "GetServerInfoResponse", tokens_per_second: float | None = Non
     )
     if tokens_per_second is not None:
         summary += f", {tokens_per_second:.0f} a second"
-    if not info.replicas:
-        return Group(Text(summary), Text("No executor is ready."))
-    return Group(Text(summary), _replica_table(info))
+    replicas = _replica_table(info) if info.replicas else Text("No executor is ready.")
+    if not adapters:
+        return Group(Text(summary), replicas)
+    return Group(Text(summary), replicas, Text(), _adapter_table(adapters))
+
+
+def _adapter_table(adapters: Sequence["AdapterStats"]) -> "Table":
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    titles = ("version", "requests", "errors", "tokens\nin", "tokens\nout", "first\ntoken", "cold\nloads")
+    table = Table(Column("adapter", overflow="fold"), *(Column(title, justify="right") for title in titles), box=None)
+    for stats in adapters:
+        counts = (stats.requests, stats.errors, stats.prompt_tokens, stats.generated_tokens)
+        first_token = f"{1000 * stats.mean_first_token_seconds:.0f} ms" if stats.mean_first_token_seconds else "-"
+        table.add_row(Text(stats.adapter), stats.version or "-", *map(str, counts), first_token, str(stats.cold_loads))
+    return table
 
 
 def _model_label(info: "GetServerInfoResponse") -> str:

@@ -143,8 +143,8 @@ def test_a_replaced_versions_files_stay_until_its_reader_is_done(world):
         assert world.stored_keys() == {old.key, new.key}
 
         world.residency.may_load.set()
-        lease, numbers = await acquiring
-        assert (lease.profile.digests, numbers) == ((old.digest,), [1])
+        lease, versions = await acquiring
+        assert (lease.profile.digests, versions) == ((old.digest,), (old,))
         collections = asyncio.all_tasks() - {asyncio.current_task()}
         await asyncio.gather(*collections)
         assert world.stored_keys() == {new.key}
