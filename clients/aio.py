@@ -66,6 +66,11 @@ class AsyncClient:
             response = await self._inference.Embed(request, **self._call_options)
         return messages.vectors(response)
 
+    async def classify(self, inputs: Sequence[Prompt], *, adapter: str, user: str = "") -> pb.ClassifyResponse:
+        request = messages.classify_request(inputs, adapter=adapter, user=user)
+        with server_errors():
+            return await self._inference.Classify(request, **self._call_options)
+
     async def tokenize(
         self, prompt: Prompt, *, adapter: str = "", images: Sequence[Image] = (), **options: Unpack[PromptOptions]
     ) -> list[int]:

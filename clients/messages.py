@@ -99,6 +99,20 @@ def embed_request(
     )
 
 
+def classify_request(inputs: Sequence[Prompt], *, adapter: str, user: str) -> pb.ClassifyRequest:
+    if isinstance(inputs, str):
+        raise TypeError("inputs takes a list of prompts")
+    return pb.ClassifyRequest(inputs=[_whole_prompt(prompt) for prompt in inputs], adapter=adapter, user=user)
+
+
+def _whole_prompt(prompt: Prompt) -> pb.Prompt:
+    """A reward model scores a chat as it stands, without the start of another reply."""
+    message = prompt_message(prompt)
+    if message.HasField("chat") and not isinstance(prompt, pb.Prompt):
+        message.chat.add_generation_prompt = False
+    return message
+
+
 def split_request(name: str, weights: Mapping[int, float] | Mapping[str, float]) -> pb.SplitAdapterRequest:
     parts = [pb.WeightedVersion(version=str(version), weight=weight) for version, weight in weights.items()]
     return pb.SplitAdapterRequest(name=name, weights=parts)

@@ -65,6 +65,12 @@ class Client:
             response = self._inference.Embed(request, **self._call_options)
         return messages.vectors(response)
 
+    def classify(self, inputs: Sequence[Prompt], *, adapter: str, user: str = "") -> pb.ClassifyResponse:
+        """Scores each input with a classifier or a reward model. The response has `labels`, and `results` in order."""
+        request = messages.classify_request(inputs, adapter=adapter, user=user)
+        with server_errors():
+            return self._inference.Classify(request, **self._call_options)
+
     def tokenize(
         self, prompt: Prompt, *, adapter: str = "", images: Sequence[Image] = (), **options: Unpack[PromptOptions]
     ) -> list[int]:

@@ -953,6 +953,111 @@ class EmbedResponse(google.protobuf.message.Message):
 global___EmbedResponse = EmbedResponse
 
 @typing.final
+class ClassifyRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    INPUTS_FIELD_NUMBER: builtins.int
+    ADAPTER_FIELD_NUMBER: builtins.int
+    TENANT_FIELD_NUMBER: builtins.int
+    REQUEST_ID_FIELD_NUMBER: builtins.int
+    USER_FIELD_NUMBER: builtins.int
+    adapter: builtins.str
+    """An adapter that PEFT trained with the task type SEQ_CLS, as a name or as NAME@VERSION."""
+    tenant: builtins.str
+    """As in EmbedRequest."""
+    request_id: builtins.str
+    """As in EmbedRequest."""
+    user: builtins.str
+    """As in EmbedRequest."""
+    @property
+    def inputs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Prompt]:
+        """From 1 to 2,048 prompts. Each counts as one request against the queue's limits."""
+
+    def __init__(
+        self,
+        *,
+        inputs: collections.abc.Iterable[global___Prompt] | None = ...,
+        adapter: builtins.str = ...,
+        tenant: builtins.str = ...,
+        request_id: builtins.str = ...,
+        user: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapter", b"adapter", "inputs", b"inputs", "request_id", b"request_id", "tenant", b"tenant", "user", b"user"]) -> None: ...
+
+global___ClassifyRequest = ClassifyRequest
+
+@typing.final
+class ClassifyResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RESULTS_FIELD_NUMBER: builtins.int
+    LABELS_FIELD_NUMBER: builtins.int
+    USAGE_FIELD_NUMBER: builtins.int
+    HEADER_FIELD_NUMBER: builtins.int
+    TIMING_FIELD_NUMBER: builtins.int
+    @property
+    def results(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Classification]:
+        """One for each input."""
+
+    @property
+    def labels(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The name of each of the head's outputs. A reward model has one."""
+
+    @property
+    def usage(self) -> global___Usage:
+        """Summed over the inputs."""
+
+    @property
+    def header(self) -> global___ReplyHeader:
+        """The request's id, and the adapter that answered."""
+
+    @property
+    def timing(self) -> global___Timing:
+        """Of the whole call."""
+
+    def __init__(
+        self,
+        *,
+        results: collections.abc.Iterable[global___Classification] | None = ...,
+        labels: collections.abc.Iterable[builtins.str] | None = ...,
+        usage: global___Usage | None = ...,
+        header: global___ReplyHeader | None = ...,
+        timing: global___Timing | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["header", b"header", "timing", b"timing", "usage", b"usage"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["header", b"header", "labels", b"labels", "results", b"results", "timing", b"timing", "usage", b"usage"]) -> None: ...
+
+global___ClassifyResponse = ClassifyResponse
+
+@typing.final
+class Classification(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    LABEL_FIELD_NUMBER: builtins.int
+    LOGITS_FIELD_NUMBER: builtins.int
+    PROBABILITIES_FIELD_NUMBER: builtins.int
+    label: builtins.str
+    """The label with the highest logit."""
+    @property
+    def logits(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
+        """One for each label. A reward model's is its reward."""
+
+    @property
+    def probabilities(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
+        """Their softmax. For one label or a multi-label problem it is their sigmoid, and for a regression the logits again."""
+
+    def __init__(
+        self,
+        *,
+        label: builtins.str = ...,
+        logits: collections.abc.Iterable[builtins.float] | None = ...,
+        probabilities: collections.abc.Iterable[builtins.float] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["label", b"label", "logits", b"logits", "probabilities", b"probabilities"]) -> None: ...
+
+global___Classification = Classification
+
+@typing.final
 class TokenizeRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

@@ -45,6 +45,11 @@ class InferenceServiceStub(object):
                 request_serializer=lorakeet_dot_protos_dot_inference__pb2.EmbedRequest.SerializeToString,
                 response_deserializer=lorakeet_dot_protos_dot_inference__pb2.EmbedResponse.FromString,
                 _registered_method=True)
+        self.Classify = channel.unary_unary(
+                '/lorakeet.v1.InferenceService/Classify',
+                request_serializer=lorakeet_dot_protos_dot_inference__pb2.ClassifyRequest.SerializeToString,
+                response_deserializer=lorakeet_dot_protos_dot_inference__pb2.ClassifyResponse.FromString,
+                _registered_method=True)
         self.Tokenize = channel.unary_unary(
                 '/lorakeet.v1.InferenceService/Tokenize',
                 request_serializer=lorakeet_dot_protos_dot_inference__pb2.TokenizeRequest.SerializeToString,
@@ -80,6 +85,13 @@ class InferenceServiceServicer(object):
 
     def Embed(self, request, context):
         """Returns one vector for each input, pooled from the final hidden states.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Classify(self, request, context):
+        """Scores each input with the head of a classifier or a reward model, in the same batches as other requests.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -125,6 +137,11 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     servicer.Embed,
                     request_deserializer=lorakeet_dot_protos_dot_inference__pb2.EmbedRequest.FromString,
                     response_serializer=lorakeet_dot_protos_dot_inference__pb2.EmbedResponse.SerializeToString,
+            ),
+            'Classify': grpc.unary_unary_rpc_method_handler(
+                    servicer.Classify,
+                    request_deserializer=lorakeet_dot_protos_dot_inference__pb2.ClassifyRequest.FromString,
+                    response_serializer=lorakeet_dot_protos_dot_inference__pb2.ClassifyResponse.SerializeToString,
             ),
             'Tokenize': grpc.unary_unary_rpc_method_handler(
                     servicer.Tokenize,
@@ -202,6 +219,33 @@ class InferenceService(object):
             '/lorakeet.v1.InferenceService/Embed',
             lorakeet_dot_protos_dot_inference__pb2.EmbedRequest.SerializeToString,
             lorakeet_dot_protos_dot_inference__pb2.EmbedResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Classify(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/lorakeet.v1.InferenceService/Classify',
+            lorakeet_dot_protos_dot_inference__pb2.ClassifyRequest.SerializeToString,
+            lorakeet_dot_protos_dot_inference__pb2.ClassifyResponse.FromString,
             options,
             channel_credentials,
             insecure,

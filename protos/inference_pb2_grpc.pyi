@@ -33,6 +33,12 @@ class InferenceServiceStub:
     ]
     """Returns one vector for each input, pooled from the final hidden states."""
 
+    Classify: grpc.UnaryUnaryMultiCallable[
+        lorakeet.protos.inference_pb2.ClassifyRequest,
+        lorakeet.protos.inference_pb2.ClassifyResponse,
+    ]
+    """Scores each input with the head of a classifier or a reward model, in the same batches as other requests."""
+
     Tokenize: grpc.UnaryUnaryMultiCallable[
         lorakeet.protos.inference_pb2.TokenizeRequest,
         lorakeet.protos.inference_pb2.TokenizeResponse,
@@ -71,6 +77,12 @@ class InferenceServiceAsyncStub:
         lorakeet.protos.inference_pb2.EmbedResponse,
     ]
     """Returns one vector for each input, pooled from the final hidden states."""
+
+    Classify: grpc.aio.UnaryUnaryMultiCallable[
+        lorakeet.protos.inference_pb2.ClassifyRequest,
+        lorakeet.protos.inference_pb2.ClassifyResponse,
+    ]
+    """Scores each input with the head of a classifier or a reward model, in the same batches as other requests."""
 
     Tokenize: grpc.aio.UnaryUnaryMultiCallable[
         lorakeet.protos.inference_pb2.TokenizeRequest,
@@ -114,6 +126,14 @@ class InferenceServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[lorakeet.protos.inference_pb2.EmbedResponse, collections.abc.Awaitable[lorakeet.protos.inference_pb2.EmbedResponse]]:
         """Returns one vector for each input, pooled from the final hidden states."""
+
+    @abc.abstractmethod
+    def Classify(
+        self,
+        request: lorakeet.protos.inference_pb2.ClassifyRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[lorakeet.protos.inference_pb2.ClassifyResponse, collections.abc.Awaitable[lorakeet.protos.inference_pb2.ClassifyResponse]]:
+        """Scores each input with the head of a classifier or a reward model, in the same batches as other requests."""
 
     @abc.abstractmethod
     def Tokenize(

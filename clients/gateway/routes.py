@@ -7,7 +7,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
-from lorakeet.clients.gateway import bodies, embeddings, models, responses, tokens
+from lorakeet.clients.gateway import bodies, classifying, embeddings, models, responses, tokens
 from lorakeet.clients.gateway.callers import Visit
 from lorakeet.clients.gateway.choices import Choice
 from lorakeet.clients.gateway.fields import Body, Name
@@ -92,6 +92,7 @@ ROUTES = [
     Route("/v1/completions", complete, methods=["POST"]),
     *responses.ROUTES,
     Route("/v1/embeddings", embeddings.embed, methods=["POST"]),
+    Route("/classify", classifying.classify, methods=["POST"]),
     Route("/tokenize", tokens.tokenize, methods=["POST"]),
     Route("/detokenize", tokens.detokenize, methods=["POST"]),
     Route("/v1/load_lora_adapter", load_adapter, methods=["POST"]),

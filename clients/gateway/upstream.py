@@ -180,6 +180,13 @@ class Upstream:
         self.receipt.note(response.header)
         return response
 
+    async def classify(self, request: pb.ClassifyRequest) -> pb.ClassifyResponse:
+        await self._wait_to_start()
+        request.request_id = self.receipt.request_id
+        response = await self._inference.Classify(request, metadata=self._metadata)
+        self.receipt.note(response.header)
+        return response
+
     async def tokenize(self, request: pb.TokenizeRequest) -> pb.TokenizeResponse:
         await self._wait_to_start()
         return await self._inference.Tokenize(request, metadata=self._metadata)

@@ -4,10 +4,11 @@ import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from lorakeet.common.adapter_files import FIXED_NAMES
+from lorakeet.common.adapter_files import FIXED_NAMES, MODEL_CONFIG
 from lorakeet.common.errors import InvalidArgumentError, NotFoundError, PermissionDeniedError, StartupError, quoted
 from lorakeet.loading import hub
 from lorakeet.lora.files import Files, find_files
+from lorakeet.lora.formats.peft import read_config
 
 MAX_SOURCE = 4096  # characters
 MAX_FOLDER_NAME = 255  # bytes
@@ -48,7 +49,11 @@ class AdapterDirs:
     def files(self, folder: Path) -> Files:
         """Returns the real paths of an adapter's files, none of which may lead outside."""
         files = find_files(self._resolve_inside(folder))
-        return {name: self._resolve_inside(path) for name, path in files.items()}
+        model_config = files.pop(MODEL_CONFIG, None)
+        real_files = {name: self._resolve_inside(path) for name, path in files.items()}
+        if model_config and read_config(real_files).classifies:  # Another adapter's may be a link to its base's.
+            real_files[MODEL_CONFIG] = self._resolve_inside(model_config)
+        return real_files
 
     def find(self, source: str, may_read: MayRead) -> Files:
         """Returns the files of LoadAdapter's source: a folder, absolute or relative, or a Hugging Face id.

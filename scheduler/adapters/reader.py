@@ -13,6 +13,7 @@ from lorakeet.loading.rounding import rounding_under_adapters
 from lorakeet.loading.spec import ModelSpec
 from lorakeet.lora.blend import blend, check_blendable
 from lorakeet.lora.checks import TRAINED_ON_NF4
+from lorakeet.lora.classifier import Classifier
 from lorakeet.lora.digest import content_digest, visual_digest
 from lorakeet.lora.files import Files, read_text
 from lorakeet.lora.formats import SavedAdapter, read_saved
@@ -48,6 +49,7 @@ class Profile:
     invocation_tokens: tuple[int, ...]
     visual_digest: str
     pooling: SavedPooling | None
+    classifier: Classifier | None = None
 
 
 @dataclass(frozen=True)
@@ -137,6 +139,7 @@ class AdapterReader:
             invocation_tokens=model.invocation_tokens,
             visual_digest=visual_digest(model, self._spec.architecture),
             pooling=parsed.pooling,
+            classifier=model.classifier,
         )
         return profile, packed
 

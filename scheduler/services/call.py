@@ -1,4 +1,4 @@
-"""One Generate or Embed call: who makes it, its place in the queue, and how its time is spent."""
+"""One Generate, Embed or Classify call: who makes it, its place in the queue, and how its time is spent."""
 
 import hashlib
 import logging
@@ -30,7 +30,8 @@ log = logging.getLogger(__name__)
 
 MAX_TENANT = 4096  # characters
 
-InferenceRequest = pb.GenerateRequest | pb.EmbedRequest | pb.TokenizeRequest | pb.DetokenizeRequest
+RunRequest = pb.GenerateRequest | pb.EmbedRequest | pb.ClassifyRequest
+InferenceRequest = RunRequest | pb.TokenizeRequest | pb.DetokenizeRequest
 
 
 class Call:
@@ -38,7 +39,7 @@ class Call:
 
     def __init__(
         self,
-        message: pb.GenerateRequest | pb.EmbedRequest,
+        message: RunRequest,
         context: Context,
         access: Access,
         overview: Overview,
@@ -112,9 +113,9 @@ class Call:
             self._overview.engine.cancel(request)
 
     def _count_requests(self) -> int:
-        if isinstance(self._message, pb.EmbedRequest):
-            return len(self._message.inputs)
-        return 1
+        if isinstance(self._message, pb.GenerateRequest):
+            return 1
+        return len(self._message.inputs)
 
     def _record(self, error: BaseException | None) -> None:
         account = self._account(status_name(error))
@@ -160,7 +161,7 @@ class Call:
 def adapters_of(message: InferenceRequest, caller: Caller, registry: Registry) -> tuple[list[Reference], list[float]]:
     """Returns the adapters that a message names, and their weights if it is a blend. The caller may use them all."""
     # The base model has no update, so as a part of a blend it adds nothing.
-    parts = [part for part in message.blend if not registry.means_base(part.name, caller.may_use)]
+    parts = [part for part in _blend_of(message) if not registry.means_base(part.name, caller.may_use)]
     names = [message.adapter] if message.adapter else [part.name for part in parts]
     references = [registry.parse(name, caller.may_use) for name in names]
     for reference in references:
@@ -180,7 +181,7 @@ def tenant_of(caller: Caller, message: Message) -> str:
         return caller.tenant
     if isinstance(message, pb.TokenizeRequest | pb.DetokenizeRequest):
         return _adapter_label(message)
-    if not isinstance(message, pb.GenerateRequest | pb.EmbedRequest):
+    if not isinstance(message, RunRequest):
         return ""
     tenant = message.tenant
     if len(tenant) > MAX_TENANT:
@@ -196,5 +197,9 @@ def record_early_end(method: str, error: BaseException, stats: Stats) -> None:
 
 
 def _adapter_label(message: InferenceRequest) -> str:
-    label = message.adapter or "+".join(part.name for part in message.blend)
+    label = message.adapter or "+".join(part.name for part in _blend_of(message))
     return label[:MAX_TENANT]
+
+
+def _blend_of(message: InferenceRequest) -> Sequence[pb.WeightedAdapter]:
+    return () if isinstance(message, pb.ClassifyRequest) else message.blend

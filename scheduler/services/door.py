@@ -18,7 +18,7 @@ from lorakeet.scheduler.services.status import Context, rpc
 from lorakeet.scheduler.services.validation import entry_limits
 from lorakeet.scheduler.workers.turns import current_tenant
 
-RECORDED_METHODS = ("Generate", "Embed")  # Their calls are counted and logged.
+RECORDED_METHODS = ("Generate", "Embed", "Classify")  # Their calls are counted and logged.
 
 Method = Callable[[Any, Context], Awaitable[Any]]
 

@@ -1,14 +1,15 @@
-"""InferenceService: the RPCs that generate, embed and tokenize."""
+"""InferenceService: the RPCs that generate, embed, classify and tokenize."""
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import NamedTuple
 
 from lorakeet.common.config import Limits
 from lorakeet.common.errors import InvalidArgumentError, LorakeetError
+from lorakeet.link.plan import Pooling
 from lorakeet.loading.spec import ModelSpec
 from lorakeet.protos import inference_pb2 as pb
 from lorakeet.scheduler.adapters.registry import Registry
@@ -16,10 +17,11 @@ from lorakeet.scheduler.adapters.residency.interface import Lease
 from lorakeet.scheduler.decoding.guides import DecodingGuides
 from lorakeet.scheduler.engine.adapter_stats import Answerer
 from lorakeet.scheduler.engine.streams import Stream
-from lorakeet.scheduler.inputs.inputs import Inputs
+from lorakeet.scheduler.inputs.inputs import Input, Inputs
 from lorakeet.scheduler.policy.request import Request, StepOutput
 from lorakeet.scheduler.services.access import Access, Caller
 from lorakeet.scheduler.services.call import Call, InferenceRequest, adapters_of, clear_base_name, tenant_of
+from lorakeet.scheduler.services.classifying import check_generates, classifier_of, classify_response, without_padding
 from lorakeet.scheduler.services.overview import Overview
 from lorakeet.scheduler.services.pooling import PoolingRule
 from lorakeet.scheduler.services.requests import build_embed_request, build_generate_request
@@ -29,6 +31,7 @@ from lorakeet.scheduler.services.validation import (
     check_blend,
     check_embed_fields,
     check_generate_fields,
+    check_inputs,
     count_sampling_entries,
     sampling_defaults,
 )
@@ -37,7 +40,9 @@ from lorakeet.scheduler.text.vocabulary import check_ids
 from lorakeet.scheduler.workers.pace import Pace
 
 CANNOT_GENERATE = "this model is bidirectional or has no head, so it cannot generate; call Embed"
-INPUTS_PER_TURN = 16  # of Embed, that are started for one tenant in one turn of the event loop
+INPUTS_PER_TURN = 16  # of a call, that are started for one tenant in one turn of the event loop
+
+BuildRequest = Callable[[Input, int], Request]  # from one of a call's inputs, and the context's length
 
 
 class ServedModel(NamedTuple):
@@ -89,6 +94,7 @@ class InferenceService:
                 self._inputs.open(message.prompt, model.tokenizer, model.vocab_size, max_context) as prompt,
             ):
                 call.note_model(model.answerers, model.read_seconds)
+                check_generates(model.lease, message.adapter)
                 build_request = partial(
                     build_generate_request,
                     message,
@@ -115,8 +121,32 @@ class InferenceService:
             check_embed_fields(message)
             async with self._open_model(call.caller, call.tenant, message, call.user) as model:
                 call.note_model(model.answerers, model.read_seconds)
-                outputs = await self._embed_all(call, message, model)
+                pooling = self._pooling.choose(message.pooling, model.lease.profile.pooling if model.lease else None)
+
+                def build_request(prompt: Input, max_context: int) -> Request:
+                    return build_embed_request(prompt, model.lease, pooling, max_context)
+
+                outputs = await self._pool_all(call, message.inputs, model, build_request)
             response = embed_response(outputs, message.normalize)
+            response.header.CopyFrom(_header(call, model))
+            response.timing.CopyFrom(call.timing())
+            return response
+
+    @rpc
+    async def Classify(self, message: pb.ClassifyRequest, context: Context) -> pb.ClassifyResponse:
+        with Call(message, context, self._access, self._overview, self._registry) as call:
+            check_inputs(message.inputs)
+            async with self._open_model(call.caller, call.tenant, message, call.user) as model:
+                call.note_model(model.answerers, model.read_seconds)
+                classifier = classifier_of(model.lease, message.adapter)
+
+                def build_request(prompt: Input, max_context: int) -> Request:
+                    unpadded = without_padding(prompt, classifier)
+                    return build_embed_request(unpadded, model.lease, Pooling.LAST, max_context)
+
+                outputs = await self._pool_all(call, message.inputs, model, build_request)
+            work = len(outputs) * len(classifier.labels)
+            response = await self._inputs.prompts.off_loop(work, partial(classify_response, outputs, classifier))
             response.header.CopyFrom(_header(call, model))
             response.timing.CopyFrom(call.timing())
             return response
@@ -165,26 +195,28 @@ class InferenceService:
                     is_first = False
                 await context.write(response)
 
-    async def _embed_all(self, call: Call, message: pb.EmbedRequest, model: ServedModel) -> list[StepOutput]:
+    async def _pool_all(
+        self, call: Call, inputs: Sequence[pb.Prompt], model: ServedModel, build_request: BuildRequest
+    ) -> list[StepOutput]:
         """Runs each input as a request of its own. The first to fail cancels the others."""
         tasks = []
         try:
             async with asyncio.TaskGroup() as group:
-                for index in range(len(message.inputs)):
+                for index, given in enumerate(inputs):
                     await self._input_pace.spend(1)
-                    tasks.append(group.create_task(self._embed(call, message, index, model)))
+                    tasks.append(group.create_task(self._pool(call, given, index, model, build_request)))
         except* LorakeetError as failures:
             raise failures.exceptions[0] from None
         return [task.result() for task in tasks]
 
-    async def _embed(self, call: Call, message: pb.EmbedRequest, index: int, model: ServedModel) -> StepOutput:
+    async def _pool(
+        self, call: Call, given: pb.Prompt, index: int, model: ServedModel, build_request: BuildRequest
+    ) -> StepOutput:
         """Runs one input, and returns its last output, which has its vector."""
-        given = message.inputs[index]
-        pooling = self._pooling.choose(message.pooling, model.lease.profile.pooling if model.lease else None)
         max_context = self._engine.max_context
         try:
             async with self._inputs.open(given, model.tokenizer, model.vocab_size, max_context) as prompt:
-                request = build_embed_request(prompt, model.lease, pooling, max_context)
+                request = build_request(prompt, max_context)
                 stream = Stream(lease=None, attachment=prompt.attachment)  # The call's other inputs share the lease.
                 with call.running(request, stream):
                     return await _last_output(stream)

@@ -89,7 +89,7 @@ def _adapter_metrics(by_adapter: Mapping[Label, AdapterCounts]) -> Iterator[Metr
 
 
 def _counters(stats: Stats) -> Iterator[Metric]:
-    yield _labelled_counter("requests", "Generate and Embed calls that ended.", "status", stats.statuses)
+    yield _labelled_counter("requests", "Generate, Embed and Classify calls that ended.", "status", stats.statuses)
     yield _labelled_counter("prompt_tokens", "Prompt tokens, cached ones too.", "tenant", stats.prompt_tokens)
     yield _labelled_counter("generated_tokens", "Generated tokens.", "tenant", stats.generated_tokens)
     for name, meaning in EVENTS.items():

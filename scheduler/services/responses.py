@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+import numpy.typing as npt
 
 from lorakeet.common.errors import NotANumberError
 from lorakeet.link.plan import Score
@@ -184,17 +185,26 @@ def _lookout_for(vocabulary: Vocabulary, stops: Sequence[str], reply: ReplyForm 
 
 def embed_response(outputs: Sequence[StepOutput], normalize: bool) -> pb.EmbedResponse:
     """Builds the response from the last output of each input's request."""
-    data = b"".join(output.vector for output in outputs)
-    vectors = np.frombuffer(data, np.float32).reshape(len(outputs), -1)
-    if not np.isfinite(vectors).all():
-        raise NotANumberError
+    vectors = pooled_vectors(outputs)
     if normalize:
         norms = np.linalg.norm(vectors, axis=1, keepdims=True)
         vectors = vectors / norms.clip(min=MIN_NORM)
 
     embeddings = pb.Tensor(shape=vectors.shape, data=vectors.astype("<f4").tobytes())
-    response = pb.EmbedResponse(embeddings=embeddings)
+    return pb.EmbedResponse(embeddings=embeddings, usage=pooled_usage(outputs))
+
+
+def pooled_vectors(outputs: Sequence[StepOutput]) -> npt.NDArray[np.float32]:
+    data = b"".join(output.vector for output in outputs)
+    vectors = np.frombuffer(data, np.float32).reshape(len(outputs), -1)
+    if not np.isfinite(vectors).all():
+        raise NotANumberError
+    return vectors
+
+
+def pooled_usage(outputs: Sequence[StepOutput]) -> pb.Usage:
     requests = [output.request for output in outputs]
-    response.usage.prompt_tokens = sum(request.prompt_length for request in requests)
-    response.usage.cached_prompt_tokens = sum(request.progress.cached_tokens or 0 for request in requests)
-    return response
+    return pb.Usage(
+        prompt_tokens=sum(request.prompt_length for request in requests),
+        cached_prompt_tokens=sum(request.progress.cached_tokens or 0 for request in requests),
+    )

@@ -1,7 +1,7 @@
 """Checks the fields of a request, as far as that needs neither adapter nor tokens."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from lorakeet.common.config import Limits
@@ -105,13 +105,17 @@ def check_generate_fields(message: pb.GenerateRequest, limits: Limits) -> None:
 
 
 def check_embed_fields(message: pb.EmbedRequest) -> None:
-    if not message.inputs:
-        raise InvalidArgumentError(f"inputs has 0 prompts, and takes from 1 to {MAX_INPUTS}")
+    check_inputs(message.inputs)
     if message.pooling not in pb.Pooling.values():
         raise InvalidArgumentError(f"pooling is {message.pooling}, which is not a kind of pooling")
-    for prompt in message.inputs:
-        _check_text(prompt)
     check_blend(message)
+
+
+def check_inputs(inputs: Sequence[pb.Prompt]) -> None:
+    if not inputs:
+        raise InvalidArgumentError(f"inputs has 0 prompts, and takes from 1 to {MAX_INPUTS}")
+    for prompt in inputs:
+        _check_text(prompt)
 
 
 def _check_text(prompt: pb.Prompt) -> None:

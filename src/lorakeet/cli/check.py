@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from lorakeet.cli.peft_comparison import compare_with_peft
-from lorakeet.common.errors import AdapterError
+from lorakeet.common.errors import AdapterError, quoted
 from lorakeet.common.sizes import exact_size
 from lorakeet.loading.spec import ModelSpec
 from lorakeet.lora import LoRALayerWeights, LoRAModel
@@ -35,6 +35,8 @@ def check_adapter(source: str, model: str, dtype: str, against_peft: bool) -> It
     yield f"digest: {summary.digest}"
     for warning in summary.warnings:
         yield f"warning: {warning}"
+    if against_peft and parsed.model.classifier:
+        raise AdapterError("--against-peft compares the scores of tokens, and a classifier has none")
     if against_peft:
         yield compare_with_peft(spec, folder, parsed, "float32" if dtype == "auto" else dtype)
 
@@ -53,6 +55,8 @@ def _describe(model: LoRAModel, architecture: Architecture) -> Iterator[str]:
         yield f"added tokens: {added_tokens}"
     if added_tokens < 0:
         yield f"dropped token ids: {-added_tokens}"
+    if model.classifier:
+        yield f"classification head: {quoted(list(model.classifier.labels))}"
     if model.invocation_tokens:
         yield f"aLoRA invocation: {list(model.invocation_tokens)}"
 

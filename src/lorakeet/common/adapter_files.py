@@ -16,6 +16,7 @@ WEIGHTS = (
 )
 NEW_EMBEDDINGS = ("new_embeddings.safetensors", "new_embeddings.bin")
 FULLY_TRAINED = ("non_lora_trainables.safetensors", "non_lora_trainables.bin")
+MODEL_CONFIG = "config.json"  # Only a classifier's is read, for its labels.
 
 # mistral-finetune's format.
 CONSOLIDATED_WEIGHTS = "lora.safetensors"
@@ -47,6 +48,7 @@ FIXED_NAMES = (
     *WEIGHTS,
     *NEW_EMBEDDINGS,
     *FULLY_TRAINED,
+    MODEL_CONFIG,
     CONSOLIDATED_WEIGHTS,
     CONSOLIDATED_CONFIG,
     *TEXT_FILES,
@@ -88,7 +90,10 @@ def _weights_and_config(names: Collection[str]) -> dict[str, str]:
             )
         if gguf_files:
             return {GGUF: gguf_files[0]}
-    return _first_of_each(names, (CONFIG,), WEIGHTS, NEW_EMBEDDINGS, FULLY_TRAINED)
+    selected = _first_of_each(names, (CONFIG,), WEIGHTS, NEW_EMBEDDINGS, FULLY_TRAINED)
+    if CONFIG in selected:
+        selected |= _first_of_each(names, (MODEL_CONFIG,))
+    return selected
 
 
 def _first_of_each(names: Collection[str], *groups: tuple[str, ...]) -> dict[str, str]:

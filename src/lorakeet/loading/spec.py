@@ -26,6 +26,7 @@ class ModelSpec:
     unread_options: list[str] = field(repr=False)  # that its config sets, and its family does not have
     quantization: Mapping[str, Any] = field(repr=False)
     eos_token_ids: frozenset[int] = field(repr=False)
+    pad_token_id: int | None = field(repr=False)
     generation_config: Mapping[str, Any] = field(repr=False)
 
     @classmethod
@@ -76,6 +77,7 @@ def _read_spec(model: str, load_format: str, revision: str | None) -> ModelSpec:
     scopes = [config, config.get("text_config") or {}]
     dtype = _first_given(scopes, "dtype", "torch_dtype")
     end_tokens = [token_ids(scope.get("eos_token_id")) for scope in (*scopes, generation_config)]
+    pad_tokens = [scope["pad_token_id"] for scope in scopes if isinstance(scope.get("pad_token_id"), int)]
     return ModelSpec(
         name=model,
         source=source,
@@ -85,6 +87,7 @@ def _read_spec(model: str, load_format: str, revision: str | None) -> ModelSpec:
         unread_options=description.unread_options,
         quantization=_first_given(scopes, "quantization_config", "compression_config") or {},
         eos_token_ids=frozenset().union(*end_tokens),
+        pad_token_id=pad_tokens[-1] if pad_tokens else None,  # The decoder's own comes first.
         generation_config=generation_config,
     )
 

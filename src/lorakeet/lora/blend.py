@@ -21,6 +21,8 @@ class Term(NamedTuple):
 
 def check_blendable(model: LoRAModel, base: Checkpoint) -> None:
     """Only updates that add to the base have a weighted sum. An unchanged copy of a base parameter passes."""
+    if model.classifier:
+        raise _refusal("a classification head")
     if model.invocation_tokens:
         raise _refusal("alora_invocation_tokens (aLoRA)")
     if any(lora.magnitude is not None for lora in model.loras.values()):

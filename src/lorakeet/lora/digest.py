@@ -35,6 +35,9 @@ def content_digest(model: LoRAModel, texts: Mapping[str, str]) -> str:
         _of_rows(overrides.rows),
         _of_table_factors(overrides.table_factors),
     )
+    if model.classifier:
+        tensors = chain(tensors, [Hashed("score", model.classifier.weight)])
+        texts = {**texts, "classifier": model.classifier.describe()}
     return _digest(tensors, model.invocation_tokens, texts)
 
 

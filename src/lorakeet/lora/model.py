@@ -12,6 +12,7 @@ from torch import Tensor
 from lorakeet.common.errors import AdapterError, quoted
 from lorakeet.loading.spec import ModelSpec
 from lorakeet.lora import checks
+from lorakeet.lora.classifier import Classifier, split_off_classifier
 from lorakeet.lora.config import parse_config
 from lorakeet.lora.early_peft import undo_embedding_scale
 from lorakeet.lora.files import find_files
@@ -34,9 +35,10 @@ class LoRAModel:
     loras: dict[str, LoRALayerWeights]
     warnings: list[str] = field(default_factory=list)
 
-    # These two are internal.
+    # These are internal.
     overrides: Overrides
     invocation_tokens: tuple[int, ...] = ()  # An aLoRA is active from where they last stand in a prompt.
+    classifier: Classifier | None = None
 
     def __post_init__(self) -> None:
         if self.id < 1:
@@ -76,8 +78,9 @@ class LoRAModel:
         """Internal. The tensors stay as they were saved, since the server casts them as it packs."""
         config = saved.config
         architecture = spec.architecture
-        idle = idle_tensors(saved.tensors, architecture)
-        matched = match_tensors({name: tensor for name, tensor in saved.tensors.items() if name not in idle}, spec)
+        classifier, tensors = split_off_classifier(saved, spec)
+        idle = idle_tensors(tensors, architecture)
+        matched = match_tensors({name: tensor for name, tensor in tensors.items() if name not in idle}, spec)
         overrides = read_overrides(matched, saved.new_embeddings, config, architecture)
         loras = read_loras(matched, config, architecture, overrides.vocab_size)
         if not loras and overrides.is_empty:
@@ -91,7 +94,13 @@ class LoRAModel:
         warnings += warn_of_zero_rows(overrides, architecture)
         if config.is_early_peft:
             warnings += undo_embedding_scale(loras, overrides, matched, architecture)
-        return cls(loras=loras, warnings=warnings, overrides=overrides, invocation_tokens=config.invocation_tokens)
+        return cls(
+            loras=loras,
+            warnings=warnings,
+            overrides=overrides,
+            invocation_tokens=config.invocation_tokens,
+            classifier=classifier,
+        )
 
     @property
     def rank(self) -> int:

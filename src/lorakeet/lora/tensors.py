@@ -105,7 +105,10 @@ def _smallest_parts(unit: Unit) -> Iterator[Module]:
 def _missing_module(name: str, key: Key, spec: ModelSpec) -> AdapterError:
     segments = key.path.split(".")
     if CLASSIFIER_NAMES.intersection(segments):
-        return UnsupportedAdapterError(f"{quoted(name)} belongs to a classification head, which is not served")
+        return UnsupportedAdapterError(
+            f"{quoted(name)} belongs to a classification head; one is served only as the whole score.weight, "
+            "under the task_type SEQ_CLS"
+        )
     if EXPERTS_NAME in segments:
         return UnsupportedAdapterError(f"{quoted(name)} adapts expert weights, and this model is dense")
     return AdapterError(f"it adapts {quoted(key.path)}, which {spec.name} does not have")

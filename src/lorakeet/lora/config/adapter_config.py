@@ -33,6 +33,7 @@ class AdapterConfig:
     use_dora: bool = False
     lora_bias: bool = False
     ensure_weight_tying: bool = False
+    classifies: bool = False  # It has a classification head of its own.
     is_early_peft: bool = False  # It was saved before version 0.18, the first that records its version.
     modules_to_save: list[str] = field(default_factory=list)
     trainable_tokens: Mapping[str, list[int]] = field(default_factory=dict)  # by the end of a module's name

@@ -11,7 +11,7 @@ from lorakeet.lora.config.trainer_config import Flag, Number, Text, TrainerConfi
 from lorakeet.models.names import EMBEDDING
 
 DEFAULT_ALPHA = 8
-CLASSIFYING_TASKS = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")
+TOKEN_TASKS = ("TOKEN_CLS", "QUESTION_ANS")
 UNSUPPORTED_FIELDS = {
     "layer_replication": "it repeats the base model's layers",
     "use_qalora": "QA-LoRA pools its inputs by quantization group",
@@ -32,9 +32,8 @@ TokenIds = Annotated[list[Annotated[int, Field(ge=0, lt=2**31)]], Field(fail_fas
 
 class PeftConfig(TrainerConfig):
     redundant_fields: ClassVar = {
-        # These have been checked.
+        # This has been checked.
         "peft_type",
-        "task_type",
         # These say which tensors exist, which the tensors say better.
         "bias",
         "exclude_modules",
@@ -77,6 +76,7 @@ class PeftConfig(TrainerConfig):
     base_model_name_or_path: Text = ""
     init_lora_weights: Any = True
     peft_version: Any = None
+    task_type: Any = None
 
     @classmethod
     def refuse_unsupported(cls, fields: Mapping[str, Any]) -> None:
@@ -84,8 +84,8 @@ class PeftConfig(TrainerConfig):
         if not isinstance(method, str) or method.upper() != "LORA":
             raise UnsupportedAdapterError(f"its peft_type is {quoted(method)}, and only LORA is served")
         task = fields.get("task_type")
-        if task in CLASSIFYING_TASKS:
-            raise UnsupportedAdapterError(f"its task_type is {task}, which needs a classification head")
+        if task in TOKEN_TASKS:
+            raise UnsupportedAdapterError(f"its task_type is {task}, whose head scores every token; SEQ_CLS is served")
         for name, reason in UNSUPPORTED_FIELDS.items():
             if is_set(fields.get(name)):
                 raise UnsupportedAdapterError(f"{name} is not supported: {reason}")
@@ -110,6 +110,7 @@ class PeftConfig(TrainerConfig):
             use_dora=self.use_dora,
             lora_bias=self.lora_bias,
             ensure_weight_tying=self.ensure_weight_tying,
+            classifies=self.task_type == "SEQ_CLS" or (self.task_type is None and "score" in self.modules_to_save),
             is_early_peft=self.peft_version is None,
             modules_to_save=[str(name) for name in self.modules_to_save],
             trainable_tokens=self.trainable_token_indices,

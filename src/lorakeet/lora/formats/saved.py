@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch import Tensor
 
@@ -15,6 +16,7 @@ class SavedAdapter:
     tensors: Mapping[str, Tensor]
     config: AdapterConfig
     new_embeddings: Mapping[str, Tensor] = field(default_factory=dict)
+    head_settings: Mapping[str, Any] = field(default_factory=dict)  # a classifier's config.json
 
 
 def deinterleave_heads(tensors: Mapping[str, Tensor], architecture: Architecture) -> dict[str, Tensor]:
