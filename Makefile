@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 AGENTS := .venv/agents
+TRAINERS := .venv/trainers
 
 .PHONY: demo test lint stubs bench gpu-check gpu-wheels
 
@@ -18,10 +19,15 @@ $(AGENTS)/installed: tests/agents/requirements.txt | $(INSTALLED)
 	$(BIN)/pip --python $(AGENTS)/bin/python install --quiet --no-deps --no-compile --requirement $<
 	touch $@
 
+# TRL, and what it needs beside .venv. Only the trainer's own process has them on its path.
+$(TRAINERS)/installed: scripts/rl/requirements.txt | $(INSTALLED)
+	$(BIN)/pip install --quiet --no-deps --no-compile --upgrade --target $(TRAINERS) --requirement $<
+	touch $@
+
 demo: $(INSTALLED)
 	$(BIN)/lorakeet demo
 
-test: $(INSTALLED) $(AGENTS)/installed
+test: $(INSTALLED) $(AGENTS)/installed $(TRAINERS)/installed
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: $(INSTALLED)

@@ -9,6 +9,7 @@ from lorakeet.clients.errors import (
     ServerError,
     UnavailableError,
 )
+from lorakeet.clients.local import serve
 from lorakeet.clients.messages import GenerateOptions
 from lorakeet.clients.prompts import ChatOptions, Prompt
 from lorakeet.clients.sync import Client
@@ -25,4 +26,5 @@ __all__ = [
     "Prompt",
     "ServerError",
     "UnavailableError",
+    "serve",
 ]

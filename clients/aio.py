@@ -49,6 +49,9 @@ class AsyncClient:
     def chat(self, chat: str | Messages, **options: Unpack[GenerateOptions]) -> AsyncGenerator[pb.GenerateResponse]:
         return self.generate(as_chat(chat), **options)
 
+    async def complete(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> pb.GenerateResponse:
+        return messages.whole_answer([response async for response in self.generate(prompt, **options)])
+
     async def embed(
         self,
         inputs: Sequence[Prompt],
@@ -88,6 +91,14 @@ class AsyncClient:
     async def server_info(self) -> pb.GetServerInfoResponse:
         with server_errors():
             return await self._inference.GetServerInfo(pb.GetServerInfoRequest(), **self._call_options)
+
+    async def pause(self) -> None:
+        with server_errors():
+            await self._inference.Pause(pb.PauseRequest(), **self._call_options)
+
+    async def resume(self) -> None:
+        with server_errors():
+            await self._inference.Resume(pb.ResumeRequest(), **self._call_options)
 
     async def adapter_stats(self) -> list[pb.AdapterStats]:
         with server_errors():

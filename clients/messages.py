@@ -37,6 +37,8 @@ class GenerateOptions(PromptOptions, total=False):
     keep_stop_string: bool | None
     logprobs: int | None
     prompt_logprobs: bool | None
+    processed_logprobs: bool | None
+    cache_salt: str | None
     json_schema: str | Mapping[str, Any] | None
     regex: str | None
     choices: Sequence[str] | None
@@ -116,6 +118,19 @@ def _whole_prompt(prompt: Prompt) -> pb.Prompt:
 def split_request(name: str, weights: Mapping[int, float] | Mapping[str, float]) -> pb.SplitAdapterRequest:
     parts = [pb.WeightedVersion(version=str(version), weight=weight) for version, weight in weights.items()]
     return pb.SplitAdapterRequest(name=name, weights=parts)
+
+
+def whole_answer(responses: Iterable[pb.GenerateResponse]) -> pb.GenerateResponse:
+    whole = pb.GenerateResponse()
+    texts = []
+    thoughts = []
+    for response in responses:
+        whole.MergeFrom(response)
+        texts.append(response.text)
+        thoughts.append(response.reasoning)
+    whole.text = "".join(texts)
+    whole.reasoning = "".join(thoughts)
+    return whole
 
 
 def vectors(response: pb.EmbedResponse) -> list[list[float]]:

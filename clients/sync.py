@@ -47,6 +47,10 @@ class Client:
         """Streams an answer as `generate` does, but takes a string for a user's message."""
         return self.generate(as_chat(chat), **options)
 
+    def complete(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> pb.GenerateResponse:
+        """Returns what `generate` streams, as one message."""
+        return messages.whole_answer(self.generate(prompt, **options))
+
     def embed(
         self,
         inputs: Sequence[Prompt],
@@ -91,6 +95,16 @@ class Client:
         """Returns the server's model, context, replicas and queue."""
         with server_errors():
             return self._inference.GetServerInfo(pb.GetServerInfoRequest(), **self._call_options)
+
+    def pause(self) -> None:
+        """Freezes every request until `resume`. Adapters can still change."""
+        with server_errors():
+            self._inference.Pause(pb.PauseRequest(), **self._call_options)
+
+    def resume(self) -> None:
+        """Lets a paused server's requests go on."""
+        with server_errors():
+            self._inference.Resume(pb.ResumeRequest(), **self._call_options)
 
     def adapter_stats(self) -> list[pb.AdapterStats]:
         """Returns the requests, errors, tokens and cold loads of each adapter and version that has been asked for."""

@@ -173,7 +173,7 @@ class ReferenceKernels(RowMajorKernels):
         inverse_temperature = draws.floats[:, :1]
         scaled = (logits - best) * inverse_temperature
         noisy = scaled + _gumbel_noise(draws, logits.shape[1])
-        candidates = torch.where(scaled >= _lowest_kept(scaled, draws), noisy, -math.inf)
+        candidates = torch.where(scaled >= lowest_kept(scaled, draws), noisy, -math.inf)
         tokens = torch.where(inverse_temperature > 0, candidates, logits).argmax(1)
         return torch.where(best[:, 0].isfinite(), tokens, NO_TOKEN).int()
 
@@ -318,7 +318,7 @@ def _replace(logits: Tensor, tokens: Tensor, values: Tensor) -> None:
     logits[tokens] = torch.where(is_allowed, values.clamp(-EXTREME, EXTREME), BANNED)
 
 
-def _lowest_kept(scaled: Tensor, draws: Draws) -> Tensor:
+def lowest_kept(scaled: Tensor, draws: Draws) -> Tensor:
     """Returns [n, 1]: the least value that survives top-k, then top-p, then min-p. Each row's maximum is 0."""
     _, top_p, log_min_p = draws.floats.split(1, dim=1)
     top_k = draws.integers[:, :1].long()

@@ -418,6 +418,8 @@ class GenerateRequest(google.protobuf.message.Message):
     CHOICES_FIELD_NUMBER: builtins.int
     GRAMMAR_FIELD_NUMBER: builtins.int
     USER_FIELD_NUMBER: builtins.int
+    CACHE_SALT_FIELD_NUMBER: builtins.int
+    PROCESSED_LOGPROBS_FIELD_NUMBER: builtins.int
     adapter: builtins.str
     """A registered name, or NAME@VERSION with a version's number or its digest's first 12 characters or more.
     With neither this nor `blend`, the base model answers.
@@ -438,6 +440,12 @@ class GenerateRequest(google.protobuf.message.Message):
     """A context-free grammar, in llguidance's Lark or in llama.cpp's GBNF."""
     user: builtins.str
     """Under a split, all requests with one `user` get the same version. If it is empty, `request_id` stands in."""
+    cache_salt: builtins.str
+    """Only requests with the same salt share cached prefixes and image features."""
+    processed_logprobs: builtins.bool
+    """Makes `logprobs` those of the distribution that each token was drawn from: after biases, penalties, a constraint,
+    the temperature and the cut-offs. The prompt's are never so. Unset: as the server's --logprobs-mode says.
+    """
     @property
     def prompt(self) -> global___Prompt:
         """What the model continues or answers."""
@@ -475,11 +483,15 @@ class GenerateRequest(google.protobuf.message.Message):
         choices: global___Choices | None = ...,
         grammar: builtins.str = ...,
         user: builtins.str = ...,
+        cache_salt: builtins.str = ...,
+        processed_logprobs: builtins.bool | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "choices", b"choices", "constraint", b"constraint", "grammar", b"grammar", "json_schema", b"json_schema", "logprobs", b"logprobs", "prompt", b"prompt", "regex", b"regex", "sampling", b"sampling", "stopping", b"stopping"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "adapter", b"adapter", "blend", b"blend", "choices", b"choices", "constraint", b"constraint", "grammar", b"grammar", "json_schema", b"json_schema", "logprobs", b"logprobs", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "regex", b"regex", "request_id", b"request_id", "sampling", b"sampling", "stopping", b"stopping", "tenant", b"tenant", "user", b"user"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "_processed_logprobs", b"_processed_logprobs", "choices", b"choices", "constraint", b"constraint", "grammar", b"grammar", "json_schema", b"json_schema", "logprobs", b"logprobs", "processed_logprobs", b"processed_logprobs", "prompt", b"prompt", "regex", b"regex", "sampling", b"sampling", "stopping", b"stopping"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "_processed_logprobs", b"_processed_logprobs", "adapter", b"adapter", "blend", b"blend", "cache_salt", b"cache_salt", "choices", b"choices", "constraint", b"constraint", "grammar", b"grammar", "json_schema", b"json_schema", "logprobs", b"logprobs", "processed_logprobs", b"processed_logprobs", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "regex", b"regex", "request_id", b"request_id", "sampling", b"sampling", "stopping", b"stopping", "tenant", b"tenant", "user", b"user"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_logprobs", b"_logprobs"]) -> typing.Literal["logprobs"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_processed_logprobs", b"_processed_logprobs"]) -> typing.Literal["processed_logprobs"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["constraint", b"constraint"]) -> typing.Literal["json_schema", "regex", "choices", "grammar"] | None: ...
 
@@ -688,7 +700,7 @@ class GenerateResponse(google.protobuf.message.Message):
 
     @property
     def logprobs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TokenLogprob]:
-        """One for each of `token_ids`, from the model's own distribution: before temperature and penalties."""
+        """One for each of `token_ids`, from the model's own distribution unless `processed_logprobs` is in force."""
 
     @property
     def prompt_logprobs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TokenLogprob]:
@@ -879,6 +891,7 @@ class EmbedRequest(google.protobuf.message.Message):
     BLEND_FIELD_NUMBER: builtins.int
     REQUEST_ID_FIELD_NUMBER: builtins.int
     USER_FIELD_NUMBER: builtins.int
+    CACHE_SALT_FIELD_NUMBER: builtins.int
     adapter: builtins.str
     """A registered name, or NAME@VERSION. With neither this nor `blend`, the base model runs."""
     pooling: global___Pooling.ValueType
@@ -891,6 +904,8 @@ class EmbedRequest(google.protobuf.message.Message):
     """Shown in logs, and returned in the reply's header. The server makes one up if it is empty."""
     user: builtins.str
     """Under a split, all requests with one `user` get the same version. If it is empty, `request_id` stands in."""
+    cache_salt: builtins.str
+    """As in GenerateRequest."""
     @property
     def inputs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Prompt]:
         """From 1 to 2,048 prompts. Each gives one vector, and counts as one request against the queue's limits."""
@@ -910,8 +925,9 @@ class EmbedRequest(google.protobuf.message.Message):
         blend: collections.abc.Iterable[global___WeightedAdapter] | None = ...,
         request_id: builtins.str = ...,
         user: builtins.str = ...,
+        cache_salt: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["adapter", b"adapter", "blend", b"blend", "inputs", b"inputs", "normalize", b"normalize", "pooling", b"pooling", "request_id", b"request_id", "tenant", b"tenant", "user", b"user"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapter", b"adapter", "blend", b"blend", "cache_salt", b"cache_salt", "inputs", b"inputs", "normalize", b"normalize", "pooling", b"pooling", "request_id", b"request_id", "tenant", b"tenant", "user", b"user"]) -> None: ...
 
 global___EmbedRequest = EmbedRequest
 
@@ -961,6 +977,7 @@ class ClassifyRequest(google.protobuf.message.Message):
     TENANT_FIELD_NUMBER: builtins.int
     REQUEST_ID_FIELD_NUMBER: builtins.int
     USER_FIELD_NUMBER: builtins.int
+    CACHE_SALT_FIELD_NUMBER: builtins.int
     adapter: builtins.str
     """An adapter that PEFT trained with the task type SEQ_CLS, as a name or as NAME@VERSION."""
     tenant: builtins.str
@@ -969,6 +986,8 @@ class ClassifyRequest(google.protobuf.message.Message):
     """As in EmbedRequest."""
     user: builtins.str
     """As in EmbedRequest."""
+    cache_salt: builtins.str
+    """As in GenerateRequest."""
     @property
     def inputs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Prompt]:
         """From 1 to 2,048 prompts. Each counts as one request against the queue's limits."""
@@ -981,8 +1000,9 @@ class ClassifyRequest(google.protobuf.message.Message):
         tenant: builtins.str = ...,
         request_id: builtins.str = ...,
         user: builtins.str = ...,
+        cache_salt: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["adapter", b"adapter", "inputs", b"inputs", "request_id", b"request_id", "tenant", b"tenant", "user", b"user"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapter", b"adapter", "cache_salt", b"cache_salt", "inputs", b"inputs", "request_id", b"request_id", "tenant", b"tenant", "user", b"user"]) -> None: ...
 
 global___ClassifyRequest = ClassifyRequest
 
@@ -1189,6 +1209,9 @@ class GetServerInfoResponse(google.protobuf.message.Message):
     GENERATED_TOKENS_FIELD_NUMBER: builtins.int
     EXECUTOR_RESTARTS_FIELD_NUMBER: builtins.int
     SERVED_MODEL_NAMES_FIELD_NUMBER: builtins.int
+    DTYPE_FIELD_NUMBER: builtins.int
+    PROCESSED_LOGPROBS_FIELD_NUMBER: builtins.int
+    PAUSED_FIELD_NUMBER: builtins.int
     version: builtins.str
     """The release of Lorakeet."""
     model: builtins.str
@@ -1205,6 +1228,12 @@ class GetServerInfoResponse(google.protobuf.message.Message):
     """Generated tokens since the server's start."""
     executor_restarts: builtins.int
     """How many replicas have been lost, and had to start again, since the server's start."""
+    dtype: builtins.str
+    """The type of the weights, such as "bfloat16"."""
+    processed_logprobs: builtins.bool
+    """The default of GenerateRequest's field of this name."""
+    paused: builtins.bool
+    """Pause has been called, and Resume has not."""
     @property
     def executors(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ExecutorInfo]:
         """The executors of every replica."""
@@ -1231,10 +1260,53 @@ class GetServerInfoResponse(google.protobuf.message.Message):
         generated_tokens: builtins.int = ...,
         executor_restarts: builtins.int = ...,
         served_model_names: collections.abc.Iterable[builtins.str] | None = ...,
+        dtype: builtins.str = ...,
+        processed_logprobs: builtins.bool = ...,
+        paused: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["executor_restarts", b"executor_restarts", "executors", b"executors", "generated_tokens", b"generated_tokens", "max_context_tokens", b"max_context_tokens", "model", b"model", "prompt_tokens", b"prompt_tokens", "replicas", b"replicas", "running_requests", b"running_requests", "served_model_names", b"served_model_names", "version", b"version", "waiting_requests", b"waiting_requests"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["dtype", b"dtype", "executor_restarts", b"executor_restarts", "executors", b"executors", "generated_tokens", b"generated_tokens", "max_context_tokens", b"max_context_tokens", "model", b"model", "paused", b"paused", "processed_logprobs", b"processed_logprobs", "prompt_tokens", b"prompt_tokens", "replicas", b"replicas", "running_requests", b"running_requests", "served_model_names", b"served_model_names", "version", b"version", "waiting_requests", b"waiting_requests"]) -> None: ...
 
 global___GetServerInfoResponse = GetServerInfoResponse
+
+@typing.final
+class PauseRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___PauseRequest = PauseRequest
+
+@typing.final
+class PauseResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___PauseResponse = PauseResponse
+
+@typing.final
+class ResumeRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___ResumeRequest = ResumeRequest
+
+@typing.final
+class ResumeResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___ResumeResponse = ResumeResponse
 
 @typing.final
 class GetAdapterStatsRequest(google.protobuf.message.Message):

@@ -70,6 +70,16 @@ class InferenceServiceStub(object):
                 request_serializer=lorakeet_dot_protos_dot_inference__pb2.GetAdapterStatsRequest.SerializeToString,
                 response_deserializer=lorakeet_dot_protos_dot_inference__pb2.GetAdapterStatsResponse.FromString,
                 _registered_method=True)
+        self.Pause = channel.unary_unary(
+                '/lorakeet.v1.InferenceService/Pause',
+                request_serializer=lorakeet_dot_protos_dot_inference__pb2.PauseRequest.SerializeToString,
+                response_deserializer=lorakeet_dot_protos_dot_inference__pb2.PauseResponse.FromString,
+                _registered_method=True)
+        self.Resume = channel.unary_unary(
+                '/lorakeet.v1.InferenceService/Resume',
+                request_serializer=lorakeet_dot_protos_dot_inference__pb2.ResumeRequest.SerializeToString,
+                response_deserializer=lorakeet_dot_protos_dot_inference__pb2.ResumeResponse.FromString,
+                _registered_method=True)
 
 
 class InferenceServiceServicer(object):
@@ -125,6 +135,20 @@ class InferenceServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Pause(self, request, context):
+        """Freezes every request, and returns once no step runs. New requests wait, and adapters can still change.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Resume(self, request, context):
+        """Lets the requests go on, each with the version that it started with.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_InferenceServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -162,6 +186,16 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     servicer.GetAdapterStats,
                     request_deserializer=lorakeet_dot_protos_dot_inference__pb2.GetAdapterStatsRequest.FromString,
                     response_serializer=lorakeet_dot_protos_dot_inference__pb2.GetAdapterStatsResponse.SerializeToString,
+            ),
+            'Pause': grpc.unary_unary_rpc_method_handler(
+                    servicer.Pause,
+                    request_deserializer=lorakeet_dot_protos_dot_inference__pb2.PauseRequest.FromString,
+                    response_serializer=lorakeet_dot_protos_dot_inference__pb2.PauseResponse.SerializeToString,
+            ),
+            'Resume': grpc.unary_unary_rpc_method_handler(
+                    servicer.Resume,
+                    request_deserializer=lorakeet_dot_protos_dot_inference__pb2.ResumeRequest.FromString,
+                    response_serializer=lorakeet_dot_protos_dot_inference__pb2.ResumeResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -354,6 +388,60 @@ class InferenceService(object):
             '/lorakeet.v1.InferenceService/GetAdapterStats',
             lorakeet_dot_protos_dot_inference__pb2.GetAdapterStatsRequest.SerializeToString,
             lorakeet_dot_protos_dot_inference__pb2.GetAdapterStatsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Pause(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/lorakeet.v1.InferenceService/Pause',
+            lorakeet_dot_protos_dot_inference__pb2.PauseRequest.SerializeToString,
+            lorakeet_dot_protos_dot_inference__pb2.PauseResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Resume(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/lorakeet.v1.InferenceService/Resume',
+            lorakeet_dot_protos_dot_inference__pb2.ResumeRequest.SerializeToString,
+            lorakeet_dot_protos_dot_inference__pb2.ResumeResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -63,6 +63,18 @@ class InferenceServiceStub:
     ]
     """Reports what each adapter and version has served since the server's start."""
 
+    Pause: grpc.UnaryUnaryMultiCallable[
+        lorakeet.protos.inference_pb2.PauseRequest,
+        lorakeet.protos.inference_pb2.PauseResponse,
+    ]
+    """Freezes every request, and returns once no step runs. New requests wait, and adapters can still change."""
+
+    Resume: grpc.UnaryUnaryMultiCallable[
+        lorakeet.protos.inference_pb2.ResumeRequest,
+        lorakeet.protos.inference_pb2.ResumeResponse,
+    ]
+    """Lets the requests go on, each with the version that it started with."""
+
 class InferenceServiceAsyncStub:
     """Runs the model. Cancelling a call, or passing its deadline, stops its work and frees its memory."""
 
@@ -107,6 +119,18 @@ class InferenceServiceAsyncStub:
         lorakeet.protos.inference_pb2.GetAdapterStatsResponse,
     ]
     """Reports what each adapter and version has served since the server's start."""
+
+    Pause: grpc.aio.UnaryUnaryMultiCallable[
+        lorakeet.protos.inference_pb2.PauseRequest,
+        lorakeet.protos.inference_pb2.PauseResponse,
+    ]
+    """Freezes every request, and returns once no step runs. New requests wait, and adapters can still change."""
+
+    Resume: grpc.aio.UnaryUnaryMultiCallable[
+        lorakeet.protos.inference_pb2.ResumeRequest,
+        lorakeet.protos.inference_pb2.ResumeResponse,
+    ]
+    """Lets the requests go on, each with the version that it started with."""
 
 class InferenceServiceServicer(metaclass=abc.ABCMeta):
     """Runs the model. Cancelling a call, or passing its deadline, stops its work and frees its memory."""
@@ -166,6 +190,22 @@ class InferenceServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[lorakeet.protos.inference_pb2.GetAdapterStatsResponse, collections.abc.Awaitable[lorakeet.protos.inference_pb2.GetAdapterStatsResponse]]:
         """Reports what each adapter and version has served since the server's start."""
+
+    @abc.abstractmethod
+    def Pause(
+        self,
+        request: lorakeet.protos.inference_pb2.PauseRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[lorakeet.protos.inference_pb2.PauseResponse, collections.abc.Awaitable[lorakeet.protos.inference_pb2.PauseResponse]]:
+        """Freezes every request, and returns once no step runs. New requests wait, and adapters can still change."""
+
+    @abc.abstractmethod
+    def Resume(
+        self,
+        request: lorakeet.protos.inference_pb2.ResumeRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[lorakeet.protos.inference_pb2.ResumeResponse, collections.abc.Awaitable[lorakeet.protos.inference_pb2.ResumeResponse]]:
+        """Lets the requests go on, each with the version that it started with."""
 
 def add_InferenceServiceServicer_to_server(servicer: InferenceServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...
 

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 
-from lorakeet.common.config import BASE_NAME, SchedulerConfig
+from lorakeet.common.config import BASE_NAME, PROCESSED_LOGPROBS, SchedulerConfig
 from lorakeet.common.credentials import read_secret
 from lorakeet.common.errors import InvalidArgumentError, StartupError
 from lorakeet.common.lifecycle import notify, tick_seconds
@@ -95,6 +95,7 @@ class Scheduler:
         self._guides = DecodingGuides(config, self._spec)
 
         self._teardown = AsyncExitStack()  # Each step of start-up adds its own undoing.
+        self._resume: Callable[[], None] = lambda: None  # The engine's, once there is one.
         self._stop_signals: asyncio.Queue[int] = asyncio.Queue()
         self._health_changed = asyncio.Event()  # A replica came or went, or draining began.
         self._is_up = False
@@ -157,6 +158,7 @@ class Scheduler:
         host_budget = config.adapter_host_memory or int(HOST_MEMORY_SHARE * available_host_memory())
         staging = Staging(memory, host_budget)
         engine = Engine(staging, config, self._stats)
+        self._resume = engine.resume
         engine.on_change = self._health_changed.set
         groups = Groups(config, engine, self._stats)
         groups.on_hang = self._kill_if_supervised
@@ -170,7 +172,16 @@ class Scheduler:
             residency=ServerResidency(staging, engine),
             engine=engine,
             groups=groups,
-            overview=Overview(self._spec.name, config.served_model_names, engine, self._gate, self._stats, tracing),
+            overview=Overview(
+                self._spec.name,
+                config.served_model_names,
+                engine,
+                self._gate,
+                self._stats,
+                tracing,
+                dtype=dtype,
+                processed_logprobs=config.logprobs_mode == PROCESSED_LOGPROBS,
+            ),
         )
 
     async def _start_executor_service(self, core: Core) -> None:
@@ -361,6 +372,7 @@ class Scheduler:
         await _race(draining, asyncio.sleep(grace_period), self._stop_signals.get())
 
     async def _finish_requests(self) -> None:
+        self._resume()
         await self._gate.drain()
         if self._gateway is not None:  # A reply that has ended here may still be on its way through the gateway.
             await self._gateway.finish()

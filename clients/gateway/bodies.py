@@ -1,7 +1,7 @@
 """The bodies of chats and completions, and the Generate calls that they stand for."""
 
 from dataclasses import replace
-from typing import Annotated, ClassVar
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field, StrictBool
 
@@ -11,9 +11,10 @@ from lorakeet.clients.gateway.chats import Conversation
 from lorakeet.clients.gateway.constraints import Constrained
 from lorakeet.clients.gateway.display import Display
 from lorakeet.clients.gateway.errors import BadRequestError
-from lorakeet.clients.gateway.fields import Body, Count, Items, LogitBias, NeutralValues, RequestId
+from lorakeet.clients.gateway.fields import Body, Count, Items, LogitBias, Name, NeutralValues, RequestId
 from lorakeet.clients.gateway.texts import Texts, as_prompts
 from lorakeet.clients.gateway.truncation import Truncated
+from lorakeet.common.config import PROCESSED_LOGPROBS
 from lorakeet.protos import inference_pb2 as pb
 
 VLLM_NO_TOP_K = -1
@@ -76,6 +77,10 @@ class Generation(Addressed, Constrained, Truncated):
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
     request_id: RequestId = ""
+    cache_salt: Name = ""
+
+    # In vLLM, only a flag of the server says this.
+    logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] | None = None
 
     def _display(self, logprobs: int | None) -> Display:
         if self.stream and self.prompt_logprobs is not None:
@@ -101,7 +106,10 @@ class Generation(Addressed, Constrained, Truncated):
             prompt_logprobs=display.prompt_logprobs is not None,
             request_id=self.request_id,
             user=self.split_user(),
+            cache_salt=self.cache_salt,
         )
+        if self.logprobs_mode:
+            request.processed_logprobs = self.logprobs_mode == PROCESSED_LOGPROBS
         request.MergeFrom(self.constraint())
         return request
 

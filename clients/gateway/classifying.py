@@ -11,7 +11,7 @@ from lorakeet.clients.gateway.callers import Visit
 from lorakeet.clients.gateway.chats import Conversation
 from lorakeet.clients.gateway.embeddings import MAX_INPUTS
 from lorakeet.clients.gateway.errors import BadRequestError
-from lorakeet.clients.gateway.fields import NeutralValues, RequestId, parse_object
+from lorakeet.clients.gateway.fields import Name, NeutralValues, RequestId, parse_object
 from lorakeet.clients.gateway.texts import Texts, as_prompts
 from lorakeet.clients.gateway.timing import slowest_timing
 from lorakeet.clients.gateway.truncation import Truncated
@@ -33,13 +33,19 @@ class Classification(Addressed, Truncated):
 
     use_activation: bool = True  # Without it, `probs` has the logits.
     request_id: RequestId = ""
+    cache_salt: Name = ""
 
     def call_for(self, prompts: list[pb.Prompt], context: int) -> ClassifyCall:
         if self.blend:
             raise BadRequestError("blend", "a blend has no classification head")
         self.truncate(prompts, context, output_tokens=0, default_side="right")
-        user = self.split_user()
-        request = pb.ClassifyRequest(inputs=prompts, adapter=self.model, request_id=self.request_id, user=user)
+        request = pb.ClassifyRequest(
+            inputs=prompts,
+            adapter=self.model,
+            request_id=self.request_id,
+            user=self.split_user(),
+            cache_salt=self.cache_salt,
+        )
         return ClassifyCall(request, self.use_activation)
 
 

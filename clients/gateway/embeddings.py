@@ -10,7 +10,7 @@ from lorakeet.clients.gateway.blends import Addressed
 from lorakeet.clients.gateway.callers import Visit
 from lorakeet.clients.gateway.chats import Conversation
 from lorakeet.clients.gateway.errors import BadRequestError
-from lorakeet.clients.gateway.fields import NeutralValues, RequestId, parse_object
+from lorakeet.clients.gateway.fields import Name, NeutralValues, RequestId, parse_object
 from lorakeet.clients.gateway.texts import Texts, as_prompts
 from lorakeet.clients.gateway.timing import slowest_timing
 from lorakeet.clients.gateway.truncation import Truncated
@@ -46,6 +46,7 @@ class Embeddings(Addressed, Truncated):
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
     request_id: RequestId = ""
+    cache_salt: Name = ""
 
     def call_for(self, prompts: list[pb.Prompt], context: int) -> EmbedCall:
         self.truncate(prompts, context, output_tokens=0, default_side="right")
@@ -55,6 +56,7 @@ class Embeddings(Addressed, Truncated):
             normalize=True,
             request_id=self.request_id,
             user=self.split_user(),
+            cache_salt=self.cache_salt,
         )
         return EmbedCall(self.model, request, self.encoding_format, self.dimensions)
 

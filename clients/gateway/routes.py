@@ -7,7 +7,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
-from lorakeet.clients.gateway import bodies, classifying, embeddings, models, responses, tokens
+from lorakeet.clients.gateway import bodies, classifying, embeddings, models, responses, tokens, trainers
 from lorakeet.clients.gateway.callers import Visit
 from lorakeet.clients.gateway.choices import Choice
 from lorakeet.clients.gateway.fields import Body, Name
@@ -95,6 +95,7 @@ ROUTES = [
     Route("/classify", classifying.classify, methods=["POST"]),
     Route("/tokenize", tokens.tokenize, methods=["POST"]),
     Route("/detokenize", tokens.detokenize, methods=["POST"]),
+    *trainers.ROUTES,
     Route("/v1/load_lora_adapter", load_adapter, methods=["POST"]),
     Route("/v1/unload_lora_adapter", unload_adapter, methods=["POST"]),
 ]

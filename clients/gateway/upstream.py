@@ -195,6 +195,12 @@ class Upstream:
         await self._wait_to_start()
         return await self._inference.Detokenize(request, metadata=self._metadata)
 
+    async def pause(self) -> None:
+        await self._inference.Pause(pb.PauseRequest(), metadata=self._metadata)
+
+    async def resume(self) -> None:
+        await self._inference.Resume(pb.ResumeRequest(), metadata=self._metadata)
+
     async def load_adapter(self, request: pb.LoadAdapterRequest) -> pb.Adapter:
         await self._wait_to_start()
         response = await self._adapters.LoadAdapter(request, metadata=self._metadata)

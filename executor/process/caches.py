@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from lorakeet.common.config import MAX_SLOTS
 from lorakeet.common.errors import StartupError
 from lorakeet.common.sizes import available_host_memory, exact_size, format_size
 from lorakeet.executor.model.model import Model
@@ -22,7 +23,6 @@ from lorakeet.models.architecture import Architecture
 log = logging.getLogger(__name__)
 
 MAX_ROWS = 256
-MAX_SLOTS = 1024
 MAX_ADAPTER_PAGES = 4096  # Pages grow with the pool, which keeps each slot's page table small.
 MIN_ADAPTER_PAGE = 1024
 BATCH_TOKENS = {"cpu": 512, "cuda": 4096}

@@ -14,9 +14,9 @@ from torch import Tensor
 from lorakeet.executor.model.adapter_pool import AdapterPool
 from lorakeet.executor.model.model import Model
 from lorakeet.executor.step.rows import UNSCORED, Rows
-from lorakeet.executor.step.scores import Scores
+from lorakeet.executor.step.scores import Scores, to_sampled_logprobs
 from lorakeet.executor.step.uploads import upload_together
-from lorakeet.kernels.interface import Kernels
+from lorakeet.kernels.interface import Draws, Kernels
 from lorakeet.kernels.records import Integers
 from lorakeet.kernels.step import upload
 from lorakeet.link.plan import Chunk, Masks, Plan, Pooling, Result, Score
@@ -169,14 +169,16 @@ class Outputs:
     ) -> None:
         """Samples a token for each draw, appends it to its row, and scores it if its request wants that."""
         alternatives = self._rows.alternatives[draws.rows]
-        (scored,) = (alternatives != UNSCORED).nonzero()
-        sources, cells, scored_draws = upload_together(
-            self._kernels.device, draws.sources, self._rows.cells(draws.rows, draws.positions), scored
+        is_processed = self._rows.scores_processed[draws.rows]
+        (scored,) = ((alternatives != UNSCORED) & ~is_processed).nonzero()
+        (processed,) = is_processed.nonzero()
+        sources, cells, scored_draws, processed_draws = upload_together(
+            self._kernels.device, draws.sources, self._rows.cells(draws.rows, draws.positions), scored, processed
         )
         states = self._states_of(draws, hidden, sources)
         logits = self._logits(states, draws.slots.tolist())
 
-        # Scores come from the model's own distribution, so they are taken before sampling overwrites the logits.
+        # Sampling overwrites the logits, so each kind of score takes what it needs first.
         if len(scored):
             logprobs = logits[scored_draws].log_softmax(1)
 
@@ -190,6 +192,8 @@ class Outputs:
             outcome.mask_wait_seconds = time.perf_counter() - started
             self._keep_states(draws, states, late_rows=set(outcome.plan.masked_rows) - masks.keys())
             logits = sampler.mask(logits, draws.rows, masks)
+        if len(processed):
+            adjusted = logits[processed_draws]
 
         tokens = self._model.parallel.agree(self._kernels.sample(logits, settings))
         self._rows.append(cells, tokens)
@@ -199,6 +203,13 @@ class Outputs:
         if len(scored):
             scores = Scores.of(logprobs, tokens[scored_draws], int(alternatives.max()))
             outcome.scores.append(ScoreBatch(draws.chunk_indices[scored].tolist(), scores))
+        if len(processed):
+            own_settings = Draws(
+                settings.floats[processed_draws], settings.integers[processed_draws], any_cutoff=settings.any_cutoff
+            )
+            logprobs = to_sampled_logprobs(adjusted, own_settings, tokens[processed_draws])
+            scores = Scores.of(logprobs, tokens[processed_draws], int(alternatives.max()))
+            outcome.scores.append(ScoreBatch(draws.chunk_indices[processed].tolist(), scores))
 
     def _states_of(self, draws: DrawTable, hidden: Tensor | None, sources: Tensor) -> Tensor:
         """Returns a copy of each draw's hidden state. The rows of the late draws give theirs up."""

@@ -30,6 +30,7 @@ class Rows:
         self.prompt_lengths = kernels.allocate((capacity.rows,), torch.int32)  # as RoPE counts them
         self.sampler = Sampler(kernels, self.tokens)
         self.alternatives = np.full(capacity.rows, UNSCORED)  # to report with each sampled token
+        self.scores_processed = np.zeros(capacity.rows, bool)
         self.pools = np.zeros(capacity.rows, bool)
         self.page_counts: dict[int, int] = {}  # in the first group, and so in every full one
         # Prompts that came as embeddings wait here, on the host, until their last chunk has run.
@@ -52,6 +53,7 @@ class Rows:
         self.sampler.admit(admission)
         logprobs = admission.sampling.logprobs
         self.alternatives[row] = UNSCORED if logprobs is None else logprobs
+        self.scores_processed[row] = logprobs is not None and admission.sampling.processed_logprobs
         self.pools[row] = bool(admission.pooling)
         # A sequence that starts again is rotated as a prompt of all its tokens would be.
         prompt_length = len(admission.tokens) if self._capacity.restart_length else admission.prompt_length

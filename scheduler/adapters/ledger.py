@@ -19,6 +19,7 @@ from lorakeet.scheduler.adapters.names import History, Names
 from lorakeet.scheduler.adapters.pins import Pins
 from lorakeet.scheduler.adapters.reader import AdapterReader, Summary
 from lorakeet.scheduler.adapters.reclaiming import Reclaimable, choose_old_blobs
+from lorakeet.scheduler.adapters.residency.interface import Residency
 from lorakeet.scheduler.adapters.versions import Version
 
 log = logging.getLogger(__name__)
@@ -45,14 +46,21 @@ class Ledger:
     """A caller must not be cancelled in the middle of `add`, `change` or `remove`."""
 
     def __init__(
-        self, reader: AdapterReader, catalog: Catalog, blobs: Blobs, names: Names, pins: Pins, keep_versions: int
+        self,
+        reader: AdapterReader,
+        catalog: Catalog,
+        blobs: Blobs,
+        names: Names,
+        residency: Residency,
+        keep_versions: int,
     ) -> None:
         self.collector = Collector(catalog, blobs, names)
         self._reader = reader
         self._catalog = catalog
         self._blobs = blobs
         self._names = names
-        self._pins = pins
+        self._residency = residency
+        self._pins = Pins(residency, names)
         self._keep_versions = keep_versions
 
     async def open(self) -> None:
@@ -177,6 +185,7 @@ class Ledger:
             versions[stored.number] = version
         for dropped in known.values():
             self._pins.release(dropped)
+        self._retire_unwanted(record)
         self._names.store(History(record, versions))
 
     def _new_version(self, name: str, stored: StoredVersion) -> Version:
@@ -185,6 +194,13 @@ class Ledger:
 
         return Version(name, self._reader, find_stored_files, stored)
 
+    def _retire_unwanted(self, record: Record) -> None:
+        """Compares a name's next record with its present one."""
+        were_wanted = (self._names.record(record.name) or Record(record.name)).wanted_digests
+        for digest in were_wanted ^ record.wanted_digests:
+            self._residency.set_retired(digest, is_retired=digest in were_wanted)
+
     def _forget(self, name: str) -> None:
+        self._retire_unwanted(Record(name))
         for version in self._names.remove(name):
             self._pins.release(version)

@@ -146,12 +146,17 @@ class Names:
         history = self.stored.get(version.name)
         return history is not None and history.versions.get(version.number) is version
 
+    def is_old(self, version: Version) -> bool:
+        """One that its name has dropped counts too."""
+        if version.stored is None:
+            return False
+        return not self.is_stored(version) or self.stored[version.name].record.is_old(version.stored)
+
     def digests(self) -> set[str]:
         """Returns the digests that some name stands for. Old versions do not count."""
         versions = [*self._used_subfolders.values(), *self.from_command_line.values()]
-        for record, by_number in self.stored.values():
-            versions += [by_number[stored.number] for stored in record.versions if not record.is_old(stored)]
-        return {version.digest for version in versions if version.digest}
+        digests = {version.digest for version in versions if version.digest}
+        return digests.union(*(history.record.wanted_digests for history in self.stored.values()))
 
     def blob_keys(self) -> set[str]:
         """Returns the keys of the stored files that some name has."""

@@ -52,7 +52,7 @@ class Registry:
         self._base = base
         self._names = Names(reader, adapter_dirs)
         self._pins = Pins(residency, self._names)
-        self._ledger = Ledger(reader, catalog, blobs, self._names, self._pins, keep_versions)
+        self._ledger = Ledger(reader, catalog, blobs, self._names, residency, keep_versions)
         # From its check to its commit, a new version is held whole in private memory.
         self._registrations = Turns(places=6, per_tenant=2)
         self._checkers = UninterruptedWorkers("adapter-check", threads=2, per_tenant=1)
@@ -180,6 +180,8 @@ class Registry:
             if not digest.startswith(reference.digest_prefix):
                 lease.release()
                 raise _other_digest(reference)
+        if not any(map(self._names.is_old, versions)):  # Another name's old version may have had the same digest.
+            self._residency.set_retired(lease.profile.summary.digest, is_retired=False)
         return lease, versions
 
     @contextmanager

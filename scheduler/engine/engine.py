@@ -31,6 +31,7 @@ KILLS_EXECUTORS = "this request keeps crashing executors, even when it runs alon
 # How long a step may wait for its masks. It is counted in ticks, so the scheduler's own pauses make no mask late.
 MASK_WAIT_TICKS = 5
 TICK_SECONDS = 0.001
+PAUSE_POLL_SECONDS = 0.002
 
 
 class Engine:
@@ -39,6 +40,7 @@ class Engine:
     def __init__(self, staging: Staging, config: SchedulerConfig, stats: Stats) -> None:
         self.replicas: list[Replica] = []
         self.on_change: Callable[[], object] = lambda: None  # called when a replica comes, drains or goes
+        self.is_paused = False
         self._staging = staging
         self._config = config
         self._stats = stats
@@ -132,6 +134,20 @@ class Engine:
             for replica in self.replicas:
                 self._feed_soon(replica)
 
+    async def pause(self) -> None:
+        """Sends no plan until `resume`, and waits for those that are pending. Requests keep their seats."""
+        self.is_paused = True
+        log.info("Paused. No request runs until Resume is called.")
+        while self.is_paused and any(replica.planner.pending_plans for replica in self.replicas):  # noqa: ASYNC110
+            await asyncio.sleep(PAUSE_POLL_SECONDS)
+
+    def resume(self) -> None:
+        if self.is_paused:
+            log.info("Resumed.")
+        self.is_paused = False
+        for replica in self.replicas:
+            self._feed_soon(replica)
+
     def _feed_soon(self, replica: Replica) -> None:
         """Feeds a replica in the event loop's next turn, so that requests which arrive together share a plan."""
         if replica not in self._due:
@@ -145,7 +161,7 @@ class Engine:
             return
         if replica.send_masks_if_complete():
             self._stop_mask_timer(replica)
-        if not self._holds_plans:
+        if not self._holds_plans and not self.is_paused:
             self._send_plans(replica)
         if replica.waits_for_masks and replica not in self._mask_timers:
             self._mask_timers[replica] = asyncio.create_task(self._give_up_on_masks(replica))
@@ -284,12 +300,12 @@ class Engine:
         self._stats.count_tokens(stream)
         stream.flush()
         if stream.backlog > MAX_BACKLOG and request in self._streams:
-            self._pause(request, stream)
+            self._hold_back(request, stream)
 
     def _give_turns(self) -> None:
         self._pacer.give_turns(running=sum(len(replica.planner.running) for replica in self.replicas))
 
-    def _pause(self, request: Request, stream: Stream) -> None:
+    def _hold_back(self, request: Request, stream: Stream) -> None:
         """Takes a request off its replica until its slow client reads again, and fails it if that takes too long."""
         if stream.is_paused or stream.replica is None:
             return
@@ -427,6 +443,10 @@ class Engine:
         for replica in self.replicas:
             replica.planner.memory.lora.unpin(digest)
             self._feed_soon(replica)
+
+    def set_retired(self, digest: str, is_retired: bool) -> None:
+        for replica in self.replicas:
+            replica.planner.memory.lora.tier.set_retired(digest, is_retired)
 
     def is_resident(self, digest: str) -> bool:
         return any(replica.planner.memory.lora.is_ready(digest) for replica in self.replicas)

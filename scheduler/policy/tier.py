@@ -9,6 +9,7 @@ from dataclasses import dataclass
 class _Entry:
     size: int
     users: int = 0
+    is_retired: bool = False
 
 
 class Tier:
@@ -77,7 +78,13 @@ class Tier:
 
     def release(self, key: str) -> None:
         self._entries[key].users -= 1
-        self._entries.move_to_end(key)
+        self._entries.move_to_end(key, last=not self._entries[key].is_retired)
+
+    def set_retired(self, key: str, is_retired: bool) -> None:
+        """A retired adapter is the first to be evicted, however lately it was used."""
+        if key in self._entries:
+            self._entries[key].is_retired = is_retired
+            self._entries.move_to_end(key, last=not is_retired)
 
     def _choose_victims(self, size: int, candidates: Iterable[str]) -> list[str] | None:
         """Returns the first unpinned candidates without which an adapter of `size` fits, or None if all are too few."""

@@ -32,6 +32,11 @@ class Caller:
             raise PermissionDeniedError("this API key may not manage adapters")
         self.check_use(name)
 
+    def check_operation(self) -> None:
+        """For what affects every tenant."""
+        if not self.manages or "*" not in self.adapters:
+            raise PermissionDeniedError("this needs an API key that may manage all adapters")
+
 
 class Access:
     """Identifies callers by the keys in `--api-keys`. Without that file, it lets everyone in."""

@@ -6,6 +6,7 @@ import secrets
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from types import TracebackType
 from typing import Self
 
@@ -101,8 +102,7 @@ class Call:
         """Submits a request in the caller's name, and cancels it on leaving if it has not ended."""
         request.tenant = self.tenant
         request.weight = self.caller.weight
-        if self.caller.tenant:  # The speed of a cache hit would tell one tenant what another has sent.
-            request.owner = hashlib.sha256(self.tenant.encode()).digest()
+        request.owner = self._cache_owner
         stream.timeline.opened_at = self._opened_at
         self._overview.engine.submit(request, stream)
         self._requests.append(request)
@@ -111,6 +111,15 @@ class Call:
             yield
         finally:
             self._overview.engine.cancel(request)
+
+    @cached_property
+    def _cache_owner(self) -> bytes:
+        """Keys and salts part the caches, since the speed of a hit would tell one caller what another has sent."""
+        tenant = self.caller.tenant or ""
+        salt = self._message.cache_salt
+        if not tenant and not salt:
+            return b""
+        return hashlib.sha256(f"{len(tenant)} {tenant}{salt}".encode()).digest()
 
     def _count_requests(self) -> int:
         if isinstance(self._message, pb.GenerateRequest):

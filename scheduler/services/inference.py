@@ -79,6 +79,7 @@ class InferenceService:
         self._pooling = PoolingRule(spec)
         self._base_model = ServedModel(lease=None, tokenizer=tokenizer, vocab_size=spec.architecture.vocab_size)
         self._sampling_defaults = sampling_defaults(spec.generation_config)
+        self._sampling_defaults["processed_logprobs"] = overview.processed_logprobs
         self._input_pace = Pace(INPUTS_PER_TURN)
 
     @rpc
@@ -172,6 +173,18 @@ class InferenceService:
     async def GetAdapterStats(self, message: pb.GetAdapterStatsRequest, context: Context) -> pb.GetAdapterStatsResponse:
         caller = self._access.identify(context)
         return self._overview.describe_adapters(caller.may_use)
+
+    @rpc
+    async def Pause(self, message: pb.PauseRequest, context: Context) -> pb.PauseResponse:
+        self._access.identify(context).check_operation()
+        await self._engine.pause()
+        return pb.PauseResponse()
+
+    @rpc
+    async def Resume(self, message: pb.ResumeRequest, context: Context) -> pb.ResumeResponse:
+        self._access.identify(context).check_operation()
+        self._engine.resume()
+        return pb.ResumeResponse()
 
     async def _write_responses(
         self,

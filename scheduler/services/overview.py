@@ -21,6 +21,8 @@ class Overview:
     gate: Gate
     stats: Stats
     tracing: Tracing | None = None
+    dtype: str = ""
+    processed_logprobs: bool = False  # by default
 
     def describe(self) -> pb.GetServerInfoResponse:
         info = pb.GetServerInfoResponse(
@@ -30,6 +32,9 @@ class Overview:
             prompt_tokens=self.stats.prompt_tokens.total(),
             generated_tokens=self.stats.generated_tokens.total(),
             executor_restarts=self.stats.events["executor_restarts"],
+            dtype=self.dtype,
+            processed_logprobs=self.processed_logprobs,
+            paused=self.engine.is_paused,
         )
         for index, replica in enumerate(self.engine.replicas):
             for executor in replica.executors:

@@ -60,7 +60,9 @@ def _stop_token_ids(stopping: pb.Stopping, eos_ids: frozenset[int], vocab_size: 
 
 def _sampling(message: pb.GenerateRequest, stop_token_ids: frozenset[int], defaults: Mapping[str, Any]) -> Sampling:
     given = message.sampling
-    numeric_fields = {**defaults, **sampling_overrides(given)}
+    settings = {**defaults, **sampling_overrides(given)}
+    if message.HasField("processed_logprobs"):
+        settings["processed_logprobs"] = message.processed_logprobs
     seed = given.seed if given.HasField("seed") else secrets.randbits(64)
     logprobs = message.logprobs if message.HasField("logprobs") else None
     return Sampling(
@@ -69,7 +71,7 @@ def _sampling(message: pb.GenerateRequest, stop_token_ids: frozenset[int], defau
         min_tokens=message.stopping.min_tokens,
         stop_token_ids=stop_token_ids,
         logprobs=logprobs,
-        **numeric_fields,
+        **settings,
     )
 
 

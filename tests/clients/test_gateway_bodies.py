@@ -66,7 +66,7 @@ def test_defaults_and_labels_change_nothing():
     [
         (chat, {"temprature": 0}, "temprature"),
         (chat, {"length_penalty": 2}, "length_penalty"),
-        (chat, {"cache_salt": "a"}, "cache_salt"),
+        (chat, {"cache_salt": 7}, "cache_salt"),
         (chat, {"logit_bias": {"1": 1, "fox": 1}}, "the entry 'fox'"),
         (chat, {"blend": {"a": 1, "b": "half"}}, "the entry 'b'"),
         (chat, {"spaces_between_special_tokens": False}, "spaces_between_special_tokens"),

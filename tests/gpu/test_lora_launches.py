@@ -5,6 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
+from lorakeet.common.config import MAX_RANK
 from lorakeet.kernels.gpu import lora
 from lorakeet.kernels.gpu.backend import TritonKernels
 from lorakeet.kernels.gpu.tuning import Tuning
@@ -88,3 +89,13 @@ def test_a_base_product_that_fails_in_a_capture_raises_its_own_error(gpu):
     failing = mock.patch("torch.nn.functional.linear", side_effect=torch.OutOfMemoryError)
     with failing, pytest.raises(torch.OutOfMemoryError):
         product.kernels.capture(product)
+
+
+@pytest.mark.parametrize("dense", [False, True])
+def test_every_rank_that_loads_is_replayed(dense):
+    for rank in range(1, MAX_RANK + 1):
+        assert lora.classify(rank, dense) in lora.REPLAYED_CLASSES
+    for rank in (1, MAX_RANK, 3 * MAX_RANK):
+        assert lora.classify(rank, dense).rank >= rank
+        assert lora.classify(rank, dense).dense == dense
+    assert lora.classify(0, dense) == lora.NO_ADAPTERS

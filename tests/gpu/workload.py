@@ -17,6 +17,7 @@ SAMPLINGS = [
     Sampling(temperature=1, top_k=40, min_p=0.05),
     Sampling(temperature=1, top_k=1, top_p=0.5, logprobs=0),
     Sampling(logprobs=5),
+    Sampling(temperature=0.7, top_p=0.9, logprobs=2, processed_logprobs=True),
     Sampling(repetition_penalty=1.1),
     Sampling(temperature=1, frequency_penalty=0.5, presence_penalty=0.5, logprobs=1),
     Sampling(logit_bias={7: 2.0, 9: -1.0}, min_tokens=100, stop_token_ids=frozenset({2})),

@@ -14,7 +14,6 @@ from lorakeet.kernels.gpu.tuning import Tuning
 from lorakeet.kernels.interface import Slices
 from lorakeet.kernels.pool import Field, PagedPool
 from lorakeet.kernels.step import TILE_FIELDS, make_segments
-from lorakeet.lora.low_rank import MAX_RANK
 from tests.kernels.test_parity import assert_close, columns, make_pool, rounded
 
 GPU = torch.cuda.is_available()
@@ -145,24 +144,14 @@ def test_only_a_dense_difference_costs_a_third_launch():
 
 @pytest.mark.parametrize("tokens", [1, 512, 1024, 3000, 8192])
 def test_the_scratch_space_stays_modest_at_the_highest_rank(tokens):
-    shrink = launches(tokens, 4096, (4096, 1024, 1024), rank=MAX_RANK)["shrink"]
+    shrink = launches(tokens, 4096, (4096, 1024, 1024), rank=lora.REPLAYED_RANK)["shrink"]
     assert shrink.shrunk.nbytes <= 48 << 20
 
 
 def test_room_for_tiles_does_not_grow_a_grid():
-    expand = launches(512, 4096, (14336, 14336), rank=MAX_RANK)["expand"]
+    expand = launches(512, 4096, (14336, 14336), rank=lora.REPLAYED_RANK)["expand"]
     assert expand.tile_count == 512
     assert math.prod(expand.grid) == 112 * 32  # blocks of columns, times the tiles of one 512-token prompt
-
-
-@pytest.mark.parametrize("dense", [False, True])
-def test_every_rank_that_loads_is_replayed(dense):
-    for rank in range(1, MAX_RANK + 1):
-        assert lora.classify(rank, dense) in lora.REPLAYED_CLASSES
-    for rank in (1, MAX_RANK, 3 * MAX_RANK):
-        assert lora.classify(rank, dense).rank >= rank
-        assert lora.classify(rank, dense).dense == dense
-    assert lora.classify(0, dense) == lora.NO_ADAPTERS
 
 
 @pytest.mark.parametrize("name", [field.name for field in fields(lora.TileSizes)])

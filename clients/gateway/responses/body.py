@@ -19,6 +19,7 @@ CHAT_FIELDS = (
     "model",
     "blend",
     "request_id",
+    "cache_salt",
     "user",
     "safety_identifier",
     "stream",

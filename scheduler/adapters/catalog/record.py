@@ -52,6 +52,10 @@ class Record:
     def keys(self) -> set[str]:
         return {version.key for version in self.versions}
 
+    @property
+    def wanted_digests(self) -> set[str]:
+        return {version.summary.digest for version in self.versions if not self.is_old(version)}
+
     def version(self, number: int) -> StoredVersion:
         for version in self.versions:
             if version.number == number:

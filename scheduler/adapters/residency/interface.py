@@ -55,6 +55,9 @@ class Residency(Protocol):
     def follow_names(self, named_digests: Callable[[], set[str]]) -> None:
         """Takes the function that tells which adapters have a name. Any other is the first to be evicted."""
 
+    def set_retired(self, digest: str, is_retired: bool) -> None:
+        """Says that a version has become old or has been unloaded, or the reverse. Such a one leaves a device first."""
+
     async def pin(self, source: Source) -> Lease:
         """Keeps the adapter in host memory and on the device, until the lease is passed to `unpin`."""
 

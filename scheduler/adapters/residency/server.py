@@ -26,6 +26,8 @@ class DevicePools(Protocol):
 
     def check_fit(self, digest: str, size: int) -> None: ...
 
+    def set_retired(self, digest: str, is_retired: bool) -> None: ...
+
     def is_resident(self, digest: str) -> bool: ...
 
 
@@ -45,6 +47,9 @@ class ServerResidency:
 
     def follow_names(self, named_digests: Callable[[], set[str]]) -> None:
         self._staging.named_digests = named_digests
+
+    def set_retired(self, digest: str, is_retired: bool) -> None:
+        self._pools.set_retired(digest, is_retired)
 
     async def pin(self, source: Source) -> Lease:
         lease = await self._staging.acquire(source, current_tenant.get())

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from lorakeet import __version__
-from lorakeet.cli import adapters, chat, classify, demo, gateway, generate, servers, status
+from lorakeet.cli import adapters, batch, chat, classify, demo, gateway, generate, pausing, servers, status
 from lorakeet.common.errors import LorakeetError, one_line
 
 
@@ -36,8 +36,11 @@ main.add_command(servers.executor)
 
 # These are clients of a running server.
 main.add_command(adapters.adapters)
+main.add_command(batch.batch)
 main.add_command(chat.chat)
 main.add_command(classify.classify)
 main.add_command(gateway.gateway)
 main.add_command(generate.generate)
+main.add_command(pausing.pause)
+main.add_command(pausing.resume)
 main.add_command(status.status)

@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lorakeet.cli.gateway import check_gateway_extra
-from lorakeet.cli.scratch import scratch_folder
 from lorakeet.common.config import ExecutorConfig, SchedulerConfig
 from lorakeet.common.errors import StartupError
+from lorakeet.common.scratch import scratch_folder
 
 if TYPE_CHECKING:
     from lorakeet.scheduler.gateway_process import GatewayProcess

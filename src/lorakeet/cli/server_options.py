@@ -8,7 +8,7 @@ from lorakeet.cli import options
 from lorakeet.cli.gateway import origin_option
 from lorakeet.cli.options import Command, file, size, together
 from lorakeet.cli.settings import key_of
-from lorakeet.common.config import REASONING_FORMATS, ROUNDINGS, TOOL_CALL_FORMATS, SchedulerConfig
+from lorakeet.common.config import LOGPROBS_MODES, REASONING_FORMATS, ROUNDINGS, TOOL_CALL_FORMATS, SchedulerConfig
 
 
 def count(flag: str, help_text: str) -> Callable[[Command], Command]:
@@ -68,6 +68,13 @@ _model = together(
         "--speculate",
         metavar="ngram|CHECKPOINT",
         help="Guesses tokens from the text so far, or with EAGLE-3.",
+    ),
+    click.option(
+        "--logprobs-mode",
+        type=click.Choice(LOGPROBS_MODES),
+        default=SchedulerConfig.logprobs_mode,
+        show_default=True,
+        help="Whether log-probabilities are the model's own, or those after penalties, temperature and cut-offs.",
     ),
     count("--max-context", "Tokens in a request. Default: the model's."),
     count("--max-batch-tokens", "Tokens in a step."),

@@ -89,6 +89,8 @@ def _render(
     )
     if tokens_per_second is not None:
         summary += f", {tokens_per_second:.0f} a second"
+    if info.paused:
+        summary += "\nPaused: no request runs until `lorakeet resume`."
     replicas = _replica_table(info) if info.replicas else Text("No executor is ready.")
     if not adapters:
         return Group(Text(summary), replicas)

@@ -6,6 +6,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 BASE_NAME = "base"  # On every server it means the base model, unless an adapter has that name.
+PROCESSED_LOGPROBS = "processed_logprobs"
+LOGPROBS_MODES = ("raw_logprobs", PROCESSED_LOGPROBS)  # These are vLLM's names.
+MAX_RANK = 512  # of an adapter
+MAX_SLOTS = 1024  # adapters in one executor's pool
 KEEP_VERSIONS = 5  # of each adapter
 PROTOCOL_VERSION = 4  # of executor.proto. A scheduler refuses an executor that has another.
 DTYPES = ("float32", "float16", "bfloat16")
@@ -55,6 +59,7 @@ class SchedulerConfig(Limits):
     dtype: str = "auto"
     quantize: str | None = None
     kv_dtype: str = "auto"
+    logprobs_mode: str = LOGPROBS_MODES[0]
     speculate: str | None = None
     max_context: int | None = None
     max_batch_tokens: int | None = None

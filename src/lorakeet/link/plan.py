@@ -125,6 +125,7 @@ class Sampling:
     min_tokens: int = 0
     stop_token_ids: frozenset[int] = frozenset()  # never sampled before `min_tokens`
     logprobs: int | None = None  # alternatives for each token; None for no log-probabilities at all
+    processed_logprobs: bool = False  # A sampled token's are those of the distribution that it was drawn from.
 
 
 class Pooling(IntEnum):

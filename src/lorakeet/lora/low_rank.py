@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
+from lorakeet.common.config import MAX_RANK
 from lorakeet.common.errors import AdapterError, UnsupportedAdapterError
 from lorakeet.lora.config import AdapterConfig
 from lorakeet.lora.config.adapter_config import Scale
@@ -14,7 +15,6 @@ from lorakeet.lora.weights import LoRALayerWeights, PackedLoRALayerWeights
 from lorakeet.models.architecture import Architecture
 from lorakeet.models.modules import Fused, Kind, Unit, members
 
-MAX_RANK = 512
 LOW_RANK_ROLES = (Role.A, Role.B, Role.LORA_BIAS, Role.MAGNITUDE)
 
 

@@ -39,6 +39,9 @@ class RoomyResidency:
     def follow_names(self, named_digests):
         pass
 
+    def set_retired(self, digest, is_retired):
+        pass
+
     async def pin(self, source):
         self.pins.append(source.digest)
         return source.digest

@@ -48,9 +48,10 @@ def test_the_stages_that_claim_to_need_no_wheel_import_none():
     subprocess.run([sys.executable, "-c", f"{BARRED}; {imports}"], cwd=ROOT, check=True)
 
 
-def test_the_parity_stage_finds_its_tests_without_the_native_kernels():
+def test_the_parity_stage_finds_its_tests_without_cffi_and_pydantic():
+    """Here, other packages need pydantic, so our own module that does stands in for it."""
     collect = f"import pytest; sys.exit(pytest.main({['--collect-only', '--quiet', *kernel_tests(rehearsal=False)]}))"
-    barred = "import sys; sys.modules['cffi'] = None"
+    barred = "import sys; sys.modules.update(dict.fromkeys(['cffi', 'lorakeet.models.config']))"
     done = subprocess.run([sys.executable, "-c", f"{barred}; {collect}"], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-3000:]
     for file in ("parity", "recurrent", "lora", "split_attention", "quantized_products", "sampler"):
