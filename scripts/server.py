@@ -75,10 +75,10 @@ class Server(Process):
         """Returns the most resident memory that the scheduler has had, and then the same for each of its children."""
         children = psutil.Process(self.process.pid).children()
         pids = [self.process.pid] + [child.pid for child in children]
-        return [_peak_resident_bytes(pid) for pid in pids]
+        return [peak_resident_bytes(pid) for pid in pids]
 
 
-def _peak_resident_bytes(pid: int) -> int:
+def peak_resident_bytes(pid: int) -> int:
+    """A process that has ended has none."""
     status = Path(f"/proc/{pid}/status").read_text()
-    kibibytes = re.findall(r"VmHWM:\s*(\d+)", status)[0]
-    return 1024 * int(kibibytes)
+    return 1024 * sum(map(int, re.findall(r"VmHWM:\s*(\d+)", status)))

@@ -1,7 +1,7 @@
 """Trains a LoRA with TRL's AsyncGRPOTrainer on a CPU, with a Lorakeet server of its own for the rollouts.
 
 The reward is the share of an answer's characters that are the letter e. Each step prints a line of JSON.
-Example: PYTHONPATH=.venv/trainers python -m scripts.rl.grpo --steps 40
+Example: PYTHONPATH=.venv/trainers python -m scripts.rl.grpo --steps 20
 """
 
 import json
@@ -74,7 +74,7 @@ def train(model: str, url: str, folder: Path, steps: int, learning_rate: float) 
 
 @click.command(help=__doc__, context_settings={"show_default": True})
 @click.option("--model", default=DEMO_MODEL)
-@click.option("--steps", type=click.IntRange(1), default=40)
+@click.option("--steps", type=click.IntRange(1), default=20)
 @click.option("--learning-rate", type=float, default=1e-3)
 def main(model: str, steps: int, learning_rate: float) -> None:
     os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "no_proxy": "127.0.0.1", "OMP_WAIT_POLICY": "PASSIVE"}

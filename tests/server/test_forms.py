@@ -1,11 +1,13 @@
 """Every adapter form against PEFT, all in flight at once, on each back end."""
 
+import os
+
 import pytest
 import torch
 
 from lorakeet.clients import Client
 from scripts.server import Server
-from tests.support import forms, tiny
+from tests.support import forms, interpreter, tiny
 from tests.support.calls import GREEDY, SCORED, ask, ask_together, assert_matches, refused
 
 
@@ -57,7 +59,9 @@ def test_sharded(saved):
         check_all(server, saved, max_tokens=4)
 
 
-def test_triton(saved):
+@pytest.mark.timeout(900)
+def test_triton(saved, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(interpreter.SITE), prepend=os.pathsep)
     base, root, all_forms = saved
     if not torch.cuda.is_available():
         # The interpreter takes seconds for each form, so each base gets half of them.
@@ -65,7 +69,12 @@ def test_triton(saved):
         on_tied = {name for name in names[::2] if "bias" not in name} | {"tied_lora", "saved_tied"}
         all_forms = {name: all_forms[name] for name in names if (name in on_tied) == base.name.startswith("tied")}
     with Server(base, "--adapter-dir", root, "--kernels", "triton") as server:
-        check_all(server, (base, root, all_forms), max_tokens=8 if torch.cuda.is_available() else 1)
+        if torch.cuda.is_available():
+            check_all(server, saved, max_tokens=8)
+            return
+        # A few at a time, so that no call outlasts its deadline.
+        for first in range(0, len(all_forms), 6):
+            check_all(server, (base, root, dict(list(all_forms.items())[first : first + 6])), max_tokens=1)
 
 
 def test_added_tokens_exist_only_for_their_adapter(saved, native):

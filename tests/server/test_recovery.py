@@ -28,16 +28,17 @@ SMALL_WINDOW = [("grpc.enable_http_proxy", 0), ("grpc.http2.bdp_probe", 0)]
 SABOTAGE = """
 import os, sys
 if "lorakeet.executor" in sys.orig_argv:
-    from lorakeet.executor.step import outputs
-    sample = outputs.sample
-    def sabotaged(kernels, logits, rows, targets, masks):
-        for index, (row, position) in enumerate(targets):
-            if rows[row].tokens[:2] == [66, 6] and position > 4:
+    from lorakeet.executor.step.sampler import Sampler
+    adjust = Sampler.adjust
+    def sabotaged(sampler, logits, rows, positions):
+        for index, (row, position) in enumerate(zip(rows, positions)):
+            beginning = sampler._histories[row, :2].tolist()
+            if beginning == [66, 6] and position > 4:
                 os.abort()
-            if rows[row].tokens[:2] == [66, 7]:
+            if beginning == [66, 7]:
                 logits[index] = float("nan")
-        return sample(kernels, logits, rows, targets, masks)
-    outputs.sample = sabotaged
+        adjust(sampler, logits, rows, positions)
+    Sampler.adjust = sabotaged
 """
 
 

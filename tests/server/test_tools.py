@@ -47,10 +47,16 @@ def teach(base, folder, chat_template):
     torch.manual_seed(0)
     model = get_peft_model(tiny.load_model(base), LoraConfig(r=16, lora_alpha=32, target_modules=tiny.PROJECTIONS))
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-2)
-    for _ in range(40):
-        model(input_ids=ids, labels=labels).loss.backward()
+    taught = labels[0, 1:] >= 0
+    for _ in range(300):
+        output = model(input_ids=ids, labels=labels)
+        if output.logits[0, :-1].softmax(1).gather(1, ids[0, 1:, None])[taught].min() > 0.6:
+            break
+        output.loss.backward()
         optimizer.step()
         optimizer.zero_grad()
+    else:
+        pytest.fail("the adapter did not learn its replies")
     model.save_pretrained(folder)
 
 
