@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lorakeet.kernels.mixture import Mixture, Stack
 from lorakeet.kernels.quantized import Quantized, Scaling
 from lorakeet.kernels.step import PAGE_TOKENS, Segments, Step, StepShape
 
@@ -33,6 +34,13 @@ class Weight:
     outputs: int
     inputs: int
     scaling: Scaling | None = None  # for a quantized matrix
+
+
+class Unpacked(NamedTuple):
+    """One expert's matrix, as `Kernels.pack` takes it."""
+
+    matrix: Tensor | Quantized
+    bias: Tensor | None
 
 
 @dataclass(frozen=True)
@@ -71,6 +79,7 @@ class Heads:
     scale: float  # multiplies q·k
     softcap: float | None = None  # c, to make each score c * tanh(score / c), after the scale and before the mask
     rope: int | None = None  # which of the step's RoPE tables rotates q and k; None rotates nothing
+    sinks: Tensor | None = None  # [count] float32: one more score for each head, which is not scaled and has no value
     behind: int = UNLIMITED
     ahead: int = 0
     kv_scales: Tensor | None = None  # [2, KV heads] float32, by which an FP8 cache's keys and values are multiplied
@@ -196,7 +205,7 @@ class Kernels(ABC):
         return x @ matrix.T
 
     def scale(self, x: Tensor, factor: float | Tensor, segments: Segments) -> None:
-        """Multiplies `x` in place. A tensor is float32 [tokens, 1], and has a factor for each token."""
+        """Multiplies `x` in place. A tensor is [tokens, 1], and has a factor for each token."""
         x.mul_(factor)
 
     def add(self, x: Tensor, update: Tensor, segments: Segments) -> None:
@@ -216,9 +225,17 @@ class Kernels(ABC):
         """As `pack`, for a matrix whose rows are also looked up, and must then be the very ones that were stored."""
         return self.pack(matrix)
 
+    def pack_exactly(self, matrix: Tensor | Quantized, bias: Tensor | None = None) -> Weight:
+        """As `pack`, for a small matrix whose product should round as little as the back end can."""
+        return self.pack(matrix, bias)
+
     @abstractmethod
     def pack(self, matrix: Tensor | Quantized, bias: Tensor | None = None) -> Weight:
         """Copies a matrix [outputs, inputs] and its bias to the device, in this back end's layout."""
+
+    @abstractmethod
+    def pack_stack(self, experts: Iterable[Unpacked], module: int) -> Stack:
+        """As `pack`, for matrices of one shape. Raises ValueError if the back end cannot hold them together."""
 
     @abstractmethod
     def lookup(self, weight: Weight, ids: Tensor) -> Tensor:
@@ -227,6 +244,10 @@ class Kernels(ABC):
     @abstractmethod
     def linear(self, x: Tensor, weight: Weight, slices: Slices, segments: Segments) -> Tensor:
         """Returns the base product, with each token's adapter applied as `pool.py` describes."""
+
+    @abstractmethod
+    def mix_experts(self, x: Tensor, logits: Tensor, mixture: Mixture, segments: Segments) -> Tensor:
+        """Returns the weighted sum of the experts that each token's router `logits` choose, under its own adapter."""
 
     @abstractmethod
     def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm, segments: Segments) -> Tensor:

@@ -8,6 +8,10 @@ A module is one weight of the model, such as one layer's q_proj. For a token of 
     y = (1 + gain) * (x (W + dense)^T + b + scale * x A^T B^T) + shift
 
 while a norm or a convolution has the weight (w + dense), and adds shift. Every adapter form is written in these terms.
+
+Each expert of a stack is such a linear module, without a dense difference. Their entries are not in the directory,
+which every slot pays for, but in a table inside the adapter, as the bytes of int32 [own experts, len(Field)].
+Entries may point to the same vectors.
 """
 
 from dataclasses import dataclass
@@ -32,11 +36,17 @@ class Field(IntEnum):
     GAIN = 5  # address of [out]
     SHIFT = 6  # address of [out]
     ROWS = 7  # address of [changed rows, hidden], for the embedding and the head; kernels do not read it
+    EXPERTS = 7  # the same column, for a stack: the address of its table. Its RANK is the largest there.
 
 
 def lines(width: int) -> int:
     """Returns the number of lines that a vector of `width` values takes."""
     return ceil_div(width, LINE)
+
+
+def entries_in_line(dtype: torch.dtype) -> int:
+    """Returns how many of a stack's entries one line holds."""
+    return LINE * dtype.itemsize // (len(Field) * torch.int32.itemsize)
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,6 +91,15 @@ class PagedPool:
         pages, offsets = self._locate(slot, addresses)
         padded = self.storage[pages, offsets].view(vectors, -1)
         return padded[:, :width].float()
+
+    def expert_entry(self, slot: int, module: int, expert: int) -> Tensor:
+        """Returns what an adapter does to one expert of a stack, as a row of the directory."""
+        stack_entry = self.directory[slot, module]
+        if not stack_entry[Field.EXPERTS]:
+            return torch.zeros_like(stack_entry)
+        line, place = divmod(expert, entries_in_line(self.storage.dtype))
+        page, offset = self._locate(slot, stack_entry[Field.EXPERTS] + line)
+        return self.storage[page, offset].view(torch.int32).view(-1, len(Field))[place]
 
     def read_rows(self, slot: int, address: int, rows: Tensor, width: int) -> Tensor:
         """Copies out the chosen vectors of a matrix, as float32 [len(rows), width]."""

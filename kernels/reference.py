@@ -1,11 +1,13 @@
 """The definition of every operation, in plain torch and float32 arithmetic."""
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from lorakeet.kernels import reference_mixture
 from lorakeet.kernels.interface import (
     BANNED,
     EXTREME,
@@ -25,9 +27,10 @@ from lorakeet.kernels.interface import (
     TokenMasks,
     Weight,
 )
+from lorakeet.kernels.mixture import Mixture, Stack
 from lorakeet.kernels.pool import Field, PagedPool
 from lorakeet.kernels.quantized import Code, narrow_to_fp8, widen_values
-from lorakeet.kernels.row_major import RowMajorKernels
+from lorakeet.kernels.row_major import RowMajorKernels, RowMajorStack
 from lorakeet.kernels.step import PAGE_TOKENS, QueryBlock, RowSpan, Segments, Step
 
 LOW_32_BITS = 0xFFFFFFFF
@@ -44,15 +47,26 @@ class ReferenceKernels(RowMajorKernels):
         self.activation_dtype = torch.float32
 
     def linear(self, x: Tensor, weight: Weight, slices: Slices, segments: Segments) -> Tensor:
-        matrix = self.lookup(weight, torch.arange(weight.outputs, device=self.device))
-        bias = None if weight.bias is None else weight.bias.float()
-        ordered = x if weight.scaling is None else weight.scaling.ordered(x)
-        y = functional.linear(ordered, matrix, bias)
+        y = self._base_product(x, weight)
         for first, count, slot in segments.tiles.tolist():
             tokens = slice(first, first + count)
             outputs = y[tokens].split(list(slices.widths), dim=1)
             for module, output in enumerate(outputs, start=slices.first_module):
-                _apply_adapter(x[tokens], output, segments.pool, slot=slot, module=module)
+                output.copy_(
+                    _with_adapter(x[tokens], output, segments.pool, slot, segments.pool.directory[slot, module])
+                )
+        return y
+
+    def mix_experts(self, x: Tensor, logits: Tensor, mixture: Mixture, segments: Segments) -> Tensor:
+        experts, weights = reference_mixture.route(logits, mixture)
+        y = torch.zeros_like(x)
+        for expert in range(mixture.gate.count):
+            tokens, places = (experts == mixture.first_expert + expert).nonzero(as_tuple=True)
+            product = partial(self._expert_product, expert=expert, slots=segments.slots[tokens], pool=segments.pool)
+            gate = product(x[tokens], mixture.gate)
+            up = product(x[tokens], mixture.up)
+            output = product(reference_mixture.activate(gate, up, mixture.clamp), mixture.down)
+            y.index_add_(0, tokens, output * weights[tokens, places, None])
         return y
 
     def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm, segments: Segments) -> Tensor:
@@ -177,24 +191,39 @@ class ReferenceKernels(RowMajorKernels):
         tokens = torch.where(inverse_temperature > 0, candidates, logits).argmax(1)
         return torch.where(best[:, 0].isfinite(), tokens, NO_TOKEN).int()
 
+    def _base_product(self, x: Tensor, weight: Weight) -> Tensor:
+        matrix = self.lookup(weight, torch.arange(weight.outputs, device=self.device))
+        bias = None if weight.bias is None else weight.bias.float()
+        ordered = x if weight.scaling is None else weight.scaling.ordered(x)
+        return functional.linear(ordered, matrix, bias)
 
-def _apply_adapter(x: Tensor, y: Tensor, pool: PagedPool, slot: int, module: int) -> None:
-    """Changes one module's base product `y` in place, by the formula in pool.py."""
-    entry = pool.directory[slot, module].tolist()
+    def _expert_product(self, x: Tensor, stack: Stack, *, expert: int, slots: Tensor, pool: PagedPool) -> Tensor:
+        assert isinstance(stack, RowMajorStack)
+        y = self._base_product(x, stack.expert(expert))
+        for slot in set(slots.tolist()):
+            own = slots == slot
+            y[own] = _with_adapter(x[own], y[own], pool, slot, pool.expert_entry(slot, stack.module, expert))
+        return y
+
+
+def _with_adapter(x: Tensor, y: Tensor, pool: PagedPool, slot: int, fields: Tensor) -> Tensor:
+    """Returns one module's base product `y` as the formula in pool.py changes it. `fields` is the module's entry."""
+    entry = fields.tolist()
     inputs = x.shape[1]
     outputs = y.shape[1]
     rank = entry[Field.RANK]
     if rank:
         a = pool.read(slot, entry[Field.A], vectors=rank, width=inputs)
         b = pool.read(slot, entry[Field.B], vectors=rank, width=outputs)
-        scale = pool.directory[slot, module, Field.SCALE].view(torch.float32)
-        y += (x @ a.T @ b) * scale
+        scale = fields[Field.SCALE].view(torch.float32)
+        y = y + (x @ a.T @ b) * scale
     if entry[Field.DENSE]:
-        y += x @ pool.read(slot, entry[Field.DENSE], vectors=outputs, width=inputs).T
+        y = y + x @ pool.read(slot, entry[Field.DENSE], vectors=outputs, width=inputs).T
     if entry[Field.GAIN]:
-        y *= 1 + pool.read(slot, entry[Field.GAIN], vectors=1, width=outputs)
+        y = y * (1 + pool.read(slot, entry[Field.GAIN], vectors=1, width=outputs))
     if entry[Field.SHIFT]:
-        y += pool.read(slot, entry[Field.SHIFT], vectors=1, width=outputs)
+        y = y + pool.read(slot, entry[Field.SHIFT], vectors=1, width=outputs)
+    return y
 
 
 def _adapted(base: Tensor, module: int | None, field: Field, segments: Segments) -> Tensor:
@@ -308,7 +337,10 @@ def _attend(q: Tensor, history: Tensor, heads: Heads, first_position: int) -> Te
     query_positions = key_positions[first_position : first_position + len(q)]
     distance = key_positions - query_positions[:, None]
     hidden = (distance > heads.ahead) | (distance < -heads.behind)
-    weights = scores.masked_fill_(hidden, -math.inf).softmax(-1)
+    scores.masked_fill_(hidden, -math.inf)
+    if heads.sinks is not None:
+        scores = torch.cat([scores, heads.sinks[:, None, None].expand(-1, len(q), 1)], dim=2)
+    weights = scores.softmax(-1)[:, :, : len(history)]
     return torch.einsum("hqk,khd->qhd", weights, values)
 
 

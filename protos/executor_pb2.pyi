@@ -138,6 +138,7 @@ class Settings(google.protobuf.message.Message):
     DRAFT_TOKENS_FIELD_NUMBER: builtins.int
     DRAFT_MODEL_FIELD_NUMBER: builtins.int
     COMMIT_FIELD_NUMBER: builtins.int
+    EXPERT_PARALLEL_FIELD_NUMBER: builtins.int
     run: builtins.str
     """Differs for each start of a scheduler, and names its shared memory."""
     shared_memory: builtins.str
@@ -161,6 +162,8 @@ class Settings(google.protobuf.message.Message):
     draft_model: builtins.str
     commit: builtins.str
     """Of a model from the Hub, so that an executor on another host fetches the same files."""
+    expert_parallel: builtins.int
+    """The groups of tensor-parallel ranks that each have experts of their own."""
     @property
     def stage_layers(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """How many layers each stage of the pipeline has."""
@@ -186,8 +189,9 @@ class Settings(google.protobuf.message.Message):
         draft_tokens: builtins.int = ...,
         draft_model: builtins.str = ...,
         commit: builtins.str = ...,
+        expert_parallel: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["adapter_memory", b"adapter_memory", "commit", b"commit", "draft_model", b"draft_model", "draft_tokens", b"draft_tokens", "dtype", b"dtype", "fp8_cache", b"fp8_cache", "image_memory", b"image_memory", "kv_memory", b"kv_memory", "load_format", b"load_format", "max_batch_tokens", b"max_batch_tokens", "max_context", b"max_context", "model", b"model", "model_path", b"model_path", "quantize", b"quantize", "run", b"run", "shared_memory", b"shared_memory", "stage_layers", b"stage_layers", "tensor_parallel", b"tensor_parallel"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapter_memory", b"adapter_memory", "commit", b"commit", "draft_model", b"draft_model", "draft_tokens", b"draft_tokens", "dtype", b"dtype", "expert_parallel", b"expert_parallel", "fp8_cache", b"fp8_cache", "image_memory", b"image_memory", "kv_memory", b"kv_memory", "load_format", b"load_format", "max_batch_tokens", b"max_batch_tokens", "max_context", b"max_context", "model", b"model", "model_path", b"model_path", "quantize", b"quantize", "run", b"run", "shared_memory", b"shared_memory", "stage_layers", b"stage_layers", "tensor_parallel", b"tensor_parallel"]) -> None: ...
 
 global___Settings = Settings
 

@@ -248,7 +248,9 @@ class Chat(google.protobuf.message.Message):
     parallel_tool_calls: builtins.bool
     """Whether a reply may have several calls. Unset: true."""
     separate_reasoning: builtins.bool
-    """Returns the model's thinking in `reasoning`, and starts a constraint after it. Unset: true if there are tools."""
+    """Returns the model's thinking in `reasoning`, and starts a constraint after it. Unset: true if there are tools,
+    and for a model that replies in harmony.
+    """
     @property
     def messages(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Message]:
         """The conversation so far, oldest first."""

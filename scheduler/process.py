@@ -88,7 +88,11 @@ class Scheduler:
         # The model is found before the event loop starts, so that Ctrl-C ends a download.
         self._spec = ModelSpec.from_pretrained(config.model, config.load_format, revision=config.revision)
         self._shards = plan_shards(
-            self._spec.architecture, config.tensor_parallel, config.pipeline_parallel, config.pipeline_layers
+            self._spec.architecture,
+            config.tensor_parallel,
+            config.pipeline_parallel,
+            config.pipeline_layers,
+            config.expert_parallel,
         )
         self._stats = Stats()
         self._gate = Gate(config)
@@ -216,6 +220,7 @@ class Scheduler:
             adapter_memory=config.adapter_memory or FIT_TO_MACHINE,
             image_memory=config.image_memory or FIT_TO_MACHINE,
             tensor_parallel=config.tensor_parallel,
+            expert_parallel=config.expert_parallel,
             stage_layers=[len(shard.layers) for shard in first_shard_of_each_stage],
             draft_tokens=self._guides.draft_tokens,
             draft_model=self._guides.draft_model,

@@ -7,8 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lorakeet.common.errors import StartupError
 from lorakeet.executor.model.parallel import Parallel
-from lorakeet.kernels.interface import FP8_CACHE, Convolution, Kernels, Norm, Slices, Weight
+from lorakeet.kernels.interface import FP8_CACHE, Convolution, Kernels, Norm, Slices, Unpacked, Weight
+from lorakeet.kernels.mixture import Stack
 from lorakeet.kernels.quantized import Quantized
 from lorakeet.loading.checkpoint import Checkpoint
 from lorakeet.models import parts
@@ -62,6 +64,16 @@ class Weights:
                 runs.append({module: matrix})
         return [self._product(list(run), list(run.values())) for run in runs]
 
+    def stack(self, module: Module) -> Stack:
+        """This rank's share of its own experts."""
+        experts = (Unpacked(self._own_share(one), self._own_bias(one)) for one in self.shard.stored_modules(module))
+        try:
+            return self.kernels.pack_stack(experts, self.directory_index(module))
+        except ValueError as error:
+            raise StartupError(
+                f"the {self.kernels.name} kernels cannot hold {module.name} together: {error}"
+            ) from error
+
     def token_table(self, module: Module) -> Weight:
         """This rank's rows of an embedding or of the head."""
         matrix = self._matrix(module)
@@ -113,13 +125,15 @@ class Weights:
         cut = self.shard.cut(module)
         return self._matrix(module)[cut.outputs, cut.inputs]
 
+    def _own_bias(self, module: Module) -> Tensor | None:
+        if not module.has_bias or not self.shard.adds_bias(module):
+            return None
+        return self.checkpoint.bias(module)[self.shard.cut(module).outputs]
+
     def _product(self, modules: Sequence[Module], matrices: Sequence[Matrix]) -> Product:
-        biases = [
-            self.checkpoint.bias(module)[self.shard.cut(module).outputs]
-            for module in modules
-            if module.has_bias and self.shard.adds_bias(module)
-        ]
-        weight = self.kernels.pack(_stack(matrices), torch.cat(biases) if biases else None)
+        biases = [bias for bias in map(self._own_bias, modules) if bias is not None]
+        pack = self.kernels.pack_exactly if modules[0].exact else self.kernels.pack
+        weight = pack(_stack(matrices), torch.cat(biases) if biases else None)
         widths = tuple(len(matrix) for matrix in matrices)
         return Product(weight, Slices(self.directory_index(modules[0]), widths))
 

@@ -75,7 +75,9 @@ def _start(
     spec = _find_model(config, settings)
     dtype = settings.dtype if config.dtype == "auto" else config.dtype
     stages = len(settings.stage_layers)
-    shards = plan_shards(spec.architecture, settings.tensor_parallel, stages, settings.stage_layers)
+    shards = plan_shards(
+        spec.architecture, settings.tensor_parallel, stages, settings.stage_layers, settings.expert_parallel or 1
+    )
 
     join = _join_message(launch, replica_size=len(shards))
     join.run = settings.run

@@ -1,7 +1,7 @@
 """Counts the memory that weights will take once loaded, so that a hopeless load ends in a message and not in a kill."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import reduce
 
 import torch
@@ -14,7 +14,7 @@ from lorakeet.loading.checkpoint import Checkpoint
 from lorakeet.loading.eagle import DraftCheckpoint
 from lorakeet.loading.spec import ModelSpec
 from lorakeet.loading.tensors import Stored
-from lorakeet.models.modules import Kind, Module, members
+from lorakeet.models.modules import Fused, Kind, Module, members
 from lorakeet.models.sharding import Shard
 
 FLOAT_BYTES = torch.float32.itemsize  # Norms, biases and other small weights are held in float32.
@@ -34,8 +34,8 @@ class WeightSizes:
         architecture = shard.architecture
         loaded = set(loaded_modules(shard))
         size = 0.0
-        for unit in architecture.units:
-            modules = [module for module in members(unit) if module in loaded]
+        for product in _products(shard):
+            modules = [module for module in product if module in loaded]
             stacked = [self._checkpoint.stored(module) for module in modules]
             for module, stored in zip(modules, stacked, strict=True):
                 is_packed = module.kind is Kind.LINEAR or architecture.is_token_table(module)
@@ -70,11 +70,21 @@ class WeightSizes:
         return self._packed_bytes[reduce(torch.promote_types, (other.read_dtype for other in stacked))]
 
 
+def _products(shard: Shard) -> Iterator[Sequence[Module]]:
+    """The modules that are packed together."""
+    for unit in shard.architecture.units:
+        if isinstance(unit, Fused):
+            yield unit.modules
+        else:
+            yield from ([stored] for stored in shard.stored_modules(unit))
+
+
 def loaded_modules(shard: Shard) -> list[Module]:
     architecture = shard.architecture
     shares_embedding = architecture.tied and shard.is_first
     loads_head = architecture.generates and not shares_embedding
-    return [module for module in shard.modules.values() if loads_head or module is not architecture.head]
+    modules = [module for module in shard.modules.values() if loads_head or module is not architecture.head]
+    return [stored for module in modules for stored in shard.stored_modules(module)]
 
 
 def least_size(spec: ModelSpec, shard: Shard, quantize: str) -> int:

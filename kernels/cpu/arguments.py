@@ -13,6 +13,7 @@ from torch import Tensor
 from lorakeet.kernels.cpu.blocks import BlockWeight, Factors
 from lorakeet.kernels.cpu.calls import constants, ffi
 from lorakeet.kernels.cpu.pairs import PairWeight
+from lorakeet.kernels.cpu.stacks import NativeStack
 from lorakeet.kernels.interface import FP8_CACHE, Activation
 from lorakeet.kernels.pool import PagedPool
 from lorakeet.kernels.quantized import Code, Scaling
@@ -150,7 +151,13 @@ def _block_matrix(weight: BlockWeight | None) -> object:
     return _BLOCK_MATRIX.convert(fields)
 
 
-def _segments(segments: Segments) -> object:
+def _stack(stack: NativeStack) -> object:
+    return stack.products, stack.count
+
+
+def _segments(segments: Segments | None) -> object:
+    if segments is None:
+        return _ZEROS
     fields = {
         "token_count": segments.token_count,
         "slots": segments.slots,
@@ -190,6 +197,7 @@ CONVERTERS: dict[str, Converter] = {
     "Scaling": _scaling,
     "Factors": _factors,
     "BlockMatrix": _block_matrix,
+    "Stack": _stack,
     "Segments": _segments,
     "Pool": _pool,
 }

@@ -3,7 +3,7 @@
 Unless the dtype is float32, a base product may round its inputs, token by token, to use the processor's dot products.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from lorakeet.kernels.cpu import adjusting, blocks, calls, pairs, panels
 from lorakeet.kernels.cpu.arguments import Struct, struct_taken_by
 from lorakeet.kernels.cpu.memory import Slabs, Workspace
 from lorakeet.kernels.cpu.recording import Recording
+from lorakeet.kernels.cpu.stacks import NativeStack
 from lorakeet.kernels.interface import (
     Activation,
     Adjustments,
@@ -24,14 +25,17 @@ from lorakeet.kernels.interface import (
     Norm,
     Slices,
     TokenMasks,
+    Unpacked,
     Weight,
 )
+from lorakeet.kernels.mixture import Mixture, Stack
 from lorakeet.kernels.pool import PagedPool
 from lorakeet.kernels.quantized import Quantized
 from lorakeet.kernels.sizes import round_up
 from lorakeet.kernels.step import PAGE_TOKENS, Segments, Step, StepShape, make_segments
 
 QUERY_ROWS = 30  # query heads that attend together: their scores stay in the L2 cache
+NO_EXPERT: int = calls.constants.NO_EXPERT
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 
 
@@ -75,6 +79,33 @@ class NativeKernels(Kernels):
         if isinstance(matrix, Tensor) and self._pair_dtype is torch.int16:
             return panels.pack_floats(matrix, bias=None, dtype=self.dtype, allocate=self.allocate)
         return self.pack(matrix)
+
+    def pack_exactly(self, matrix: Tensor | Quantized, bias: Tensor | None = None) -> Weight:
+        if isinstance(matrix, Quantized):
+            matrix = matrix.widen()
+        if bias is not None:
+            bias = bias.to(torch.float32, copy=True)
+        return panels.pack_floats(matrix, bias, matrix.dtype, self.allocate)
+
+    def pack_stack(self, experts: Iterable[Unpacked], module: int) -> Stack:
+        weights = [self.pack(*expert) for expert in experts]
+        first = weights[0]
+        slices = Slices(module, widths=(first.outputs,))
+        struct = struct_taken_by(self._library.linear)
+        products = [
+            struct.convert(
+                {"x": None, "y": None, **_product_fields(weight, slices), "expert": expert, "segments": None}
+            )
+            for expert, weight in enumerate(weights)
+        ]
+        return NativeStack(
+            count=len(weights),
+            outputs=first.outputs,
+            inputs=first.inputs,
+            module=module,
+            weights=weights,
+            products=calls.ffi.new("LinearCall[]", products),
+        )
 
     def lookup(self, weight: Weight, ids: Tensor) -> Tensor:
         if isinstance(weight, pairs.PairWeight):
@@ -122,14 +153,30 @@ class NativeKernels(Kernels):
 
     def linear(self, x: Tensor, weight: Weight, slices: Slices, segments: Segments) -> Tensor:
         y = self._output_for(x, weight.outputs)
+        self._call("linear", x=x, y=y, **_product_fields(weight, slices), expert=NO_EXPERT, segments=segments)
+        return y
+
+    def mix_experts(self, x: Tensor, logits: Tensor, mixture: Mixture, segments: Segments) -> Tensor:
+        y = self._output_for(x, mixture.down.outputs)
+        routing = mixture.routing
+        clamp = mixture.clamp
         self._call(
-            "linear",
+            "mix_experts",
             x=x,
+            logits=logits,
             y=y,
-            **_weight_fields(weight),
-            bias=weight.bias,
-            first_module=slices.first_module,
-            widths=slices.widths,
+            gate=mixture.gate,
+            up=mixture.up,
+            down=mixture.down,
+            first_expert=mixture.first_expert,
+            chosen=routing.chosen,
+            by_sigmoid=routing.by_sigmoid,
+            normalises=routing.normalises,
+            eps=routing.eps,
+            scale=routing.scale,
+            choice_bias=mixture.choice_bias,
+            limit=clamp.limit if clamp else 0,
+            sharpness=clamp.sharpness if clamp else 0,
             segments=segments,
         )
         return y
@@ -243,6 +290,7 @@ class NativeKernels(Kernels):
             head_dim=heads.dim,
             scale=heads.scale,
             softcap=0 if heads.softcap is None else heads.softcap,
+            sinks=heads.sinks,
             behind=heads.behind,
             ahead=heads.ahead,
             blocks=step.blocks,
@@ -300,6 +348,11 @@ class NativeKernels(Kernels):
             kernel(call)
         else:
             self._recording.add(kernel, call)
+
+
+def _product_fields(weight: Weight, slices: Slices) -> dict[str, Any]:
+    """Returns the fields of a LinearCall that are the same in every step."""
+    return _weight_fields(weight) | {"bias": weight.bias, "first_module": slices.first_module, "widths": slices.widths}
 
 
 def _weight_fields(weight: Weight) -> dict[str, Any]:

@@ -31,7 +31,7 @@ from lorakeet.kernels.gpu.constants import (
     PAGE_TOKENS,
 )
 from lorakeet.kernels.gpu.kv_cache import PAGE_TABLE_ARGUMENTS, load_cached, load_fp8_pairs
-from lorakeet.kernels.gpu.launching import LEAST_DOT_SIZE, Launch, dot_size, optional
+from lorakeet.kernels.gpu.launching import LEAST_DOT_SIZE, MOST_REGISTERS, Launch, dot_size, optional
 from lorakeet.kernels.interface import FP8_CACHE, UNLIMITED, Heads
 from lorakeet.kernels.sizes import ceil_div
 from lorakeet.kernels.step import Step
@@ -44,7 +44,6 @@ LOG2_E = tl.constexpr(math.log2(math.e))  # Scores are multiplied by it, so that
 TANH_SERIES_LIMIT = tl.constexpr(0.25)
 
 TILE_BYTES = 16 << 10  # of queries, keys or values. A program has one tile of each in shared memory, or two.
-MOST_REGISTERS = 255  # of a thread. Unless it is told so, the assembler may spill a few to fit in one more program.
 
 # Stages of a pipeline. A tile takes two: one loads its pages' numbers, and the next its keys and values.
 ONE_TILE_AHEAD = 3
@@ -155,6 +154,7 @@ def _launch_attend(
         page_stride=cache.stride(0),
         items=step.work.items,
         kv_scales=optional(heads.kv_scales, stand_in=qkv),
+        sinks=optional(heads.sinks, stand_in=qkv),
         page_table=step.page_table,
         row_pages=step.page_table.shape[1],
         KV_HEADS=kv_heads,
@@ -166,6 +166,7 @@ def _launch_attend(
         FEW_STAGES=tiling.few_stages,
         SCALE=heads.scale,
         SOFTCAP=heads.softcap,
+        HAS_SINKS=heads.sinks is not None,
         FP8=cache.dtype == FP8_CACHE,
         maxnreg=None if query_block == 1 else MOST_REGISTERS,
     )
@@ -204,6 +205,7 @@ def attend(
     page_stride: tl.tensor,
     items: tl.tensor,
     kv_scales: tl.tensor,
+    sinks: tl.tensor,
     page_table: tl.tensor,
     row_pages: tl.tensor,
     HEADS: tl.constexpr,
@@ -221,6 +223,7 @@ def attend(
     FEW_STAGES: tl.constexpr,  # the same for the lower tile
     SCALE: tl.constexpr,
     SOFTCAP: tl.constexpr,
+    HAS_SINKS: tl.constexpr,
     FP8: tl.constexpr,
 ) -> None:
     """Attends with an online softmax, which rescales its sums whenever a higher score goes by.
@@ -268,6 +271,9 @@ def attend(
 
             best = tl.full((height,), LOWEST_SCORE, tl.float32)
             total = tl.zeros((height,), tl.float32)
+            if HAS_SINKS and part == 0:  # A sink is a first key that has no value.
+                best = tl.load(sinks + head) * LOG2_E
+                total += 1
             mixed = tl.zeros((height, DIM_BLOCK), tl.float32)
             for first_key in tl.range(begin, end, KEYS, num_stages=STAGES if height == QUERIES else FEW_STAGES):
                 positions = first_key + tl.arange(0, KEYS)

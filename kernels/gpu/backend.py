@@ -22,6 +22,7 @@ from lorakeet.kernels.gpu import (
     short_conv,
 )
 from lorakeet.kernels.gpu.delta import rule as delta_rule
+from lorakeet.kernels.gpu.experts import layer as experts
 from lorakeet.kernels.gpu.tuning import Tuning
 from lorakeet.kernels.interface import (
     Activation,
@@ -35,6 +36,7 @@ from lorakeet.kernels.interface import (
     TokenMasks,
     Weight,
 )
+from lorakeet.kernels.mixture import Mixture
 from lorakeet.kernels.row_major import RowMajorKernels
 from lorakeet.kernels.step import Segments, Step, StepShape
 
@@ -80,6 +82,9 @@ class TritonKernels(RowMajorKernels):
         if segments.rank == 0:
             return base_product()
         return lora.run(self.launch, self.tuning.lora, self._side_stream, slices, segments, x, base_product)
+
+    def mix_experts(self, x: Tensor, logits: Tensor, mixture: Mixture, segments: Segments) -> Tensor:
+        return experts.run(self.launch, x, logits, mixture, segments)
 
     def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm, segments: Segments) -> Tensor:
         y = residual.new_empty(residual.shape)

@@ -22,6 +22,7 @@ ENTRY_B = tl.constexpr(Field.B.value)
 ENTRY_DENSE = tl.constexpr(Field.DENSE.value)
 ENTRY_GAIN = tl.constexpr(Field.GAIN.value)
 ENTRY_SHIFT = tl.constexpr(Field.SHIFT.value)
+ENTRY_EXPERTS = tl.constexpr(Field.EXPERTS.value)
 
 # The columns of Segments.tiles.
 TILE_FIELDS = tl.constexpr(step.TILE_FIELDS)

@@ -9,6 +9,7 @@ from lorakeet.kernels.sizes import next_power_of_two
 
 ENOUGH_PROGRAMS = 512  # Sums are split until a launch has about this many: a few for each multiprocessor.
 LEAST_DOT_SIZE = 16  # of each side of a tl.dot
+MOST_REGISTERS = 255  # of a thread. Unless it is told so, the assembler may spill a few to fit in one more program.
 TERM_BLOCK_BYTES = 128  # of each row, that a program takes at a time along the sum of a product
 
 # They differ from one pool to the next, so a kernel that reads adapters lists them in `do_not_specialize`.

@@ -11,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
+from lorakeet.kernels import quantized
 from lorakeet.kernels.gpu.codes import decode
 from lorakeet.kernels.gpu.launching import LEAST_DOT_SIZE, Launch, dot_size, optional
 from lorakeet.kernels.interface import Weight
@@ -19,6 +20,7 @@ from lorakeet.kernels.sizes import ceil_div
 
 # The weights are the left side of each product, which Hopper takes from registers, 64 rows at once.
 ROW_BLOCK = tl.constexpr(64)
+PADDING = tl.constexpr(quantized.PADDING)
 MOST_TOKEN_BLOCK = 64
 MOST_TILE_INPUTS = 4096  # that a program takes at a time
 LEAST_INPUTS_FOR_4_WARPS = 1024  # With fewer, a thread would load less than 16 bytes at once.
@@ -63,7 +65,7 @@ def run(launch: Launch, sizes: TileSizes, x: Tensor, weight: Weight, scaling: Sc
 def _fused_product(launch: Launch, sizes: TileSizes, x: Tensor, weight: Weight, scaling: Scaling) -> Tensor:
     tokens = len(x)
     token_block = min(MOST_TOKEN_BLOCK, dot_size(tokens))
-    column_block = _column_block(sizes, scaling, token_block, x.dtype)
+    column_block = choose_column_block(sizes, scaling, token_block, x.dtype)
     is_thin = token_block * column_block < LEAST_INPUTS_FOR_4_WARPS and x.dtype != torch.float32
     blocks = _count_blocks(scaling, column_block)
     grid = (ceil_div(tokens, token_block), ceil_div(_stored_rows(weight, scaling), ROW_BLOCK.value))
@@ -75,7 +77,7 @@ def _fused_product(launch: Launch, sizes: TileSizes, x: Tensor, weight: Weight, 
         product,
         grid=(*grid, splits),
         x=x,
-        **_matrix_arguments(weight, scaling),
+        **matrix_arguments(weight, scaling),
         bias=optional(weight.bias, stand_in=y),
         y=y,
         parts=parts,
@@ -105,14 +107,14 @@ def _widened(launch: Launch, weight: Weight, scaling: Scaling, dtype: torch.dtyp
     launch(
         widen,
         grid=(row_blocks, _count_blocks(scaling, column_block)),
-        **_matrix_arguments(weight, scaling),
+        **matrix_arguments(weight, scaling),
         matrix=matrix,
         COLUMN_BLOCK=column_block,
     )
     return matrix
 
 
-def _column_block(sizes: TileSizes, scaling: Scaling, token_block: int, dtype: torch.dtype) -> int:
+def choose_column_block(sizes: TileSizes, scaling: Scaling, token_block: int, dtype: torch.dtype) -> int:
     """Returns the most columns for which a program has the registers."""
     if dtype == torch.float32:  # Without tensor cores, each thread holds whole rows of both operands.
         return LEAST_DOT_SIZE
@@ -127,14 +129,14 @@ def _count_blocks(scaling: Scaling, column_block: int) -> int:
 
 
 def _stored_rows(weight: Weight, scaling: Scaling) -> int:
-    return ceil_div(weight.outputs, _rows_in_byte(scaling))
+    return ceil_div(weight.outputs, rows_in_byte(scaling))
 
 
-def _rows_in_byte(scaling: Scaling) -> int:
-    return 2 if scaling.code.is_nibble else 1
+def rows_in_byte(scaling: Scaling | None) -> int:
+    return 2 if scaling and scaling.code.is_nibble else 1
 
 
-def _matrix_arguments(weight: Weight, scaling: Scaling) -> dict[str, object]:
+def matrix_arguments(weight: Weight, scaling: Scaling) -> dict[str, object]:
     return {
         "values": weight.data,
         "scales": scaling.scales,
@@ -144,7 +146,7 @@ def _matrix_arguments(weight: Weight, scaling: Scaling) -> dict[str, object]:
         "COLUMNS": scaling.columns,
         "GROUP": scaling.group,
         "CODE": scaling.code.value,
-        "ROWS_IN_BYTE": _rows_in_byte(scaling),
+        "ROWS_IN_BYTE": rows_in_byte(scaling),
         "HAS_OFFSETS": scaling.offsets is not None,
     }
 
@@ -186,48 +188,47 @@ def add_block(
     return total
 
 
-@triton.jit(do_not_specialize=["tokens"])
-def product(
-    x: tl.tensor,  # [tokens, COLUMNS]
-    values: tl.tensor,  # [OUTPUTS / ROWS_IN_BYTE, COLUMNS]
-    scales: tl.tensor,  # [groups, OUTPUTS]
+@triton.jit
+def multiply_quantized(
+    x_rows: tl.tensor,  # where each token's inputs start, as one column
+    has_token: tl.tensor,
+    order: tl.tensor,  # as in Scaling
+    values: tl.tensor,
+    scales: tl.tensor,
     offsets: tl.tensor,
-    table: tl.tensor,  # as in Scaling
-    bias: tl.tensor,
-    y: tl.tensor,
-    parts: tl.tensor,  # [splits, tokens, OUTPUTS] float32, which is written in place of y if the sum is split
-    tokens: tl.tensor,
+    table: tl.tensor,
+    row_block: tl.tensor,
+    split: tl.tensor,
+    splits: tl.tensor,
     OUTPUTS: tl.constexpr,
     COLUMNS: tl.constexpr,
     GROUP: tl.constexpr,
     CODE: tl.constexpr,
     ROWS_IN_BYTE: tl.constexpr,
     HAS_OFFSETS: tl.constexpr,
-    HAS_BIAS: tl.constexpr,
-    TOKEN_BLOCK: tl.constexpr,
+    HAS_ORDER: tl.constexpr,
     COLUMN_BLOCK: tl.constexpr,
-) -> None:
-    """Computes x · weight^T + bias. The scales come after each sum, so only a table's values are rounded to x's type.
-
-    Grid: blocks of tokens, blocks of stored rows, splits of the sum.
-    """
-    dtype: tl.constexpr = x.dtype.element_ty
-    token_places = (tl.program_id(0) * TOKEN_BLOCK + tl.arange(0, TOKEN_BLOCK)).to(tl.int64)[:, None]
-    rows = tl.program_id(1) * ROW_BLOCK + tl.arange(0, ROW_BLOCK)
+) -> tl.tensor:
+    """Returns float32 [tokens, ROW_BLOCK * ROWS_IN_BYTE]: one split's share of the sums for a block of stored rows."""
+    dtype: tl.constexpr = x_rows.dtype.element_ty
+    rows = row_block * ROW_BLOCK + tl.arange(0, ROW_BLOCK)
     first_outputs = rows * ROWS_IN_BYTE
     row_starts = values + (rows.to(tl.int64) * COLUMNS)[:, None]
     has_row = (first_outputs < OUTPUTS)[:, None]
-    split = tl.program_id(2)
-    splits = tl.num_programs(2)
 
     group_blocks: tl.constexpr = (GROUP + COLUMN_BLOCK - 1) // COLUMN_BLOCK
     blocks: tl.constexpr = (COLUMNS + GROUP - 1) // GROUP * group_blocks
-    first_totals = tl.zeros((ROW_BLOCK, TOKEN_BLOCK), tl.float32)
-    second_totals = tl.zeros((ROW_BLOCK, TOKEN_BLOCK), tl.float32)  # of the rows in the bytes' high halves
+    first_totals = tl.zeros((ROW_BLOCK, x_rows.shape[0]), tl.float32)
+    second_totals = tl.zeros((ROW_BLOCK, x_rows.shape[0]), tl.float32)  # of the rows in the bytes' high halves
     for block in range(split * blocks // splits, (split + 1) * blocks // splits):
         group = block // group_blocks
         columns, inside = block_columns(block, COLUMNS, GROUP, COLUMN_BLOCK)
-        inputs = tl.trans(tl.load(x + token_places * COLUMNS + columns, (token_places < tokens) & inside, other=0.0))
+        sources = columns
+        has_input = has_token & inside
+        if HAS_ORDER:
+            sources = tl.load(order + columns, inside, other=PADDING)
+            has_input &= sources != PADDING
+        inputs = tl.trans(tl.load(x_rows + sources, has_input, other=0.0))
         bits = tl.load(row_starts + columns, has_row & inside, other=0)
 
         input_sums = first_totals
@@ -257,13 +258,64 @@ def product(
     totals = tl.trans(first_totals)
     if ROWS_IN_BYTE == 2:
         totals = tl.interleave(totals, tl.trans(second_totals))
+    return totals
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def product(
+    x: tl.tensor,  # [tokens, COLUMNS]
+    values: tl.tensor,  # [OUTPUTS / ROWS_IN_BYTE, COLUMNS]
+    scales: tl.tensor,  # [groups, OUTPUTS]
+    offsets: tl.tensor,
+    table: tl.tensor,  # as in Scaling
+    bias: tl.tensor,
+    y: tl.tensor,
+    parts: tl.tensor,  # [splits, tokens, OUTPUTS] float32, which is written in place of y if the sum is split
+    tokens: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    GROUP: tl.constexpr,
+    CODE: tl.constexpr,
+    ROWS_IN_BYTE: tl.constexpr,
+    HAS_OFFSETS: tl.constexpr,
+    HAS_BIAS: tl.constexpr,
+    TOKEN_BLOCK: tl.constexpr,
+    COLUMN_BLOCK: tl.constexpr,
+) -> None:
+    """Computes x · weight^T + bias. The scales come after each sum, so only a table's values are rounded to x's type.
+
+    Grid: blocks of tokens, blocks of stored rows, splits of the sum.
+    """
+    token_places = (tl.program_id(0) * TOKEN_BLOCK + tl.arange(0, TOKEN_BLOCK)).to(tl.int64)[:, None]
+    split = tl.program_id(2)
+    splits = tl.num_programs(2)
+    totals = multiply_quantized(
+        x + token_places * COLUMNS,
+        token_places < tokens,
+        None,
+        values,
+        scales,
+        offsets,
+        table,
+        row_block=tl.program_id(1),
+        split=split,
+        splits=splits,
+        OUTPUTS=OUTPUTS,
+        COLUMNS=COLUMNS,
+        GROUP=GROUP,
+        CODE=CODE,
+        ROWS_IN_BYTE=ROWS_IN_BYTE,
+        HAS_OFFSETS=HAS_OFFSETS,
+        HAS_ORDER=False,
+        COLUMN_BLOCK=COLUMN_BLOCK,
+    )
     output_block: tl.constexpr = ROW_BLOCK * ROWS_IN_BYTE
     outputs = tl.program_id(1) * output_block + tl.arange(0, output_block)[None, :]
     if HAS_BIAS and split == 0:
         totals += tl.load(bias + outputs, outputs < OUTPUTS, other=0.0).to(tl.float32)
     wanted = (token_places < tokens) & (outputs < OUTPUTS)
     if splits == 1:
-        tl.store(y + token_places * OUTPUTS + outputs, totals.to(dtype), wanted)
+        tl.store(y + token_places * OUTPUTS + outputs, totals.to(y.dtype.element_ty), wanted)
     else:
         tl.store(parts + (split * tokens + token_places) * OUTPUTS + outputs, totals, wanted)
 

@@ -61,7 +61,11 @@ class Conversation:
     continue_final_message: bool = False
     tools: list[dict[str, Any]] = field(default_factory=list)  # as the template gets them
     toolset: Toolset = field(default_factory=Toolset)
-    separates_reasoning: bool = False
+    separate_reasoning: bool | None = None  # as the caller set it
+
+    @property
+    def separates_reasoning(self) -> bool:
+        return bool(self.tools) if self.separate_reasoning is None else self.separate_reasoning
 
     @property
     def involves_tools(self) -> bool:
@@ -107,7 +111,7 @@ def read_chat(chat: pb.Chat, check_size: Callable[[int], None]) -> Conversation:
         continue_final_message=chat.continue_final_message,
         tools=tools,
         toolset=toolset_of(chat, tools),
-        separates_reasoning=chat.separate_reasoning if chat.HasField("separate_reasoning") else bool(tools),
+        separate_reasoning=chat.separate_reasoning if chat.HasField("separate_reasoning") else None,
     )
 
 

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, StringConstraints, ValidationError
 
 from lorakeet.common.adapter_files import CHAT_FORMAT
 from lorakeet.common.errors import AdapterError, quoted
-from lorakeet.scheduler.chat.calls.formats import CALL_FORMATS, CallFormat
+from lorakeet.scheduler.chat.calls.formats import CALL_FORMATS, CallFormat, Syntax
 from lorakeet.scheduler.chat.thinking import THINKING_FORMATS, Thinking
 
 T = TypeVar("T")
@@ -66,6 +66,8 @@ def _call_format(choice: Any) -> CallFormat | Auto | None:
         return _choose(choice, CALL_FORMATS, "tool calls")
     tags = CallTags.model_validate(choice)
     like = _look_up(tags.like, CALL_FORMATS, "tool calls")
+    if like.syntax is Syntax.HARMONY:
+        raise ValueError("harmony's calls are messages, and take no other tags")
     return CallFormat(like.syntax, tags.open, tags.close or "", like.padding, like.inner_markers)
 
 

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from lorakeet.scheduler.chat import harmony
+
 
 class Thinking(NamedTuple):
     opener: str
@@ -17,6 +19,7 @@ THINKING_FORMATS = {
     "think": Thinking("<think>", "</think>"),
     "mistral": Thinking("[THINK]", "[/THINK]"),
     "gemma4": Thinking("<|channel>", "<channel|>", opener_tail="thought"),
+    "harmony": Thinking(harmony.CHANNEL, harmony.NEXT_MESSAGE, opener_tail=harmony.ANALYSIS + harmony.MESSAGE),
 }
 
 

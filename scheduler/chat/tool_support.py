@@ -6,11 +6,12 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 
 from lorakeet.common.errors import InvalidArgumentError
-from lorakeet.scheduler.chat.calls.formats import CALL_FORMATS, Call, CallFormat
+from lorakeet.scheduler.chat.calls.formats import CALL_FORMATS, Call, CallFormat, Syntax
 from lorakeet.scheduler.chat.calls.ids import shortened
 from lorakeet.scheduler.chat.calls.reading import prepare_readers
 from lorakeet.scheduler.chat.calls.writing import write_calls
 from lorakeet.scheduler.chat.messages import Conversation, Message
+from lorakeet.scheduler.chat.one_by_one import one_call_at_a_time
 
 Render = Callable[[Conversation], Awaitable[str]]
 
@@ -36,6 +37,7 @@ TRIAL_TOOL = {
 # What gives each format away in the trial's text, once that has no white space. The first to match counts.
 # A template that writes no calls still tells the model how to, or lists the tools in a way of its own.
 SIGNS = {
+    "harmony": rf"to=functions\.{TRIAL_NAME}",
     "qwen3.5": r"<tool_call><function=",
     "hermes": r"<tool_call>\{[\"']",
     "gemma4": r"<\|tool_call>call:",
@@ -62,7 +64,10 @@ class ToolSupport:
                 "the chat has tools, but the chat template does not show them to the model; "
                 "use a model or an adapter whose template does"
             )
-        return replace(conversation, messages=[self._fit_message(message) for message in conversation.messages])
+        messages = conversation.messages
+        if self.call_format and self.call_format.syntax is Syntax.HARMONY:
+            messages = one_call_at_a_time(messages)
+        return replace(conversation, messages=[self._fit_message(message) for message in messages])
 
     def _fit_message(self, message: Message) -> Message:
         if message.role == "tool" and not self.shows_results:

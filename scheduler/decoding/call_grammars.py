@@ -3,6 +3,7 @@
 from typing import Any
 
 from lorakeet.common.errors import InvalidArgumentError, quoted
+from lorakeet.scheduler.chat import harmony
 from lorakeet.scheduler.chat.calls.formats import MISTRAL_ARGUMENTS, CallFormat, Syntax
 from lorakeet.scheduler.chat.calls.writing import json_value
 from lorakeet.scheduler.chat.tools import Toolset
@@ -19,7 +20,7 @@ GAP = regex(r"[ \n]{1,2}") + "?"  # Templates differ in the white space around t
 
 def calls_after_opener(lark: Lark, call_format: CallFormat, toolset: Toolset) -> str:
     """All of a reply's calls, but for the opener of the first."""
-    body = lark.rule(either(_call(lark, call_format.syntax, name, toolset) for name in toolset.parameters))
+    body = lark.rule(either(one_call(lark, call_format.syntax, name, toolset) for name in toolset.parameters))
     may_repeat = toolset.may_call_several and not call_format.is_unmarked
     if call_format.syntax.is_list:
         more_calls = f'(", " {body})*' if may_repeat else ""
@@ -35,7 +36,7 @@ def calls_after_opener(lark: Lark, call_format: CallFormat, toolset: Toolset) ->
     return lark.rule(f"{block} {GAP} ({lark.text(call_format.opener)} {block} {GAP})* {handover}")
 
 
-def _call(lark: Lark, syntax: Syntax, name: str, toolset: Toolset) -> str:
+def one_call(lark: Lark, syntax: Syntax, name: str, toolset: Toolset) -> str:
     try:
         schema = ANY_ARGUMENTS
         if name in toolset.enforced:
@@ -53,6 +54,8 @@ def _call_in_syntax(lark: Lark, syntax: Syntax, name: str, schema: Schema) -> st
             return _json_call(lark, name, "parameters", schema)
         case Syntax.MISTRAL:
             return f"{lark.text(name + MISTRAL_ARGUMENTS)} {_json_arguments(lark, schema)}"
+        case Syntax.HARMONY:
+            return f"{_harmony_header(lark, name)} {_json_arguments(lark, schema)} ({lark.text(harmony.CALL)})?"
         case Syntax.XML:
             head = literal(f"<function={name}>\n")
             return f'{head} {XmlArguments(lark, schema).arguments()} "</function>"'
@@ -60,6 +63,14 @@ def _call_in_syntax(lark: Lark, syntax: Syntax, name: str, schema: Schema) -> st
             return f"{literal(f'call:{name}')} {GemmaArguments(lark, schema).arguments()}"
         case Syntax.PYTHON:
             return f'{literal(f"{name}(")} {PythonArguments(lark, schema).arguments()} ")"'
+
+
+def _harmony_header(lark: Lark, name: str) -> str:
+    """The template writes the recipient before the channel, and the model usually after it."""
+    recipient = f" {harmony.RECIPIENT}{harmony.FUNCTIONS}{name}"
+    channel = f"{harmony.CHANNEL}commentary"
+    orders = either(lark.text(f"{first}{second} ") for first, second in ((recipient, channel), (channel, recipient)))
+    return f"{orders} ({lark.text(harmony.CONSTRAIN)})? {lark.text(f'json{harmony.MESSAGE}')}"
 
 
 def _json_call(lark: Lark, name: str, key: str, schema: Schema) -> str:

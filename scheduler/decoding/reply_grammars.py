@@ -7,6 +7,7 @@ from llguidance.gbnf_to_lark import any_to_lark
 from lorakeet.common.errors import InvalidArgumentError, first_line
 from lorakeet.scheduler.decoding.call_grammars import calls_after_opener
 from lorakeet.scheduler.decoding.grammars import parse_schema
+from lorakeet.scheduler.decoding.harmony_grammars import harmony_reply
 from lorakeet.scheduler.decoding.lark import ANY_TEXT, Lark, either, literal, regex
 from lorakeet.scheduler.decoding.messages import Rule
 from lorakeet.scheduler.replies.form import ReplyForm, Start
@@ -20,6 +21,10 @@ def grammar_of(rule: Rule) -> str:
     if rule.reply is None:
         lark = Lark(marker_ids={})
         return lark.finish(_constrained_text(lark, rule, rule.drops_first_space))
+    if rule.reply.is_harmony:
+        lark = Lark(rule.reply.marker_ids)
+        text = _constrained_text(lark, rule, drops_first_space=False) if rule.texts else lark.terminal(ANY_TEXT)
+        return lark.finish(harmony_reply(lark, rule.reply, text))
     return _ReplyGrammar(rule, rule.reply).build()
 
 

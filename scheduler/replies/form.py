@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from lorakeet.scheduler.chat import harmony
 from lorakeet.scheduler.chat.calls.formats import CALL_FORMATS, CallFormat
 from lorakeet.scheduler.chat.messages import Conversation
 from lorakeet.scheduler.chat.thinking import THINKING_FORMATS, Thinking
@@ -26,13 +27,19 @@ class Start(Enum):
 @dataclass(frozen=True)
 class ReplyForm:
     start: Start
-    thinking: Thinking | None  # None if it starts by answering
+    thinking: Thinking | None  # None if no thought is to be set apart
     calls: CallFormat | None  # None if it may call no tool
     toolset: Toolset
     marker_ids: Mapping[str, int]  # A marker that is a token counts only as that token, and not when it is spelled.
 
     @property
+    def is_harmony(self) -> bool:
+        return _is_harmony(self.thinking, self.calls)
+
+    @property
     def markers(self) -> list[str]:
+        if self.is_harmony:
+            return list(harmony.MARKERS)
         return _markers_of([self.thinking], [self.calls])
 
 
@@ -46,10 +53,16 @@ def reply_form(
 ) -> ReplyForm | None:
     """Returns None if all of the reply is text."""
     start = Start.ANSWERING
-    if thinking and conversation.separates_reasoning:
-        start = _start_of(conversation, vocabulary.decode(prompt[-ENDING_TOKENS:]), thinking)
-    if start is Start.ANSWERING:
-        thinking = None
+    if _is_harmony(thinking, calls):
+        if not conversation.continue_final_message:
+            start = Start.MAY_THINK
+        if not _separates_channels(conversation, vocabulary):
+            thinking = None
+    else:
+        if thinking and conversation.separates_reasoning:
+            start = _start_of(conversation, vocabulary.decode(prompt[-ENDING_TOKENS:]), thinking)
+        if start is Start.ANSWERING:
+            thinking = None
     if not thinking and not calls:
         return None
 
@@ -63,6 +76,17 @@ def reply_form(
         if token is not None and token in vocabulary.added_ids and token < vocab_size:
             marker_ids[marker] = token
     return ReplyForm(start, thinking, calls, conversation.toolset, marker_ids)
+
+
+def _is_harmony(thinking: Thinking | None, calls: CallFormat | None) -> bool:
+    return thinking == THINKING_FORMATS["harmony"] or calls == CALL_FORMATS["harmony"]
+
+
+def _separates_channels(conversation: Conversation, vocabulary: Vocabulary) -> bool:
+    """Where its markers are hidden tokens, harmony's raw text cannot be read, so only a caller who asks gets that."""
+    if conversation.separate_reasoning is None and vocabulary.token_id(harmony.CHANNEL) in vocabulary.special_ids:
+        return True
+    return conversation.separates_reasoning
 
 
 def _markers_of(thinkings: Iterable[Thinking | None], call_formats: Iterable[CallFormat | None]) -> list[str]:

@@ -1,16 +1,17 @@
 """Finds the thought and the calls in a reply, as it is written.
 
-It serves every format, and only looks for tags. transformers' parser reads what stands between a call's tags. It does
-not follow the stream itself, because a malformed call would end it and lose the text.
+It serves every format but harmony, and only looks for tags. transformers' parser reads what stands between a call's
+tags. It does not follow the stream itself, because a malformed call would end it and lose the text.
 """
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 
 from lorakeet.protos import inference_pb2 as pb
 from lorakeet.scheduler.chat.calls.reading import ends_in_a_string, read_calls
 from lorakeet.scheduler.replies.flags import flagged_markers, unflagged
 from lorakeet.scheduler.replies.form import WHITE_SPACE, ReplyForm, Start
 from lorakeet.scheduler.replies.parts import Parts, Trimmer, call_message
+from lorakeet.scheduler.replies.tags import length_before
 
 
 class ReplyParser:
@@ -193,16 +194,4 @@ class ReplyParser:
         return taken
 
     def _take_until(self, *tags: str) -> str:
-        return self._take(_length_before(self._unread, filter(None, tags)))
-
-
-def _length_before(text: str, tags: Iterable[str]) -> int:
-    """Returns where the first tag starts, or an ending that could grow into one."""
-    length = len(text)
-    for tag in tags:
-        start = text.find(tag[0], 0, length)
-        while start >= 0 and not tag.startswith(text[start : start + len(tag)]):
-            start = text.find(tag[0], start + 1, length)
-        if start >= 0:
-            length = start
-    return length
+        return self._take(length_before(self._unread, filter(None, tags)))

@@ -12,6 +12,7 @@ from lorakeet.protos import inference_pb2 as pb
 from lorakeet.scheduler.chat.messages import opens_reply
 from lorakeet.scheduler.policy.request import End, Request, StepOutput
 from lorakeet.scheduler.replies.form import ReplyForm
+from lorakeet.scheduler.replies.harmony_parser import HarmonyParser
 from lorakeet.scheduler.replies.parser import ReplyParser
 from lorakeet.scheduler.text.lookout import Lookout
 from lorakeet.scheduler.text.stream import TextStream
@@ -43,10 +44,13 @@ class Responder:
         stops = list(stopping.stop)
         # An end token's spelling would spoil a call that has no closing tag.
         keep_special = stopping.keep_special_tokens and not (reply and reply.calls)
-        self._parser = None
+        self._parser: ReplyParser | HarmonyParser | None = None
         if reply:
             hidden_ids = () if keep_special else vocabulary.special_ids
-            self._parser = ReplyParser(reply, message.HasField("constraint"), hidden_ids)
+            if reply.is_harmony:
+                self._parser = HarmonyParser(reply, hidden_ids)
+            else:
+                self._parser = ReplyParser(reply, message.HasField("constraint"), hidden_ids)
             if reply.calls and reply.calls.handover:
                 stops.append(reply.calls.handover)
         self._text = TextStream(

@@ -86,6 +86,24 @@ LLAMA_1B = Shape(
     }
 )
 
+# Qwen3-30B-A3B's layers under SmolLM2's vocabulary. A benchmark says how many.
+QWEN3_MOE = Shape(
+    {
+        "model_type": "qwen3_moe",
+        "vocab_size": 49_152,
+        "hidden_size": 2048,
+        "moe_intermediate_size": 768,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "norm_topk_prob": True,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+        "head_dim": 128,
+        "max_position_embeddings": 40_960,
+        "rope_theta": 1e6,
+    }
+)
+
 # A step takes about a millisecond, so what the scheduler adds to one shows.
 TINY = Shape(
     {

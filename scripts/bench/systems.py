@@ -100,7 +100,8 @@ def llama_server(base_file: Path, adapter_files: Sequence[Path], slots: int) -> 
     port = _free_port()
 
     command = [str(binary), "-m", str(base_file), "--offline"]
-    command += ["--lora", ",".join(str(file) for file in adapter_files), "--lora-init-without-apply"]
+    if adapter_files:
+        command += ["--lora", ",".join(str(file) for file in adapter_files), "--lora-init-without-apply"]
     command += ["-np", str(slots), "-c", str(LLAMA_CONTEXT), "-kvu"]
     command += ["--cache-ram", "0", "--ctx-checkpoints", "0"]  # No prompt repeats, so saving states only costs time.
     command += ["-t", str(torch.get_num_threads())]

@@ -49,6 +49,7 @@ def make_jobs(workload: str, spec: ModelSpec, requests: int, prompt_tokens: int,
     """The prompts are new each time, so no cache helps anyone."""
     adapters = {
         "single": ["a0"],
+        "lone": [""],
         "base": [""] * requests,
         "identical": ["a0"] * requests,
         "distinct": [f"a{index}" for index in range(requests)],

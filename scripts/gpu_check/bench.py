@@ -24,7 +24,10 @@ class Sizes:
     layers: int = 32
     heads: int = 32
     kv_heads: int = 8
+    own_head_dim: int | None = None  # if the heads do not add up to `hidden`
     max_positions: int = 131072
+    experts: int = 0  # With any, the model is a Qwen3-MoE, and `intermediate` is an expert's width.
+    chosen: int = 0
 
     rows: int = 32
     rank: int = 16
@@ -48,7 +51,7 @@ class Sizes:
 
     @property
     def head_dim(self) -> int:
-        return self.hidden // self.heads
+        return self.own_head_dim or self.hidden // self.heads
 
 
 REHEARSAL = Sizes(

@@ -65,6 +65,12 @@ STAGES = (
         "The FP8 and INT4 products against bfloat16 and against torch's own",
     ),
     Stage(
+        "experts",
+        "scripts.gpu_check.stages.experts:run",
+        EXECUTOR,
+        "A mixture's decode step with adapters on its experts and without, and graphs against eager steps",
+    ),
+    Stage(
         "models",
         "scripts.gpu_check.stages.tests:run_models",
         (*SERVER, *PYTEST),

@@ -37,9 +37,18 @@ def write_config(bench: Bench, folder: Path) -> ModelSpec:
         "num_hidden_layers": sizes.layers,
         "num_attention_heads": sizes.heads,
         "num_key_value_heads": sizes.kv_heads,
+        "head_dim": sizes.head_dim,
         "max_position_embeddings": sizes.max_positions,
         "tie_word_embeddings": False,
     }
+    if sizes.experts:
+        config |= {
+            "model_type": "qwen3_moe",
+            "num_experts": sizes.experts,
+            "num_experts_per_tok": sizes.chosen,
+            "moe_intermediate_size": sizes.intermediate,
+            "norm_topk_prob": True,
+        }
     (folder / "config.json").write_text(json.dumps(config))
     return ModelSpec.from_pretrained(folder)
 
@@ -48,7 +57,7 @@ def write_config(bench: Bench, folder: Path) -> ModelSpec:
 def weights_on_device(bench: Bench, spec: ModelSpec) -> Iterator[None]:
     """Within the block, this process's loader gets new random tensors in place of the checkpoint's."""
     index: Index = {}
-    for module in spec.architecture.modules.values():
+    for module in spec.architecture.stored_modules:
         index[module.weight_name] = Stored(module.weight_shape, bench.dtype_name, partial(_draw_weight, bench, module))
     with mock.patch.object(checkpoint, "index_by_name", return_value=index):
         yield
@@ -100,8 +109,9 @@ def _adapter_tensors(bench: Bench, spec: ModelSpec, rank: int) -> dict[str, Tens
     tensors = {}
     for name, module in spec.architecture.modules.items():
         if name.endswith(PROJECTIONS):
-            a = bench.random(rank, module.inputs, scale=module.inputs**-0.5)
-            b = bench.random(module.outputs, rank, scale=ADAPTER_STRENGTH * rank**-0.5)
+            experts = (module.experts,) if module.experts else ()
+            a = bench.random(*experts, rank, module.inputs, scale=module.inputs**-0.5)
+            b = bench.random(*experts, module.outputs, rank, scale=ADAPTER_STRENGTH * rank**-0.5)
             tensors[f"base_model.model.{name}.lora_A.weight"] = a.cpu()
             tensors[f"base_model.model.{name}.lora_B.weight"] = b.cpu()
     return tensors

@@ -14,7 +14,7 @@ from lorakeet.executor.process.options import RunnerOptions
 from lorakeet.loading.spec import ModelSpec
 from scripts.bench.steps import LocalExecutor
 from tests.gpu.workload import MOST_GUESSES, Workload
-from tests.support import families, forms, quantize, tiny, vision
+from tests.support import families, forms, mixtures, quantize, tiny, vision
 from tests.support.eagle import save_eagle
 from tests.support.pretend_gpu.install import pretend_gpu
 
@@ -121,6 +121,13 @@ def test_a_quantized_base(tmp_path, name):
 def test_a_family(tmp_path, name):
     base = families.save(name, tmp_path / "base")
     adapters = save_adapters(base, tmp_path, families.targets(name))
+    assert_steady(base, adapters, replace(SMALL_STEPS, draft_tokens=MOST_GUESSES))
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_moe_text", "gpt_oss"])
+def test_a_mixture(tmp_path, name):
+    base = mixtures.save(name, tmp_path / "base")
+    adapters = [mixtures.save_with_peft(base, tmp_path / f"rank {rank}", r=rank) for rank in (1, 24)]
     assert_steady(base, adapters, replace(SMALL_STEPS, draft_tokens=MOST_GUESSES))
 
 

@@ -324,7 +324,10 @@ def attended(q, k, v, heads, lengths):
     positions = torch.arange(LENGTH)
     distance = positions - positions[:, None]
     visible = (distance <= heads.ahead) & (distance >= -heads.behind) & (positions < lengths.view(3, 1, 1, 1))
-    weights = scores.where(visible, -math.inf).softmax(-1)
+    scores = scores.where(visible, -math.inf)
+    weights = scores.softmax(-1)
+    if heads.sinks is not None:
+        weights *= (scores.logsumexp(-1, keepdim=True) - heads.sinks.cpu()[:, None, None]).sigmoid()
     return torch.einsum("rhqk,rkhd->rhqd", weights, v.repeat_interleave(group, 2))
 
 
@@ -348,6 +351,7 @@ def give_away_pages_behind_the_window(cache, step, heads, rows, positions):
         (make_heads(2, 24, rope=1, softcap=0.8, behind=70), 1, [24, 8], False),
         (make_heads(2, 24, softcap=1e4), 1, [24, 8], False),  # So high a cap must cost no precision.
         (make_heads(4, 24, scale=0.4, softcap=1.5), 2, [], True),
+        (make_heads(4, 16, behind=90, sinks=torch.tensor([-30, 0, 3, 200.0])), 2, [], False),
         (make_heads(4, 256, rope=0, behind=40), 1, [64], False),
         (make_heads(2, 512, rope=0), 1, [512], False),
     ],
@@ -364,6 +368,8 @@ def test_attention_over_chunks_and_decoding(kernels, heads, kv_heads, rope_width
         k = through_fp8(k, scales[0])
         v = through_fp8(v, scales[1])
         heads = replace(heads, kv_scales=floats(kernels, scales))
+    if heads.sinks is not None:
+        heads = replace(heads, sinks=floats(kernels, heads.sinks))
     lengths = torch.tensor([77, 1, 33] if heads.ahead else [LENGTH] * 3)
     expected = attended(q, k, v, heads, lengths)
 

@@ -13,7 +13,17 @@ from tests.kernels.compiled.reports import Report
 from tests.kernels.compiled.rules import violations
 
 REPOSITORY = Path(__file__).parents[2]
-PRODUCTS = ("shrink", "expand", "add_dense", "product", "attend", "solve_chunks", "scan_chunks")
+PRODUCTS = (
+    "shrink",
+    "expand",
+    "add_dense",
+    "product",
+    "attend",
+    "solve_chunks",
+    "scan_chunks",
+    "shrink_experts",
+    "multiply_experts",
+)
 
 
 @pytest.fixture(scope="module", params=ARCHITECTURES, ids="sm_{}".format)

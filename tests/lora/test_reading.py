@@ -218,10 +218,8 @@ REFUSED = [
         (config(init_lora_weights=name), f"{name}.*path_initial_model")
         for name in ("pissa_niter_4", "olora", "corda", "astra", "loftq", "lora_ga")
     ),
-    *(
-        (config(**{name: [1]}), name)
-        for name in ("layer_replication", "use_qalora", "use_bdlora", "arrow_config", "target_parameters")
-    ),
+    *((config(**{name: [1]}), name) for name in ("layer_replication", "use_qalora", "use_bdlora", "arrow_config")),
+    (config(target_parameters=["experts.down_proj"]), "target_parameters.*this model is dense"),
 ]
 
 

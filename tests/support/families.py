@@ -141,7 +141,10 @@ WRAPPERS = [name for name, seeded in FAMILIES.items() if seeded.wrapper is not N
 
 def save(name, folder, **changes):
     """`changes` are to the decoder's options."""
-    seeded = FAMILIES[name]
+    return save_seeded(FAMILIES[name], folder, **changes)
+
+
+def save_seeded(seeded, folder, **changes):
     options = {"pad_token_id": 0} | seeded.options | changes
     return tiny.save_model(folder, seeded.config_name, wrapper=seeded.wrapper, **options)
 

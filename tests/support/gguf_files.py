@@ -124,10 +124,10 @@ def convert(base):
     config = _read_config(base)
     architecture = ARCHITECTURES[config["model_type"]]
     tensors = {
-        _gguf_name(name, config): _converted(name, tensor, config)
+        _gguf_name(name, config): converted(name, tensor, config)
         for name, tensor in load_file(base / "model.safetensors").items()
     }
-    contents = Contents(architecture, _common_fields(config), tensors)
+    contents = Contents(architecture, common_fields(config), tensors)
     if architecture in OWN_STEPS:
         OWN_STEPS[architecture](contents, config)
     return contents
@@ -140,7 +140,7 @@ def convert_adapter(base, peft):
         module, _, half = key.removeprefix("base_model.model.").removesuffix(".weight").partition(".lora_")
         name = _gguf_name(f"{module}.weight", config)
         if half == "":
-            tensors[name] = _converted(f"{module}.weight", tensor, config)
+            tensors[name] = converted(f"{module}.weight", tensor, config)
         elif half.endswith("B"):
             tensors[f"{name}.lora_b"] = _with_rows_moved(module, tensor, config)
         else:
@@ -206,7 +206,7 @@ def _gguf_name(name, config):
     return gguf.get_tensor_name_map(architecture, config["num_hidden_layers"]).get_name(name, [".weight", ".bias"])
 
 
-def _converted(name, tensor, config):
+def converted(name, tensor, config):
     architecture = ARCHITECTURES[config["model_type"]]
     if name.endswith("A_log"):
         tensor = -tensor.exp()
@@ -239,7 +239,7 @@ def _tiled(rows, config):
     return torch.cat([head for place in range(group) for head in heads[place::group]])
 
 
-def _common_fields(config):
+def common_fields(config):
     ropes = config["rope_parameters"]
     rope = ropes.get(FULL, ropes)
     fields = {
@@ -269,9 +269,9 @@ def _layers_of_type(layer_type, config):
     return [each == layer_type for each in config["layer_types"]]
 
 
-def _qwen35(contents, config):
+def delta_net_fields(config):
     rope = config["rope_parameters"]
-    contents.fields |= {
+    return {
         "ssm.conv_kernel": config["linear_conv_kernel_dim"],
         "ssm.state_size": config["linear_key_head_dim"],
         "ssm.group_count": config["linear_num_key_heads"],
@@ -282,6 +282,10 @@ def _qwen35(contents, config):
         "rope.dimension_count": int(config["head_dim"] * rope["partial_rotary_factor"]),
         "rope.dimension_sections": [*rope["mrope_section"], 0],
     }
+
+
+def _qwen35(contents, config):
+    contents.fields |= delta_net_fields(config)
     contents.join("attn_qkv_gate", "attn_qkv", "attn_gate")
     contents.join("ssm_beta_alpha", "ssm_beta", "ssm_alpha")
 

@@ -45,12 +45,14 @@ def save_model(folder, family="Llama", wrapper=None, **options):
     else:
         model = AutoModelForImageTextToText.from_config(config(text_config=options, **copy.deepcopy(wrapper)))
     with torch.no_grad():
-        for parameter in model.parameters():
-            if parameter.dim() == 1:  # Norms of ones and biases of zeros would hide faults.
+        for name, parameter in model.named_parameters():
+            if parameter.dim() == 1 or name.endswith("_proj_bias"):  # Norms of 1 and biases of 0 hide faults.
                 parameter += 0.2 * torch.randn_like(parameter)
         for name, buffer in model.named_buffers():
             if name.endswith("layer_scalar"):
                 buffer.uniform_(0.5, 1.2)
+            if name.endswith("expert_bias"):
+                buffer.normal_(0, 0.2)
         for name, parameter in model.named_parameters():
             if name.endswith("A_log"):  # As it is initialised, a state would be forgotten within a token or two.
                 parameter.uniform_(-5, 0)

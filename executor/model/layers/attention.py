@@ -34,9 +34,11 @@ class Attention(Branch):
         self._query_scale = tables.index(part.query_scale) if part.query_scale else None
 
         self._sharing = weights.shard.kv_sharing(part, scope)
+        sinks = part.sinks(scope)
         self._heads = replace(
             kernel_heads(part, rope),
             count=heads.query,
+            sinks=weights.vector(sinks) if sinks else None,
             kv_scales=weights.kv_scales(part, self._sharing.cache_name),
             stores=self._sharing.stores,
         )

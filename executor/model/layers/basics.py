@@ -34,11 +34,12 @@ class Branch(ABC):
 
 
 class Linear:
-    def __init__(self, weights: Weights, unit: Unit) -> None:
+    def __init__(self, weights: Weights, unit: Unit, sums_over_ranks: bool = True) -> None:
+        """Unless `sums_over_ranks`, the caller does that."""
         self._kernels = weights.kernels
         self._parallel = weights.parallel
         self._products = weights.linear(unit)
-        self._is_partial_sum = members(unit)[0].is_summed_over_ranks
+        self._is_partial_sum = sums_over_ranks and members(unit)[0].is_summed_over_ranks
         if weights.shard.size > 1:
             self._kernels.records = False  # Summing over ranks calls torch.
 

@@ -9,11 +9,11 @@ from lorakeet.models.modules import Scope
 
 
 class GatedMLP(Branch):
-    def __init__(self, weights: Weights, part: parts.GatedMLP, scope: Scope) -> None:
+    def __init__(self, weights: Weights, part: parts.GatedMLP, scope: Scope, sums_over_ranks: bool = True) -> None:
         super().__init__(weights)
         self._gate_up = Linear(weights, part.gate_up(scope))
         self._activation = part.activation
-        self._down = Linear(weights, part.down(scope))
+        self._down = Linear(weights, part.down(scope), sums_over_ranks)
 
     def __call__(self, x: Tensor, current: Pass) -> Tensor:
         step = current.step

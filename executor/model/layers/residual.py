@@ -7,6 +7,7 @@ from torch import Tensor
 
 from lorakeet.executor.model.layers.attention import Attention
 from lorakeet.executor.model.layers.basics import Branch, Norm, Pass
+from lorakeet.executor.model.layers.experts import Experts
 from lorakeet.executor.model.layers.mlp import MLP, GatedMLP
 from lorakeet.executor.model.layers.per_layer import PerLayerGate
 from lorakeet.executor.model.layers.recurrent import GatedDeltaNet, ShortConv
@@ -22,6 +23,7 @@ BRANCHES: dict[type[parts.Branch], Callable[[Weights, Any, Scope], Branch]] = {
     parts.GatedDeltaNet: GatedDeltaNet,
     parts.GatedMLP: GatedMLP,
     parts.MLP: MLP,
+    parts.Experts: Experts,
     parts.PerLayerGate: PerLayerGate,
 }
 

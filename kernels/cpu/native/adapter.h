@@ -59,3 +59,20 @@ class Adapter {
   const int32_t* pages_;
   int64_t page_shift_;
 };
+
+// What an adapter does to one expert of a stack, or with NO_EXPERT to the module itself.
+inline Entry entry_of(const Pool& pool, int slot, int64_t module, int64_t expert) {
+  const Entry& own = entry_of(pool, slot, module);
+  if (expert == NO_EXPERT) {
+    return own;
+  }
+  Entry entry{};
+  if (own.experts) {
+    with_float_type(pool.dtype, [&]<class T>(T) {
+      constexpr int64_t LINE_ENTRIES = LINE * sizeof(T) / sizeof(Entry);
+      const char* line = (const char*)Adapter<T>(pool, slot).line(own.experts + expert / LINE_ENTRIES);
+      std::memcpy(&entry, line + expert % LINE_ENTRIES * sizeof(Entry), sizeof entry);
+    });
+  }
+  return entry;
+}

@@ -26,7 +26,7 @@ struct UpdateTask {
   int64_t end;
 };
 
-// One object serves every call, so that its vectors are allocated once.
+// One object serves all of a thread's calls, so that its vectors are allocated once.
 class AdapterWork {
  public:
   std::vector<Update> updates;
@@ -68,7 +68,7 @@ class AdapterWork {
       if (width == 0) {
         break;
       }
-      const Entry& entry = entry_of(call.segments.pool, tile.slot, call.first_module + slice);
+      const Entry entry = entry_of(call.segments.pool, tile.slot, call.first_module + slice, call.expert);
       if (changes_output(entry)) {
         updates.push_back({.tile = tile, .entry = entry, .column = column, .width = width});
       }

@@ -87,17 +87,18 @@ INLINE float highest(const float* scores, int64_t count) {
 }
 
 // Turns scores [begin, end) of `count` into softmax's numerators, zeroes the others, and returns the denominator.
-float softmax_weights(float* scores, int64_t begin, int64_t end, int64_t count) {
+// `sink` is one more score, which counts only there.
+float softmax_weights(float* scores, int64_t begin, int64_t end, int64_t count, float sink) {
   std::fill(scores, scores + begin, -INFINITY);
   std::fill(scores + end, scores + count, -INFINITY);
-  const float top = highest(scores, count);
+  const float top = std::max(highest(scores, count), sink);
   Vec total{};
   for (int64_t i = 0; i < count; i += LANES) {
     const Vec weights = exp(load(scores + i) - top);
     store(scores + i, weights);
     total += weights;
   }
-  return sum_lanes(total);
+  return sink == -INFINITY ? sum_lanes(total) : sum_lanes(total) + std::exp(sink - top);
 }
 
 // One of `count` nearly equal parts of some work.
@@ -174,7 +175,8 @@ class BlockAttention {
       const int64_t position = first_position_ + row / group_;
       const int64_t begin = std::max<int64_t>(0, position - call_.behind);
       const int64_t end = std::min(tokens_, position + call_.ahead + 1);
-      totals_[row] = softmax_weights(row_of(scores_, row), begin, end, scores_.width);
+      const float sink = call_.sinks ? call_.sinks[head_index(row)] : -INFINITY;
+      totals_[row] = softmax_weights(row_of(scores_, row), begin, end, scores_.width, sink);
     }
   }
 
@@ -216,9 +218,10 @@ class BlockAttention {
 
   int64_t token_of(int64_t row) const { return block_.first + row / group_; }
 
+  int64_t head_index(int64_t row) const { return kv_head_ * group_ + row % group_; }
+
   float* head_of(const Matrix& matrix, int64_t row) const {
-    const int64_t head = kv_head_ * group_ + row % group_;
-    return row_of(matrix, token_of(row)) + head * call_.head_dim;
+    return row_of(matrix, token_of(row)) + head_index(row) * call_.head_dim;
   }
 
   const AttentionCall& call_;

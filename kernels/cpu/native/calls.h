@@ -28,6 +28,9 @@
 // In place of a module's index, for a weight that no adapter changes.
 #define NO_MODULE -1
 
+// In place of an expert's index, for a matrix that is in no stack.
+#define NO_EXPERT -1
+
 // What one adapter does to one module of the model. An address counts lines, and 0 means absent.
 typedef struct {
   int32_t rank;
@@ -37,7 +40,7 @@ typedef struct {
   int32_t dense;
   int32_t gain;
   int32_t shift;
-  int32_t rows;
+  int32_t experts;  // for a stack, the address of its experts' entries
 } Entry;
 
 // Consecutive tokens that share an adapter.
@@ -139,8 +142,35 @@ typedef struct {
   const float* steps;  // [panels, chunks, PANEL], for pairs of integers
   int64_t first_module;
   int64_t widths[MAX_SLICES];  // 0 after the last slice
+  int64_t expert;              // of the stack that `first_module` is, or NO_EXPERT
   Segments segments;
 } LinearCall;
+
+// One matrix for each of this executor's experts.
+typedef struct {
+  const LinearCall* products;  // They have no x, y or segments.
+  int64_t count;
+} Stack;
+
+// mixture.py describes these fields.
+typedef struct {
+  Matrix x;
+  Matrix logits;
+  Matrix y;
+  Stack gate;
+  Stack up;
+  Stack down;
+  int64_t first_expert;
+  int64_t chosen;
+  int64_t by_sigmoid;
+  int64_t normalises;
+  float eps;
+  float scale;
+  const float* choice_bias;  // or null
+  float limit;               // 0 for no clamp
+  float sharpness;
+  Segments segments;
+} MixtureCall;
 
 typedef struct {
   BlockMatrix blocks;
@@ -251,7 +281,8 @@ typedef struct {
   int64_t kv_heads;
   int64_t head_dim;
   double scale;
-  double softcap;  // 0 for none
+  double softcap;      // 0 for none
+  const float* sinks;  // [heads], or null
   int64_t behind;
   int64_t ahead;
   const QueryBlock* blocks;  // They end at the first that has no tokens.
@@ -281,6 +312,7 @@ typedef struct {
 
 // The kernels, which interface.py describes. Each takes one struct, so that all are recorded alike.
 void linear(const LinearCall* call);
+void mix_experts(const MixtureCall* call);
 void look_up_rows(const LookUpCall* call);
 void add_norm(const NormCall* call);
 void activate(const ActivationCall* call);

@@ -54,7 +54,8 @@ void run_fetched(const LinearCall& call, const AdapterWork& work, int64_t task, 
 template <class T, class Product>
 void run_linear(const LinearCall& call, const Product& base, AdapterWork& work) {
   const int64_t tasks = base.tasks();
-  work.plan(call, /*may_overlap=*/base.leaves_memory_idle());
+  // An expert's factors may be shared, and then lie too far apart to be fetched as one extent.
+  work.plan(call, /*may_overlap=*/base.leaves_memory_idle() && call.expert == NO_EXPERT);
 
   parallel_for(tasks, [&](int64_t task) {
     if (work.overlapped) {
@@ -78,7 +79,7 @@ void run_linear(const LinearCall& call, const Product& base, AdapterWork& work) 
 }  // namespace
 
 void linear(const LinearCall* call) {
-  static AdapterWork work;
+  static thread_local AdapterWork work;
   with_float_type(call->segments.pool.dtype, [&]<class T>(T) {
     if (call->blocks.values) {
       run_linear<T>(*call, IntegerProduct(*call), work);

@@ -89,6 +89,7 @@ struct Team {
   std::atomic<int64_t> end{0};
   TaskFunction task = nullptr;
   const void* context = nullptr;
+  bool is_running = false;  // Only the caller writes it, while no task runs.
 
   alignas(CACHE_LINE) std::atomic<int64_t> finished{0};  // tasks, of all jobs
 };
@@ -201,7 +202,7 @@ void start_threads(int64_t count, const int32_t* processors) {
 int thread_count() { return team->members.size(); }
 
 void run_tasks(int64_t count, TaskFunction task, const void* context) {
-  if (count <= 1 || thread_count() == 1) {
+  if (count <= 1 || thread_count() == 1 || team->is_running) {
     for (int64_t index = 0; index < count; index++) {
       task(context, index);
     }
@@ -214,9 +215,11 @@ void run_tasks(int64_t count, TaskFunction task, const void* context) {
   const Job job{.begin = begin, .end = begin + count};
   team->task = task;
   team->context = context;
+  team->is_running = true;
   team->begin = job.begin;
   team->end = job.end;
   wake_followers(job, CALLER);
   work_as_caller(job);
   team->members[CALLER].sleeper.await([&] { return team->finished == job.end; });
+  team->is_running = false;
 }

@@ -11,6 +11,7 @@ using TaskFunction = void (*)(const void* context, int64_t index);
 int thread_count();
 
 // Calls task(context, index) for each index below `count`, and returns when all are done.
+// A task may call it too, and then runs those tasks by itself.
 void run_tasks(int64_t count, TaskFunction task, const void* context);
 
 // Calls task(index) for each index below `count`.

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
+from lorakeet.scheduler.chat import harmony
+
 MISTRAL_ARGUMENTS = "[ARGS]"
 MISTRAL_CALL_ID = "[CALL_ID]"
 GEMMA_QUOTE = '<|"|>'
@@ -25,6 +27,7 @@ class Syntax(Enum):
     XML = auto()  # <function=f> <parameter=x> a </parameter> </function>, on five lines
     GEMMA = auto()  # call:f{x:<|"|>a<|"|>}
     PYTHON = auto()  # [f(x='a')]
+    HARMONY = auto()  # f<|channel|>commentary json<|message|>{"x": "a"}
 
     @property
     def is_list(self) -> bool:
@@ -58,4 +61,7 @@ CALL_FORMATS = {
         Syntax.GEMMA, "<|tool_call>", "<tool_call|>", inner_markers=(GEMMA_QUOTE,), handover="<|tool_response>"
     ),
     "lfm2": CallFormat(Syntax.PYTHON, "<|tool_call_start|>", "<|tool_call_end|>"),
+    "harmony": CallFormat(
+        Syntax.HARMONY, f" {harmony.RECIPIENT}{harmony.FUNCTIONS}", harmony.CALL, inner_markers=harmony.MARKERS
+    ),
 }

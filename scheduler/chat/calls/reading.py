@@ -31,6 +31,7 @@ JSON_REGION = {"open_pattern": r"\A\s*(?=[\[{])", "content": "json"}
 NAMED = {"transform": {"name": "{name}", "arguments": "{content}"}}
 MISTRAL_REGION = NAMED | {"open_pattern": r"\A\s*(?P<name>[^\s\[]+)(?:\[CALL_ID\]\w*)?\[ARGS\]", "content": "json"}
 GEMMA_REGION = NAMED | {"open_pattern": r"\A\s*call:(?P<name>[^\s{]+)(?=\{)", "content": "json"}
+HARMONY_REGION = NAMED | {"open_pattern": r"\A(?P<name>[^\s<]+)<\|message\|>", "content": "json"}
 XML_REGION = NAMED | {
     "open_pattern": r"\A\s*<function=(?P<name>[^\s>]+)>(?=.*</function>\s*\Z)",
     "close_pattern": r"</function>\s*\Z",
@@ -49,6 +50,7 @@ READERS = {
     Syntax.XML: Reader(XML_REGION, strings=(XML_PARAMETER,)),
     Syntax.GEMMA: Reader(GEMMA_REGION, strings=(GEMMA_QUOTED, DOUBLE_QUOTED), respell=gemma_as_json),
     Syntax.PYTHON: Reader(JSON_REGION, strings=(SINGLE_QUOTED, DOUBLE_QUOTED), respell=python_as_json),
+    Syntax.HARMONY: Reader(HARMONY_REGION),
 }
 
 

@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+from lorakeet.scheduler.chat import harmony
 from lorakeet.scheduler.chat.calls.formats import GEMMA_QUOTE, MISTRAL_ARGUMENTS, Call, CallFormat, Syntax
 
 
@@ -47,6 +48,8 @@ def _write_call(call: Call, syntax: Syntax) -> str:
             return json_value({"name": call.name, "parameters": call.arguments})
         case Syntax.MISTRAL:
             return f"{call.name}{MISTRAL_ARGUMENTS}{json_value(call.arguments)}"
+        case Syntax.HARMONY:
+            return f"{call.name}{harmony.CHANNEL}commentary json{harmony.MESSAGE}{json_value(call.arguments)}"
         case Syntax.XML:
             members = [
                 f"<parameter={key}>\n{xml_value(value)}\n</parameter>\n" for key, value in call.arguments.items()

@@ -24,7 +24,7 @@ def run(bench: Bench, report: Report) -> None:
         with report.part("the profile"):  # It comes after the timing, since launches stay slower once it has run.
             report_kernels(bench, report, executor, with_adapters, "with adapters", SUMMARISED_KERNELS)
             report_kernels(bench, report, executor, without, "without adapters")
-        _compare_with_eager_steps(bench, report, executor)
+        compare_with_eager_steps(bench, report, executor)
 
 
 def _time_steps(
@@ -48,7 +48,7 @@ def _time_steps(
     report.figure("step with adapters again, to show the noise", 1000 * executor.seconds(with_adapters), "ms")
 
 
-def _compare_with_eager_steps(bench: Bench, report: Report, executor: TimedExecutor) -> None:
+def compare_with_eager_steps(bench: Bench, report: Report, executor: TimedExecutor) -> None:
     """The graphs are those of the warm-up, which captured them with other rows and no real adapter."""
     sizes = bench.sizes
     scored = Sampling(logprobs=5)

@@ -11,6 +11,7 @@ from lorakeet.loading.spec import ModelSpec
 from lorakeet.lora import LoRALayerWeights, LoRAModel
 from lorakeet.lora.files import find_files
 from lorakeet.models.architecture import Architecture
+from lorakeet.models.parts.experts import EXPERTS
 from lorakeet.models.sharding import plan_shards
 from lorakeet.scheduler.adapters.adapter_dirs import operator_folder
 from lorakeet.scheduler.adapters.reader import AdapterReader
@@ -43,10 +44,13 @@ def check_adapter(source: str, model: str, dtype: str, against_peft: bool) -> It
 
 def _describe(model: LoRAModel, architecture: Architecture) -> Iterator[str]:
     yield "modules:"
-    # Modules that differ only in their layer share a line.
+    # Modules that differ only in their layer or their expert share a line.
     counts = Counter((re.sub(r"\b\d+\b", "*", name), change) for name, change in _changes(model))
     for (name, change), count in sorted(counts.items()):
-        if "*" in name:
+        if f".{EXPERTS}." in name:
+            all_experts = sum(part.count for part, _ in architecture.mixtures.values())
+            yield f"  {name}: {change} ({count} of {all_experts} experts)"
+        elif "*" in name:
             yield f"  {name}: {change} ({count} of {len(architecture.layers)} layers)"
         else:
             yield f"  {name}: {change}"

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from lorakeet.common.adapter_files import CONFIG, FULLY_TRAINED, NEW_EMBEDDINGS, WEIGHTS
 from lorakeet.loading.spec import ModelSpec
+from lorakeet.lora.experts import AROUND_EXPERTS
 from lorakeet.lora.files import Files, parse_json, read_tensors, read_text
 from lorakeet.lora.keys import Key, Role, decoder_path, parse_key, path_under, regular_key
 from lorakeet.lora.tensors import idle_tensors
@@ -55,11 +56,13 @@ def load_adapter(base_model: Any, files: Files, architecture: Architecture) -> A
     tensors = read_tensors(files, WEIGHTS)
     idle = idle_tensors(tensors, architecture)
     running = {name: tensor for name, tensor in tensors.items() if name not in idle}
-    keys = [parse_key(regular_key(name, architecture)) for name in running]
+    keys = [_key_of(name, architecture) for name in running]
     decoder = _decoder_path_in(base_model)
 
     if decoder_path(keys) == decoder and not idle:
         model = PeftModel.from_pretrained(base_model, str(files[CONFIG].parent))
+    elif config.get("target_parameters"):
+        raise ValueError("it has target_parameters, and was trained on another class of the model")
     else:
         with tempfile.TemporaryDirectory() as copy:
             respelled = {
@@ -74,6 +77,14 @@ def load_adapter(base_model: Any, files: Files, architecture: Architecture) -> A
     if config.get("peft_version") is None and architecture.embedding_scales_itself:
         _hide_embedding_scales(model)
     return model
+
+
+def _key_of(name: str, architecture: Architecture) -> Key:
+    """To PEFT, all of a layer's routed experts are one module."""
+    around = AROUND_EXPERTS.fullmatch(name)
+    if around and module_name(around["path"]) in architecture.mixtures:
+        return parse_key(f"{around['path']}.{Role.A.value}")
+    return parse_key(regular_key(name, architecture))
 
 
 def _resize(model: Any, architecture: Architecture, vocab_size: int) -> None:

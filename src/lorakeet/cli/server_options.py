@@ -1,6 +1,7 @@
 """The options of the commands that run a server. Each sets the field of the same name in common/config.py."""
 
 from collections.abc import Callable
+from typing import Any
 
 import click
 
@@ -9,6 +10,8 @@ from lorakeet.cli.gateway import origin_option
 from lorakeet.cli.options import Command, file, size, together
 from lorakeet.cli.settings import key_of
 from lorakeet.common.config import LOGPROBS_MODES, REASONING_FORMATS, ROUNDINGS, TOOL_CALL_FORMATS, SchedulerConfig
+
+EVERY_RANK = "all"
 
 
 def count(flag: str, help_text: str) -> Callable[[Command], Command]:
@@ -32,6 +35,20 @@ def _parse_counts(_context: click.Context, _parameter: click.Parameter, value: s
     if not all(part.strip().isdecimal() for part in parts):
         raise click.BadParameter(f"{value!r} is not a list of counts, such as 10,12,8")
     return tuple(int(part) for part in parts)
+
+
+def _parse_expert_groups(context: click.Context, parameter: click.Parameter, value: str) -> int | str:
+    return value if value == EVERY_RANK else int(options.COUNT(value, parameter, context))
+
+
+def settle_expert_parallel(settings: dict[str, Any]) -> None:
+    """Either of --expert-parallel and --tensor-parallel gives its number to the other, if that has none."""
+    if settings["expert_parallel"] == EVERY_RANK:
+        if settings["tensor_parallel"] == 1:
+            raise click.UsageError("--expert-parallel needs a number of executors, its own or --tensor-parallel's")
+        settings["expert_parallel"] = settings["tensor_parallel"]
+    elif settings["tensor_parallel"] == 1:
+        settings["tensor_parallel"] = settings["expert_parallel"]
 
 
 def _check_names(_context: click.Context, _parameter: click.Parameter, names: tuple[str, ...]) -> tuple[str, ...]:
@@ -126,6 +143,15 @@ _adapters = together(
 _replicas = together(
     count("--replicas", "Copies of the model."),
     count("--tensor-parallel", "Executors that split each layer."),
+    click.option(
+        "--expert-parallel",
+        is_flag=False,
+        flag_value=EVERY_RANK,
+        default="1",
+        callback=_parse_expert_groups,
+        metavar="[N]",
+        help="Deals experts out to N groups of those executors, or without N to each. Default: all split each expert.",
+    ),
     count("--pipeline-parallel", "Stages that split the layers."),
     click.option("--pipeline-layers", metavar="N,N,...", callback=_parse_counts, help="Each stage's. Default: even."),
     click.option(

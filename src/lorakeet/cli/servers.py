@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from lorakeet.cli import launch, options
-from lorakeet.cli.server_options import executor_options, scheduler_options
+from lorakeet.cli.server_options import executor_options, scheduler_options, settle_expert_parallel
 from lorakeet.cli.settings import ConfigFile, make_configurable
 from lorakeet.common.config import ExecutorConfig
 from lorakeet.common.logs import set_up_logging
@@ -26,6 +26,7 @@ def serve(device: str, kernels: str, tuning: str | None, log_format: str, **sett
     Example: lorakeet serve --model HuggingFaceTB/SmolLM2-135M-Instruct --adapter-dir ./adapters --http 127.0.0.1:8000
     """
     set_up_logging("scheduler", log_format=log_format)
+    settle_expert_parallel(settings)
     launch.serve(settings, device=device, kernels=kernels, tuning=tuning)
 
 
@@ -38,6 +39,7 @@ def scheduler(log_format: str, **settings: Any) -> None:
     Example: lorakeet scheduler --model ./model --executor-listen unix:/run/lorakeet/executor.sock
     """
     set_up_logging("scheduler", log_format=log_format)
+    settle_expert_parallel(settings)
     if not settings["executor_listen"]:
         settings["executor_listen"] = (launch.default_socket(),)
     launch.run_scheduler(settings)

@@ -17,8 +17,8 @@ LOAD_FORMATS = ("safetensors", "bin", "mistral", "gguf")
 NF4_ROUNDINGS = ("nf4", "nf4-double")
 ROUNDINGS = ("int8", *NF4_ROUNDINGS)  # the choices of --quantize
 KERNELS = ("native", "triton", "reference")
-TOOL_CALL_FORMATS = ("hermes", "qwen3.5", "llama3", "mistral", "mistral-array", "granite", "gemma4", "lfm2")
-REASONING_FORMATS = ("think", "mistral", "gemma4")
+TOOL_CALL_FORMATS = ("hermes", "qwen3.5", "llama3", "mistral", "mistral-array", "granite", "gemma4", "lfm2", "harmony")
+REASONING_FORMATS = ("think", "mistral", "gemma4", "harmony")
 
 
 @dataclass(frozen=True)
@@ -76,6 +76,7 @@ class SchedulerConfig(Limits):
     # The executors, and how they reach the scheduler.
     replicas: int = 1
     tensor_parallel: int = 1
+    expert_parallel: int = 1  # groups, into which the tensor-parallel ranks divide
     pipeline_parallel: int = 1
     pipeline_layers: tuple[int, ...] = ()
     executor_listen: tuple[str, ...] = ()

@@ -9,6 +9,7 @@ from torch import Tensor
 from lorakeet.common.config import DTYPES
 from lorakeet.common.errors import StartupError, first_line
 from lorakeet.kernels.quantized import Quantized
+from lorakeet.loading import experts
 from lorakeet.loading.kv_scales import KVScales
 from lorakeet.loading.naming import index_by_name
 from lorakeet.loading.rounding import round_matrices
@@ -27,7 +28,10 @@ class Checkpoint:
         self._architecture = spec.architecture
         with self._explained():
             self._index = index_by_name(spec.source, self._architecture)
-            join_quantized(self._index, spec.quantization, self._architecture.modules.values())
+            experts.unstack(self._index, self._architecture)
+            stored_modules = [*self._architecture.stored_modules, *experts.gate_ups(self._architecture)]
+            join_quantized(self._index, spec.quantization, stored_modules)
+            experts.part_gates_from_ups(self._index, self._architecture)
             self._tie_tables()
             self._deinterleave_heads()
             self.kv_scales = KVScales.take_from(self._index, self._architecture)
@@ -81,7 +85,7 @@ class Checkpoint:
                 self._index[name] = deinterleaved(self._index[name], module.rotary_head_dim)
 
     def _check(self) -> None:
-        expected = tensor_shapes(self._architecture.modules.values())
+        expected = tensor_shapes(self._architecture.stored_modules)
         for name, stored in self._index.items():
             if name not in expected:
                 raise ValueError(f"it has a tensor that the model does not use, {name}")

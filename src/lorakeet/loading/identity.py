@@ -70,12 +70,12 @@ def _layer_facts(architecture: Architecture) -> dict[str, str]:
 
 
 def _sample_weights(spec: ModelSpec) -> str:
-    """A hash of the start of each weight in the first and the last layer."""
+    """A hash of the start of each weight in the first and the last layer. One expert stands for its stack."""
     stack = spec.architecture.stack
     checkpoint = Checkpoint(spec)
     sample = hashlib.sha256()
     for module in by_name([*stack.units_of(0), *stack.units_of(len(stack.layers) - 1)]).values():
-        matrix = checkpoint.matrix(module)
+        matrix = checkpoint.matrix(module.stored_modules[0])
         values = matrix if isinstance(matrix, Tensor) else matrix.values
         sample.update(values.flatten()[:SAMPLED_VALUES].float().contiguous().numpy().data)
     return sample.hexdigest()[:16]

@@ -8,7 +8,7 @@ from lorakeet.loading import nf4
 from lorakeet.loading.schemes.bitsandbytes import bytes_per_blocked_value
 from lorakeet.loading.tensors import QUANTIZED, Index, Stored, bytes_per_value
 from lorakeet.models.architecture import Architecture
-from lorakeet.models.modules import Kind
+from lorakeet.models.modules import Kind, Module
 
 log = logging.getLogger(__name__)
 
@@ -32,9 +32,9 @@ def rounding_under_adapters(scheme: str) -> str:
 
 
 def _round_to_int8(index: Index, architecture: Architecture) -> None:
-    for module in architecture.modules.values():
+    for module in architecture.stored_modules:
         name = module.weight_name
-        is_matrix = module.kind is Kind.LINEAR or architecture.is_token_table(module)
+        is_matrix = _is_rounded_linear(module) or architecture.is_token_table(module)
         if is_matrix and name in index and index[name].quantized_bytes is None:
             index[name] = _as_int8(index[name])
 
@@ -43,8 +43,8 @@ def _round_to_nf4(index: Index, architecture: Architecture, scheme: str) -> None
     """As transformers does, it rounds every linear layer but the head, and leaves an NF4 checkpoint as it is."""
     names = [
         module.weight_name
-        for module in architecture.modules.values()
-        if module.kind is Kind.LINEAR and not architecture.is_token_table(module) and module.weight_name in index
+        for module in architecture.stored_modules
+        if _is_rounded_linear(module) and not architecture.is_token_table(module) and module.weight_name in index
     ]
     quantized = [name for name in names if index[name].dtype == QUANTIZED]
     for name in quantized:
@@ -55,6 +55,10 @@ def _round_to_nf4(index: Index, architecture: Architecture, scheme: str) -> None
         return
     for name in names:
         index[name] = _as_nf4(index[name], double_quantization=scheme == "nf4-double")
+
+
+def _is_rounded_linear(module: Module) -> bool:
+    return module.kind is Kind.LINEAR and not module.exact
 
 
 def _as_int8(stored: Stored) -> Stored:

@@ -18,6 +18,7 @@ from lorakeet.lora.model import LoRAModel
 from lorakeet.lora.overrides import Parameters, Rows
 from lorakeet.lora.weights import LoRALayerWeights
 from lorakeet.models.architecture import Architecture
+from lorakeet.models.parts.experts import EXPERTS
 
 
 class Hashed(NamedTuple):
@@ -60,14 +61,27 @@ def text_digest(texts: Mapping[str, str]) -> str:
 
 def _digest(tensors: Iterable[Hashed], invocation_tokens: tuple[int, ...], texts: Mapping[str, str]) -> str:
     digest = hashlib.sha256(f"{invocation_tokens} {text_digest(texts)}".encode())
+    # Experts may share a tensor, so each of theirs stands as its own hash, which is taken once.
+    expert_hashes: dict[int, bytes] = {}
     for name, tensor, scaling in tensors:
         digest.update(f"{name} {tuple(tensor.shape)} {float(scaling)!r}".encode())
-        for piece in pieces(tensor):
-            values = np.ascontiguousarray(piece.float().numpy())
-            if not np.isfinite(values).all():
-                raise AdapterError(f"{name} holds NaN or infinity; did its training diverge?")
-            digest.update(values.data)
+        if f".{EXPERTS}." not in name:
+            _add_values(digest, name, tensor)
+            continue
+        if id(tensor) not in expert_hashes:
+            own = hashlib.sha256()
+            _add_values(own, name, tensor)
+            expert_hashes[id(tensor)] = own.digest()
+        digest.update(expert_hashes[id(tensor)])
     return digest.hexdigest()
+
+
+def _add_values(digest: "hashlib._Hash", name: str, tensor: Tensor) -> None:
+    for piece in pieces(tensor):
+        values = np.ascontiguousarray(piece.float().numpy())
+        if not np.isfinite(values).all():
+            raise AdapterError(f"{name} holds NaN or infinity; did its training diverge?")
+        digest.update(values.data)
 
 
 def _of_loras(loras: Mapping[str, LoRALayerWeights]) -> Iterator[Hashed]:

@@ -109,8 +109,8 @@ def decoder_path(keys: Iterable[Key]) -> str:
     """What an adapter's trainer called the decoder, such as "model" or "model.language_model". It may be empty."""
     for key in keys:
         if key.module.startswith((LAYERS, EMBEDDING)):
-            inside = key.module.removeprefix(f"{DECODER}.")
-            return key.path.removesuffix(inside).removesuffix(".")
+            first_inside = key.module.split(".")[1]
+            return key.path.partition(first_inside)[0].removesuffix(".")
     return DECODER
 
 

@@ -41,6 +41,7 @@ def read_loras(
     for factors in updates.values():
         _check_roles(factors, config, architecture)
         _check_shapes(factors, architecture, vocab_size)
+    _check_one_rank_for_each_path(updates.values())
 
     scales = config.scales({factors.path: factors.rank for factors in updates.values()})
     loras: list[LoRALayerWeights] = []
@@ -60,6 +61,14 @@ def _group(matched: Iterable[Matched]) -> dict[str, Factors]:
             factors = updates.setdefault(item.unit.name, Factors(item.key.path, item.unit))
             factors.tensors[item.key.role] = item.tensor
     return updates
+
+
+def _check_one_rank_for_each_path(updates: Iterable[Factors]) -> None:
+    """Experts that share a factor share its path too, and so its scale."""
+    ranks: dict[str, int] = {}
+    for factors in updates:
+        if ranks.setdefault(factors.path, factors.rank) != factors.rank:
+            raise AdapterError(f"the updates that share {factors.path} have different ranks")
 
 
 def _tie_head_to_embedding(updates: dict[str, Factors], architecture: Architecture) -> None:

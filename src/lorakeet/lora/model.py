@@ -15,6 +15,7 @@ from lorakeet.lora import checks
 from lorakeet.lora.classifier import Classifier, split_off_classifier
 from lorakeet.lora.config import parse_config
 from lorakeet.lora.early_peft import undo_embedding_scale
+from lorakeet.lora.experts import match_expert_tensors
 from lorakeet.lora.files import find_files
 from lorakeet.lora.formats import SavedAdapter, read_saved
 from lorakeet.lora.low_rank import read_loras
@@ -32,6 +33,7 @@ class LoRAModel:
 
     id: int = field(default_factory=lambda: next(_ids))
     # By the module's name in the base checkpoint, without any `language_model` or `vision_model`.
+    # A routed expert's is as `model.layers.0.mlp.experts.3.gate_proj`, whatever the layout.
     loras: dict[str, LoRALayerWeights]
     warnings: list[str] = field(default_factory=list)
 
@@ -80,7 +82,9 @@ class LoRAModel:
         architecture = spec.architecture
         classifier, tensors = split_off_classifier(saved, spec)
         idle = idle_tensors(tensors, architecture)
-        matched = match_tensors({name: tensor for name, tensor in tensors.items() if name not in idle}, spec)
+        running = {name: tensor for name, tensor in tensors.items() if name not in idle}
+        experts = match_expert_tensors(running, config, architecture)
+        matched = [*match_tensors(experts.others, spec), *experts.matched]
         overrides = read_overrides(matched, saved.new_embeddings, config, architecture)
         loras = read_loras(matched, config, architecture, overrides.vocab_size)
         if not loras and overrides.is_empty:
@@ -90,7 +94,7 @@ class LoRAModel:
         embedding_lora = loras.get(architecture.embedding.name)
         if embedding_lora and overrides.vocab_size > architecture.vocab_size:
             embedding_lora.embeddings_tensor = overrides.added_rows(architecture.embedding, architecture.vocab_size)
-        warnings = [*config.warnings, *checks.warnings(config, loras, idle, overrides, spec)]
+        warnings = [*config.warnings, *experts.warnings, *checks.warnings(config, loras, idle, overrides, spec)]
         warnings += warn_of_zero_rows(overrides, architecture)
         if config.is_early_peft:
             warnings += undo_embedding_scale(loras, overrides, matched, architecture)
@@ -131,11 +135,15 @@ class LoRAModel:
     def _with_tensors(self, change: Callable[[str, Tensor], Tensor], lora_model_id: int) -> Self:
         """A copy in which each tensor has gone through `change`, which also gets its name."""
         loras = {}
+        changed: dict[int, Tensor] = {}  # by the old tensor's id, so that a shared factor stays one
         for name, lora in self.loras.items():
             loras[name] = replace(lora)
             for attribute, value in vars(lora).items():
-                if isinstance(value, Tensor):
-                    setattr(loras[name], attribute, change(f"{name}.{attribute}", value))
+                if not isinstance(value, Tensor):
+                    continue
+                if id(value) not in changed:
+                    changed[id(value)] = change(f"{name}.{attribute}", value)
+                setattr(loras[name], attribute, changed[id(value)])
 
         overrides = Overrides(self.overrides.vocab_size, table_factors=dict(self.overrides.table_factors))
         for parameter, tensor in self.overrides.parameters.items():

@@ -110,5 +110,5 @@ def _missing_module(name: str, key: Key, spec: ModelSpec) -> AdapterError:
             "under the task_type SEQ_CLS"
         )
     if EXPERTS_NAME in segments:
-        return UnsupportedAdapterError(f"{quoted(name)} adapts expert weights, and this model is dense")
+        return UnsupportedAdapterError(f"{quoted(name)} adapts expert weights, where {spec.name} has none")
     return AdapterError(f"it adapts {quoted(key.path)}, which {spec.name} does not have")

@@ -10,6 +10,7 @@ from lorakeet.models.names import DECODER, EMBEDDING, HEAD, LAYERS
 from lorakeet.models.parts import (
     Attention,
     Branch,
+    Experts,
     GatedDeltaNet,
     Layer,
     Norm,
@@ -83,6 +84,11 @@ class Architecture:
         return [attention for attention, _ in self.stack.attentions()]
 
     @cached_property
+    def mixtures(self) -> dict[str, tuple[Experts, Scope]]:
+        """By the path under which their routed experts lie."""
+        return {part.experts_path(scope): (part, scope) for part, scope in self.stack.mixtures()}
+
+    @cached_property
     def ropes(self) -> list[Rope]:
         """The distinct RoPE tables that the layers use."""
         return list(dict.fromkeys(attention.rope for attention in self.attentions if attention.rope))
@@ -149,6 +155,11 @@ class Architecture:
     @cached_property
     def modules(self) -> dict[str, Module]:
         return by_name(self.units)
+
+    @cached_property
+    def stored_modules(self) -> list[Module]:
+        """The modules, with each stack's experts in its place."""
+        return [stored for module in self.modules.values() for stored in module.stored_modules]
 
     @cached_property
     def directory_index(self) -> dict[str, int]:

@@ -10,6 +10,7 @@ class Kind(Enum):
     NORM = auto()
     CONVOLUTION = auto()  # Its inputs are its width in tokens, and its outputs are its channels.
     VECTOR = auto()  # a bare parameter, whose tensor has the module's own name
+    STACK = auto()  # a linear module for each of a layer's experts
 
 
 class Axis(Enum):
@@ -38,6 +39,7 @@ class Split:
     extensible: bool = False  # Adapters may add values past the end, which go to the last rank.
     # The second half of each unit is a gate. A rank, even the only one, holds all its gates and then all the rest.
     gates_first: bool = False
+    of_expert: bool = False  # Only the ranks that hold the expert divide it.
 
     @classmethod
     def outputs(cls, *sections: Section) -> "Split":
@@ -62,6 +64,8 @@ class Module:
     row_names: tuple[str, ...] = ()
     adaptable: bool = True
     offset: float = 0  # what a norm adds to its stored weight
+    experts: int = 0  # in a stack
+    exact: bool = False  # If set, it is rounded no more than a back end must, whatever --quantize says.
 
     @property
     def weight_name(self) -> str:
@@ -80,6 +84,22 @@ class Module:
                 return (self.outputs,)
             case Kind.CONVOLUTION:
                 return self.outputs, 1, self.inputs
+            case Kind.STACK:
+                return self.experts, self.outputs, self.inputs
+
+    @property
+    def stored_modules(self) -> list["Module"]:
+        """What a checkpoint is read as, and an adapter too: each expert of a stack, or else the module itself."""
+        if self.kind is Kind.STACK:
+            return [self.expert(index) for index in range(self.experts)]
+        return [self]
+
+    def expert(self, index: int) -> "Module":
+        """One linear module of a stack, such as `experts.3.up_proj` of `experts.up_proj`."""
+        block, _, projection = self.name.rpartition(".")
+        return Module(
+            f"{block}.{index}.{projection}", Kind.LINEAR, self.inputs, self.outputs, self.has_bias, self.split
+        )
 
     @property
     def is_summed_over_ranks(self) -> bool:

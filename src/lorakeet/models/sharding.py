@@ -1,7 +1,7 @@
 """How one replica's executors divide the model. The base's weights and every adapter's are cut by the same splits."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lorakeet.common.errors import StartupError
 from lorakeet.models.architecture import Architecture, by_name
-from lorakeet.models.modules import Axis, Module, Scope, Section, Split, Unit
+from lorakeet.models.modules import Axis, Kind, Module, Scope, Section, Split, Unit
 from lorakeet.models.parts import Attention, GatedDeltaNet
 
 Indices = slice | Tensor
@@ -41,6 +41,7 @@ class Shard:
     layers: range
     rank: int = 0
     size: int = 1
+    expert_groups: int = 1  # Neighbouring ranks form a group, which has its own experts and divides each of them.
 
     @property
     def is_first(self) -> bool:
@@ -99,7 +100,21 @@ class Shard:
         share = self.share_of(count)
         return slice(share.start, max(share.stop, share.start + 1))
 
+    def experts_of(self, stack: Module) -> range:
+        """Those that this rank has a share of."""
+        group = self.rank * self.expert_groups // self.size
+        return range(stack.experts * group // self.expert_groups, stack.experts * (group + 1) // self.expert_groups)
+
+    def stored_modules(self, module: Module) -> list[Module]:
+        """As `Module.stored_modules`, without other ranks' experts."""
+        if module.kind is Kind.STACK:
+            return [module.expert(index) for index in self.experts_of(module)]
+        return [module]
+
     def cut(self, module: Module) -> Cut:
+        return self._among_holders(module)._cut(module)
+
+    def _cut(self, module: Module) -> Cut:
         if module.split is None:
             return Cut()
         if module.split.gates_first:
@@ -111,18 +126,29 @@ class Shard:
         return Cut(inputs=self._indices(module.split))
 
     def fraction_of(self, module: Module) -> float:
-        """How much of a module's weight this rank holds."""
+        """How much of a module's weight this rank holds, if it holds any."""
         if module.split is None:
             return 1
         own = 0
         for section in module.split.sections:
-            units = self.units_of(section.count)
+            units = self._among_holders(module).units_of(section.count)
             own += (units.stop - units.start) * section.width
         return own / sum(section.size for section in module.split.sections)
 
     def adds_bias(self, module: Module) -> bool:
         """Where the ranks' outputs are summed, only one of them may add the bias."""
-        return self.rank == 0 or not module.is_summed_over_ranks
+        return self._among_holders(module).rank == 0 or not module.is_summed_over_ranks
+
+    def _among_holders(self, module: Module) -> "Shard":
+        """This rank, as one of those that divide a module."""
+        if module.split and module.split.of_expert:
+            return self._within_group
+        return self
+
+    @cached_property
+    def _within_group(self) -> "Shard":
+        size = self.size // self.expert_groups
+        return replace(self, rank=self.rank % size, size=size, expert_groups=1)
 
     def _indices(self, split: Split) -> Indices:
         starts = accumulate((section.size for section in split.sections), initial=0)
@@ -145,12 +171,17 @@ class Shard:
 
 
 def plan_shards(
-    architecture: Architecture, tensor: int = 1, pipeline: int = 1, stage_layers: Sequence[int] = ()
+    architecture: Architecture,
+    tensor: int = 1,
+    pipeline: int = 1,
+    stage_layers: Sequence[int] = (),
+    expert_groups: int = 1,
 ) -> list[Shard]:
     """The shard of each executor of a replica, stage by stage."""
     _check_tensor_parallel(architecture, tensor)
+    _check_expert_parallel(architecture, tensor, expert_groups)
     stages = _stages(len(architecture.layers), pipeline, stage_layers)
-    return [Shard(architecture, layers, rank, tensor) for layers in stages for rank in range(tensor)]
+    return [Shard(architecture, layers, rank, tensor, expert_groups) for layers in stages for rank in range(tensor)]
 
 
 def _check_tensor_parallel(architecture: Architecture, ranks: int) -> None:
@@ -164,6 +195,21 @@ def _check_tensor_parallel(architecture: Architecture, ranks: int) -> None:
             f"--tensor-parallel {ranks} does not divide the model's {heads.query} heads and {heads.kv} KV heads; "
             f"these sizes would: {', '.join(map(str, possible))}"
         )
+
+
+def _check_expert_parallel(architecture: Architecture, ranks: int, groups: int) -> None:
+    if groups > 1 and not architecture.mixtures:
+        raise StartupError("--expert-parallel needs a mixture of experts, and this model is dense")
+    if ranks % groups:
+        raise StartupError(f"--expert-parallel {groups} does not divide --tensor-parallel {ranks}")
+    for part, _ in architecture.mixtures.values():
+        if groups > part.count:
+            raise StartupError(f"--expert-parallel {groups} is more than the model's {part.count} experts")
+        if ranks // groups > part.inner.count:
+            raise StartupError(
+                f"an expert can be divided among {part.inner.count} executors at most, not {ranks // groups}; "
+                "use --expert-parallel"
+            )
 
 
 def _stages(layers: int, pipeline: int, stage_layers: Sequence[int]) -> list[range]:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from lorakeet.kernels.interface import UNLIMITED, Activation, Heads
+from lorakeet.kernels.mixture import Clamp, Routing
 from lorakeet.kernels.quantized import Code
 from tests.kernels.compiled import operations
 from tests.kernels.compiled.operations import DECODE, MIXED, Batch
@@ -73,6 +74,15 @@ def lfm2(kernels):
     operations.activation(kernels, Activation.GELU, 2048, gated=False)
 
 
+def mixtures(kernels):
+    """Qwen3-30B-A3B's experts, and gpt-oss-20b's in MXFP4 with its attention's sinks."""
+    operations.mixture(kernels, Routing(chosen=8), experts=128, hidden=2048, inner=768)
+    clamp = Clamp(7.0, 1.702)
+    operations.mixture(kernels, Routing(chosen=4), experts=32, hidden=2880, inner=2880, code=Code.TABLE4, clamp=clamp)
+    heads = Heads(count=64, dim=64, scale=1 / 8, rope=0, sinks=torch.zeros(64), behind=127)
+    operations.attention(kernels, "sinks", heads, kv_heads=8, batches=[DECODE])
+
+
 def in_float32(kernels):
     """Float32 has the largest tiles in shared memory, and takes its products without tensor cores."""
     operations.linear(kernels, "qkv", 576, (576, 192, 192), batches=(DECODE, DENSE))
@@ -89,6 +99,8 @@ def awkward(kernels):
     operations.quantized_linear(kernels, Code.INT4, inputs=104, outputs=151, group=13, zeros=True, bias=True)
     heads = Heads(count=3, dim=72, scale=0.1, rope=0, softcap=30.0, behind=9, ahead=9)
     operations.attention(kernels, "attention", replace(heads, kv_scales=torch.ones(2, 1)), kv_heads=1, rotated=16)
+    routing = Routing(chosen=3, by_sigmoid=True, eps=1e-6, scale=1.5)
+    operations.mixture(kernels, routing, experts=6, hidden=104, inner=40, code=Code.INT4, group=13, batches=[DECODE])
     operations.residual_norm(kernels, 104, centred=True)
     operations.short_convolution(kernels, 104, bias=True)
     operations.delta_net(kernels, key_heads=1, value_heads=2, key_dim=24, value_dim=40)
@@ -107,6 +119,7 @@ MODELS = {
     "qwen3.5": Model(qwen),
     "gemma": Model(gemma),
     "lfm2": Model(lfm2),
+    "mixtures": Model(mixtures),
     "float32": Model(in_float32, torch.float32, architectures=(90,)),
     "awkward": Model(awkward, torch.float16, architectures=(90,), is_aligned=False),
 }

@@ -1,5 +1,6 @@
 """Calls each operation of a back end as a model does, on tensors that have a model's shapes and no meaning."""
 
+from dataclasses import replace
 from typing import NamedTuple
 from unittest import mock
 
@@ -15,8 +16,10 @@ from lorakeet.kernels.interface import (
     Norm,
     Slices,
     TokenMasks,
+    Unpacked,
     Weight,
 )
+from lorakeet.kernels.mixture import Mixture
 from lorakeet.kernels.pool import LINE, Field, PagedPool
 from lorakeet.kernels.quantized import TABLE_LENGTH, Code, Quantized
 from lorakeet.kernels.step import Guesses, StepBuffers
@@ -75,10 +78,10 @@ def linear(kernels, name, inputs, widths, batches=BOTH):
             kernels.linear(activations(kernels, step, inputs), weight, Slices(0, widths), step.segments)
 
 
-def quantized_linear(kernels, code, *, inputs, outputs, group, zeros=False, bias=False, batches=BOTH):
+def quantized_matrix(code, *, inputs, outputs, group, zeros=False):
     groups = torch.arange(inputs) // group
     scales = torch.ones(outputs, int(groups[-1]) + 1)
-    matrix = Quantized(
+    return Quantized(
         code,
         values=torch.zeros(outputs, inputs, dtype=torch.int8),
         scales=scales,
@@ -86,11 +89,41 @@ def quantized_linear(kernels, code, *, inputs, outputs, group, zeros=False, bias
         zeros=scales if zeros else None,
         table=torch.zeros(TABLE_LENGTH) if code is Code.TABLE4 else None,
     )
+
+
+def quantized_linear(kernels, code, *, inputs, outputs, group, zeros=False, bias=False, batches=BOTH):
+    matrix = quantized_matrix(code, inputs=inputs, outputs=outputs, group=group, zeros=zeros)
     weight = kernels.pack(matrix, torch.zeros(outputs) if bias else None)
     without_adapters = [batch._replace(rank=0) for batch in batches]
     for step in steps(kernels, f"{code.name} in groups of {group}", without_adapters):
         with mock.patch("torch.nn.functional.linear"):
             kernels.linear(activations(kernels, step, inputs), weight, Slices(0, (outputs,)), step.segments)
+
+
+def mixture(kernels, routing, *, experts, hidden, inner, code=None, group=32, clamp=None, batches=BOTH):
+    """The stacks hold one expert, and say that they hold them all."""
+
+    def stack(inputs, outputs):
+        matrix = torch.empty(outputs, inputs)
+        if code:
+            matrix = quantized_matrix(code, inputs=inputs, outputs=outputs, group=group)
+        return replace(
+            kernels.pack_stack([Unpacked(matrix, torch.zeros(outputs) if clamp else None)], 0), count=experts
+        )
+
+    layer = Mixture(
+        routing=routing,
+        choice_bias=torch.zeros(experts) if routing.by_sigmoid else None,
+        first_expert=0,
+        gate=stack(hidden, inner),
+        up=stack(hidden, inner),
+        down=stack(inner, hidden),
+        clamp=clamp,
+    )
+    for step in steps(kernels, f"{experts} experts", batches):
+        kernels.mix_experts(
+            activations(kernels, step, hidden), activations(kernels, step, experts), layer, step.segments
+        )
 
 
 def attention(kernels, name, heads, kv_heads, *, rotated=None, batches=BOTH):

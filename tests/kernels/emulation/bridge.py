@@ -5,6 +5,7 @@ This process then copies the chunk into a shared file, the mirror, and the serve
 bytes that it changed are copied back. So the bridge needs no sizes, and knows only the types that the header declares.
 
 Arguments and results are integers or pointers. An argument may point to one struct that has pointers of its own.
+Deeper ones are followed only for a Stack.
 """
 
 import ctypes
@@ -69,7 +70,8 @@ class BridgedLibrary:
     def _call(self, name, signature, *arguments):
         if self.failure:
             raise self.failure
-        copies = [_with_shifted_fields(argument) for argument in arguments]
+        kept = []  # what the copies point to
+        copies = [_with_shifted_fields(argument, kept) for argument in arguments]
         words = [_word(copy) for copy in copies]
         words += [0] * (MOST_ARGUMENTS - len(words))
         self._server.stdin.write(REQUEST.pack(name.encode(), *words))
@@ -145,7 +147,7 @@ def _word(argument):
     return argument % 2**64
 
 
-def _with_shifted_fields(argument):
+def _with_shifted_fields(argument, kept):
     """Returns a pointer to a shifted copy of a struct that holds pointers, and any other argument as it is."""
     if not isinstance(argument, ffi.CData):
         return argument
@@ -153,10 +155,26 @@ def _with_shifted_fields(argument):
     if not offsets:
         return argument
     copy = ffi.new(ffi.typeof(argument), argument[0])
-    for offset in offsets:
-        field = ffi.cast("void **", ffi.cast("char *", copy) + offset)
-        field[0] = ffi.cast("void *", _shifted(field[0]))
+    for name, field in ffi.typeof(argument).item.fields:
+        if field.type.cname == "Stack":
+            kept.append(_shift_products(getattr(copy, name)))
+    _shift_fields(copy, offsets)
     return copy
+
+
+def _shift_products(stack):
+    """Points a stack at a shifted copy of its products, and returns that."""
+    products = ffi.new("LinearCall[]", list(stack.products[0 : stack.count]))
+    for index in range(stack.count):
+        _shift_fields(products + index, _pointer_offsets(ffi.typeof("LinearCall")))
+    stack.products = products
+    return products
+
+
+def _shift_fields(pointer, offsets):
+    for offset in offsets:
+        field = ffi.cast("void **", ffi.cast("char *", pointer) + offset)
+        field[0] = ffi.cast("void *", _shifted(field[0]))
 
 
 def _pointer_offsets(ctype):

@@ -34,7 +34,7 @@ def transformers_ids(chat, chat_template, markers="tokens", **options):
 
 
 def test_the_flags_offer_every_format():
-    assert tuple(CALL_FORMATS) == TOOL_CALL_FORMATS == tuple(TEMPLATES)
+    assert tuple(CALL_FORMATS) == TOOL_CALL_FORMATS == (*TEMPLATES, "harmony")
     assert tuple(THINKING_FORMATS) == REASONING_FORMATS
 
 

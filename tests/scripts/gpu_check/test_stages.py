@@ -26,6 +26,13 @@ def test_decode(tmp_path):
     assert not any("target" in record for record in records.values())
 
 
+def test_experts(tmp_path):
+    records = rehearse("experts", tmp_path)
+    assert not failures(records)
+    assert len(passed(records)) == 3
+    assert records["rate of 2 rows with adapters over rate without"]["value"] > 0
+
+
 def test_steps(tmp_path):
     records = rehearse("steps", tmp_path)
     assert not failures(records)

@@ -52,7 +52,7 @@ void add_bias(const LinearCall& call, const OutputBlock& block) {
   }
 }
 
-// Returns x as the packed matrix reads it. The result lasts until the next call.
+// Returns x as the packed matrix reads it. The result lasts until this thread's next call.
 Matrix base_input(const LinearCall& call) {
 #if defined(__AVX2__)
   if (call.dtype == PAIRS) {
@@ -63,7 +63,7 @@ Matrix base_input(const LinearCall& call) {
   if (!scaling.order && !scaling.offsets) {
     return call.x;
   }
-  static Scratch<float> scratch;
+  static thread_local Scratch<float> scratch;
   const int64_t tokens = *call.segments.token_count;
   const int64_t groups = ceil_div(scaling.columns, scaling.group);
   const int64_t stride = odd_stride(scaling.columns + groups);

@@ -6,7 +6,7 @@
 // x · weight + bias, cut into tasks: the tokens into blocks of rows, and the outputs into groups of panels.
 class FloatProduct {
  public:
-  // Prepares the inputs, which last until the next product is made.
+  // Prepares the inputs, which last until this thread makes another product.
   explicit FloatProduct(const LinearCall& call);
 
   int64_t tasks() const { return blocks_ * groups_; }

@@ -113,9 +113,9 @@ struct PairWeight : DealtPairs {
 
 #endif
 
-// Returns x rounded to pairs. The result lasts until the next call.
+// Returns x rounded to pairs. The result lasts until this thread's next call.
 inline Matrix rounded_pairs(const LinearCall& call) {
-  static Scratch<float> scratch;
+  static thread_local Scratch<float> scratch;
   const int64_t tokens = *call.segments.token_count;
   const int64_t pairs = ceil_div(call.x.width, 2);
   const int64_t stride = odd_stride(pairs + ceil_div(call.x.width, CHUNK));

@@ -15,6 +15,7 @@ from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 
 from lorakeet.kernels.quantized import Code, Quantized
+from lorakeet.loading.schemes import mxfp4
 
 Array = NDArray[Any]
 
@@ -40,6 +41,7 @@ class BlockType:
     record: np.dtype[Any]
     decode: Callable[[Array], Decoded]
     has_minimums: bool = False
+    table: tuple[int, ...] = ()  # for TABLE4
 
     @property
     def compact_bytes(self) -> float:
@@ -74,8 +76,8 @@ def read_blocks(file: BinaryIO, stored_type: Type, shape: tuple[int, ...]) -> Qu
             fields[name][first : first + rows] = part.reshape(rows, -1)
 
     tensors = {name: torch.from_numpy(array) for name, array in fields.items()}
-    if block_type.code is Code.TABLE4:
-        tensors["table"] = torch.tensor(gguf.quants.IQ4_NL.kvalues, dtype=torch.float32)
+    if block_type.table:
+        tensors["table"] = torch.tensor(block_type.table, dtype=torch.float32)
     return Quantized(block_type.code, groups=torch.arange(inputs) // block_type.group, **tensors)
 
 
@@ -137,6 +139,7 @@ Q5_0 = np.dtype([("scale", HALF), ("high", BYTES, 4), ("low", BYTES, 16)])
 Q5_1 = np.dtype([("scale", HALF), ("minimum", HALF), ("high", BYTES, 4), ("low", BYTES, 16)])
 Q8_0 = np.dtype([("scale", HALF), ("values", "i1", 32)])
 IQ4_NL = Q4_0
+MXFP4 = np.dtype([("exponent", BYTES), ("low", BYTES, 16)])
 
 
 def _four_bits(blocks: Array) -> Array:
@@ -170,6 +173,11 @@ def _q8_0(blocks: Array) -> Decoded:
 
 def _iq4_nl(blocks: Array) -> Decoded:
     return Decoded(_four_bits(blocks).view(np.int8), _floats(blocks["scale"]))
+
+
+def _mxfp4(blocks: Array) -> Decoded:
+    scales = np.ldexp(np.float32(1), blocks["exponent"].astype(np.int32) - mxfp4.EXPONENT_BIAS)
+    return Decoded(_four_bits(blocks).view(np.int8), scales)
 
 
 # Blocks of 256 values
@@ -255,6 +263,7 @@ BLOCK_TYPES = {
     Type.Q4_K: BlockType(Code.INT4, 32, Q4_K, _q4_k, has_minimums=True),
     Type.Q5_K: BlockType(Code.INT5, 32, Q5_K, _q5_k, has_minimums=True),
     Type.Q6_K: BlockType(Code.INT6, 16, Q6_K, _q6_k),
-    Type.IQ4_NL: BlockType(Code.TABLE4, 32, IQ4_NL, _iq4_nl),
-    Type.IQ4_XS: BlockType(Code.TABLE4, 32, IQ4_XS, _iq4_xs),
+    Type.IQ4_NL: BlockType(Code.TABLE4, 32, IQ4_NL, _iq4_nl, table=gguf.quants.IQ4_NL.kvalues),
+    Type.IQ4_XS: BlockType(Code.TABLE4, 32, IQ4_XS, _iq4_xs, table=gguf.quants.IQ4_NL.kvalues),
+    Type.MXFP4: BlockType(Code.TABLE4, 32, MXFP4, _mxfp4, table=mxfp4.DOUBLED_NUMBERS),
 }

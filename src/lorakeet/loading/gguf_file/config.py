@@ -81,7 +81,11 @@ def _check_is_model(header: Header) -> None:
 
 
 def _model_type(header: Header) -> str:
-    model_types = {family.gguf.architecture: family.model_types[0] for family in FAMILIES if family.gguf}
+    """That of the architecture's first family. The metadata may name a later one."""
+    model_types: dict[str, str] = {}
+    for family in FAMILIES:
+        if family.gguf:
+            model_types.setdefault(family.gguf.architecture, family.model_types[0])
     if header.architecture not in model_types:
         raise ValueError(f"its GGUF architecture is {quoted(header.architecture)}; supported: {', '.join(model_types)}")
     return model_types[header.architecture]

@@ -9,8 +9,9 @@ import gguf
 from lorakeet.loading.gguf_file.header import Entry, Header
 from lorakeet.models.architecture import Architecture
 from lorakeet.models.gguf_metadata import ROPE_TENSORS
-from lorakeet.models.modules import Module, Scope
+from lorakeet.models.modules import Kind, Module, Scope
 from lorakeet.models.parts import GatedDeltaNet
+from lorakeet.models.parts.experts import GATE_UP
 
 IN_A_BLOCK = re.compile(r"blk\.([0-9]+)\.(\w+)(.*)", re.DOTALL)  # its number, a module, and an ending such as ".bias"
 # The converter may write several modules as one tensor, with their rows in this order.
@@ -40,6 +41,7 @@ def modules_by_gguf_name(header: Header, architecture: Architecture) -> dict[str
     names = list(architecture.modules)
     for attention, scope in architecture.stack.attentions():
         names += attention.unused_paths(scope)
+    names += [part.stack(scope, GATE_UP).name for part, scope in architecture.mixtures.values()]
     gguf_names = {name: table.get_name(name) for name in names}
     return {gguf_name: name for name, gguf_name in gguf_names.items() if gguf_name}
 
@@ -52,11 +54,21 @@ def named_entries(header: Header, architecture: Architecture) -> Iterator[tuple[
     for index, delta_net, scope in delta_nets(architecture):
         weight_names[f"blk.{index}.ssm_a"] = delta_net.decay_log(scope).weight_name
         weight_names[f"blk.{index}.ssm_dt.bias"] = delta_net.step_bias(scope).weight_name
+    for key, module in modules.items():
+        if module.kind is Kind.VECTOR:  # Some are written as a bias.
+            weight_names[f"{key}.bias"] = module.weight_name
 
     for whole_name, whole in _entries_that_run(header, architecture):
         for name, entry in _parts(whole_name, whole, modules):
             owner, dot, parameter = name.rpartition(".")
             yield weight_names.get(name, f"{module_names.get(owner, owner)}{dot}{parameter}"), entry
+
+
+def expert_entries(name: str, entry: Entry) -> Iterator[tuple[str, Entry]]:
+    """Cuts the tensor of a stack into one for each expert."""
+    block, projection, parameter = name.rsplit(".", 2)
+    for expert in range(entry.shape[0]):
+        yield f"{block}.{expert}.{projection}.{parameter}", replace(_rows(entry, expert, 1), shape=entry.shape[1:])
 
 
 def _entries_that_run(header: Header, architecture: Architecture) -> Iterator[tuple[str, Entry]]:

@@ -17,11 +17,12 @@ from lorakeet.kernels.quantized import Quantized
 from lorakeet.loading.gguf_file.blocks import BLOCK_TYPES, read_blocks
 from lorakeet.loading.gguf_file.conversions import Conversion, conversions
 from lorakeet.loading.gguf_file.header import Entry, Header
-from lorakeet.loading.gguf_file.names import named_entries
+from lorakeet.loading.gguf_file.names import expert_entries, named_entries
 from lorakeet.loading.gguf_file.split import read_model_header
 from lorakeet.loading.tensors import QUANTIZED, Stored, bytes_per_value
 from lorakeet.models.architecture import Architecture
 from lorakeet.models.modules import Kind
+from lorakeet.models.parts import Experts
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +37,13 @@ def index(path: Path, architecture: Architecture) -> Iterator[tuple[str, Stored]
     modules = {module.weight_name: module for module in architecture.modules.values()}
     converted = conversions(architecture)
     for name, entry in named_entries(header, architecture):
+        mixture = architecture.mixtures.get(name.rsplit(".", 2)[0])
+        if mixture:
+            yield from _stored_experts(header, name, entry, mixture[0])
+            continue
         module = modules.get(name)
+        if module and module.kind is Kind.LINEAR and module.outputs == 1:
+            entry = replace(entry, shape=(1, math.prod(entry.shape)))  # A file may drop an axis that has one value.
         if module and module.kind is Kind.CONVOLUTION:
             stored = _stored_convolution(header.file_of(entry), entry)
         else:
@@ -72,6 +79,13 @@ def _stored(path: Path, entry: Entry) -> Stored:
             compact_bytes=block_type.compact_bytes,
         )
     return Stored(entry.shape, FLOATS.get(entry.type, QUANTIZED), partial(read_floats, path, entry))
+
+
+def _stored_experts(header: Header, name: str, entry: Entry, part: Experts) -> Iterator[tuple[str, Stored]]:
+    if len(entry.shape) < 2 or entry.shape[0] != part.count:
+        raise ValueError(f"{name} has the shape {list(entry.shape)}, but the metadata has {part.count} experts")
+    for expert_name, expert_entry in expert_entries(name, entry):
+        yield expert_name, _stored(header.file_of(entry), expert_entry)
 
 
 def _stored_convolution(path: Path, entry: Entry) -> Stored:

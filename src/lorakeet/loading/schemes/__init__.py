@@ -12,6 +12,7 @@ from lorakeet.kernels.quantized import Code, Quantized
 from lorakeet.loading.schemes.awq import Awq
 from lorakeet.loading.schemes.bitsandbytes import BitsAndBytes
 from lorakeet.loading.schemes.gptq import Gptq
+from lorakeet.loading.schemes.mxfp4 import Mxfp4
 from lorakeet.loading.schemes.scaled import CompressedTensors, Fp8, Scaled
 from lorakeet.loading.schemes.scheme import Scheme, ShapeError
 from lorakeet.loading.tensors import QUANTIZED, Index, Stored
@@ -26,6 +27,7 @@ SCHEMES: dict[str, type[Scheme]] = {
     "gptq": Gptq,
     "fp8": Fp8,
     "fbgemm-fp8": Fp8,
+    "mxfp4": Mxfp4,
 }
 ACTIVATION_TENSORS = ("input_scale", "input_zero_point", "activation_scale")
 FP8_NAN = 0x7F  # without its sign
@@ -49,6 +51,7 @@ def join_quantized(index: Index, config: Mapping[str, Any], modules: Iterable[Mo
             read=partial(_join, scheme, tensors, module),
             quantized_bytes=scheme.quantized_bytes(tensors, module),
             is_nf4=scheme.is_nf4(tensors),
+            compact_bytes=scheme.compact_bytes,
         )
 
 

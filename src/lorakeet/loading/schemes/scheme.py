@@ -25,6 +25,7 @@ class Scheme(Options, ABC):
     markers: ClassVar[tuple[str, ...]]  # A module that has any of these tensors is quantized.
     tensor_names: ClassVar[tuple[str, ...]]  # all that such a module may have
     adds_biases: ClassVar[bool] = False  # whether its tools save a bias even for a module that has none
+    compact_bytes: ClassVar[float | None] = None  # as in Stored
 
     @property
     def quantizes_activations(self) -> bool:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from lorakeet.common.errors import AdapterError
 from lorakeet.common.sandbox import Sandbox, SandboxError, first_matches
+from lorakeet.lora.config.experts import ExpertHints
 
 # A literal module path, perhaps anchored or after a wildcard, cannot backtrack for long.
 HARMLESS_PATTERN = re.compile(r"\^?(\.\*)?(\w|\\?\.){1,200}\$?")
@@ -38,6 +39,7 @@ class AdapterConfig:
     modules_to_save: list[str] = field(default_factory=list)
     trainable_tokens: Mapping[str, list[int]] = field(default_factory=dict)  # by the end of a module's name
     invocation_tokens: tuple[int, ...] = ()
+    experts: ExpertHints = field(default_factory=ExpertHints)
     base_model: str = ""
     warnings: list[str] = field(default_factory=list)
 
@@ -46,17 +48,18 @@ class AdapterConfig:
         if self.fixed_scaling is not None:
             return {path: Scale(self.fixed_scaling * rank, self.fixed_scaling) for path, rank in ranks.items()}
 
-        configured_ranks = _look_up("rank_pattern", self.rank_pattern, list(ranks))
-        alphas = _look_up("alpha_pattern", self.alpha_pattern, list(ranks))
+        targets = {path: self._target_name(path) for path in ranks}
+        configured_ranks = _look_up("rank_pattern", self.rank_pattern, list(targets.values()))
+        alphas = _look_up("alpha_pattern", self.alpha_pattern, list(targets.values()))
         scales = {}
         for path, rank in ranks.items():
-            configured_rank = configured_ranks.get(path, self.rank)
+            configured_rank = configured_ranks.get(targets[path], self.rank)
             if configured_rank is not None and configured_rank != rank:
                 raise AdapterError(
                     f"the tensors of {path} have rank {rank}, but adapter_config.json gives r={configured_rank}, "
                     "so its scale is unknown; correct r or rank_pattern"
                 )
-            alpha = alphas.get(path, self.alpha)
+            alpha = alphas.get(targets[path], self.alpha)
             divisor = math.sqrt(rank) if self.use_rslora else rank
             scales[path] = Scale(alpha, alpha / divisor)
         return scales
@@ -64,6 +67,11 @@ class AdapterConfig:
     def saves(self, path: str) -> bool:
         """Whether `modules_to_save` names this module, or one that contains it."""
         return any(f".{name}." in f".{path}." for name in self.modules_to_save)
+
+    def _target_name(self, path: str) -> str:
+        """Where PEFT adapted a module's weight as a parameter, its patterns saw that parameter's name."""
+        weight = f"{path}.weight"
+        return weight if self.experts.targets(weight) else path
 
 
 def _look_up(name: str, values: Mapping[str, float], paths: list[str]) -> dict[str, float]:

@@ -7,6 +7,7 @@ from pydantic import Field, field_validator
 
 from lorakeet.common.errors import AdapterError, UnsupportedAdapterError, quoted
 from lorakeet.lora.config.adapter_config import AdapterConfig
+from lorakeet.lora.config.experts import ExpertHints
 from lorakeet.lora.config.trainer_config import Flag, Number, Text, TrainerConfig, is_set
 from lorakeet.models.names import EMBEDDING
 
@@ -17,7 +18,6 @@ UNSUPPORTED_FIELDS = {
     "use_qalora": "QA-LoRA pools its inputs by quantization group",
     "use_bdlora": "BD-LoRA has block-diagonal factors",
     "arrow_config": "Arrow routes each token among several adapters",
-    "target_parameters": "it adapts expert weights, and this model is dense",
     "enable_lora": "it uses the merged layers of early PEFT",
 }
 CHANGED_BASE_INITS = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
@@ -44,7 +44,6 @@ class PeftConfig(TrainerConfig):
         "target_modules_to_tie",
         # These steer training or loading.
         "astra_config",
-        "auto_mapping",
         "corda_config",
         "eva_config",
         "fan_in_fan_out",
@@ -77,6 +76,12 @@ class PeftConfig(TrainerConfig):
     init_lora_weights: Any = True
     peft_version: Any = None
     task_type: Any = None
+    # ExpertHints reads these.
+    target_parameters: Annotated[list[str], Field(fail_fast=True)] = Field([], description="a list of names")
+    auto_mapping: Any = None
+    lora_B_layout: Any = None
+    unsloth_fused_expert_lora: Any = None
+    unsloth_fixed: Any = None
 
     @classmethod
     def refuse_unsupported(cls, fields: Mapping[str, Any]) -> None:
@@ -115,6 +120,7 @@ class PeftConfig(TrainerConfig):
             modules_to_save=[str(name) for name in self.modules_to_save],
             trainable_tokens=self.trainable_token_indices,
             invocation_tokens=tuple(self.alora_invocation_tokens),
+            experts=ExpertHints.read({name: value for name, value in self if value is not None}),
             base_model=self.base_model_name_or_path,
             warnings=self._warnings(),
         )

@@ -13,11 +13,11 @@ from lorakeet.loading.checkpoint import Checkpoint
 from lorakeet.lora.model import LoRAModel
 from lorakeet.lora.packing.joining import whole_update
 from lorakeet.lora.packing.layout import PackedShard, lay_out
-from lorakeet.lora.packing.terms import Terms, difference, layer_terms
+from lorakeet.lora.packing.terms import Terms, difference, layer_terms, stack_terms
 from lorakeet.lora.packing.token_tables import token_table_terms
 from lorakeet.lora.weights import LoRALayerWeights, PackedLoRALayerWeights
 from lorakeet.models.architecture import Architecture
-from lorakeet.models.modules import Fused, Unit, members
+from lorakeet.models.modules import Fused, Kind, Module, Unit, members
 from lorakeet.models.sharding import Shard
 
 
@@ -51,7 +51,7 @@ class PackedAdapter:
 
 def pack(model: LoRAModel, shards: Sequence[Shard], base: Checkpoint, dtype: torch.dtype) -> PackedAdapter:
     architecture = shards[0].architecture
-    changes = [terms for terms in _terms_by_module(model, architecture, base, dtype) if terms.vectors]
+    changes = [terms for terms in _terms_by_module(model, architecture, base, dtype) if terms.vectors or terms.experts]
     if model.invocation_tokens:
         _check_inactive_before_invocation(model, changes, base)
     vocab_size = max(architecture.vocab_size, model.overrides.vocab_size)
@@ -67,6 +67,9 @@ def _terms_by_module(
     for unit in architecture.units:
         if unit.name in tables:
             yield tables[unit.name]
+            continue
+        if isinstance(unit, Module) and unit.kind is Kind.STACK:
+            yield stack_terms(unit, model.loras, model.overrides, base)
             continue
         for module, lora in zip(members(unit), _updates(unit, model, base), strict=True):
             yield layer_terms(module, lora, model.overrides, base)

@@ -1,20 +1,17 @@
 """Lays one rank's share of an adapter's terms out as a flat array of lines, with a directory."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lorakeet.common.errors import AdapterError
-from lorakeet.kernels.pool import LINE, Field, lines
+from lorakeet.kernels.pool import Field
+from lorakeet.lora.packing.placing import Entries, Placement
 from lorakeet.lora.packing.terms import Terms
 from lorakeet.models.modules import Kind, Module
 from lorakeet.models.sharding import ALL, Cut, Shard
-
-FIRST_ADDRESS = 1  # Address 0 means that a term is absent.
 
 
 class PackedShard(NamedTuple):
@@ -24,39 +21,49 @@ class PackedShard(NamedTuple):
     head_rows: Tensor
 
 
-class Placed(NamedTuple):
-    module: Module
-    field: Field
-    address: int
-    vectors: Tensor
-
-
 def lay_out(changes: Sequence[Terms], shard: Shard, vocab_size: int, dtype: torch.dtype) -> PackedShard:
     architecture = shard.architecture
     token_ids = shard.token_ids(vocab_size)
     directory = np.zeros((len(architecture.modules), len(Field)), np.int32)
-    placed = []
-    end = FIRST_ADDRESS
+    placement = Placement(dtype)
     for terms in changes:
         if terms.module.name not in shard.modules:
             continue
         entry = directory[architecture.directory_index[terms.module.name]]
-        if terms.lora:
-            entry[Field.RANK] = terms.lora.rank
-            entry.view(np.float32)[Field.SCALE] = terms.lora.scaling
-        for field, vectors in _own_terms(terms, shard, token_ids).items():
-            count, width = vectors.shape
-            if count:
-                entry[field] = end
-                placed.append(Placed(terms.module, field, end, vectors))
-                end += count * lines(width)
+        if terms.experts:
+            _enter_stack(entry, terms, shard, placement)
+        else:
+            _enter(entry, terms, _own_terms(terms, shard, token_ids), placement.place)
 
     return PackedShard(
-        weights=_write(placed, end, dtype),
+        weights=placement.write(),
         directory=torch.from_numpy(directory),
         embedding_rows=_own_row_ids(changes, architecture.embeddings, token_ids),
         head_rows=_own_row_ids(changes, [architecture.head], token_ids),
     )
+
+
+def _enter(
+    entry: Entries, terms: Terms, own_terms: dict[Field, Tensor], place: Callable[[Module, Field, Tensor], int]
+) -> None:
+    if terms.lora:
+        entry[Field.RANK] = terms.lora.rank
+        entry.view(np.float32)[Field.SCALE] = terms.lora.scaling
+    for field, vectors in own_terms.items():
+        if len(vectors):
+            entry[field] = place(terms.module, field, vectors)
+
+
+def _enter_stack(entry: Entries, stack: Terms, shard: Shard, placement: Placement) -> None:
+    own_experts = shard.experts_of(stack.module)
+    table = np.zeros((len(own_experts), len(Field)), np.int32)
+    for expert_entry, expert in zip(table, own_experts, strict=True):
+        terms = stack.experts.get(expert)
+        if terms:
+            _enter(expert_entry, terms, _own_terms(terms, shard, token_ids=range(0)), placement.place_once)
+    if table.any():
+        entry[Field.RANK] = table[:, Field.RANK].max()
+        entry[Field.EXPERTS] = placement.place_table(table)
 
 
 def _own_terms(terms: Terms, shard: Shard, token_ids: range) -> dict[Field, Tensor]:
@@ -95,24 +102,3 @@ def _own_row_ids(changes: Sequence[Terms], tables: Sequence[Module], token_ids: 
 
 def _is_within(ids: Tensor, token_ids: range) -> Tensor:
     return (ids >= token_ids.start) & (ids < token_ids.stop)
-
-
-def _write(placed: Sequence[Placed], line_count: int, dtype: torch.dtype) -> Tensor:
-    weights = torch.zeros(line_count, LINE, dtype=dtype)
-    for _, _, address, vectors in placed:
-        padded_width = lines(vectors.shape[1]) * LINE
-        weights.as_strided(vectors.shape, (padded_width, 1), address * LINE).copy_(vectors)
-    if not all(extreme.isfinite() for extreme in weights.aminmax()):  # One quick pass, which nearly always settles it.
-        for item in placed:
-            _check_finite(item, dtype)
-    return weights
-
-
-def _check_finite(item: Placed, dtype: torch.dtype) -> None:
-    vectors = item.vectors
-    if item.field is Field.SHIFT:  # Minus infinity there takes a token out of the vocabulary.
-        vectors = vectors[vectors != -math.inf]
-    if not vectors.to(dtype).isfinite().all():
-        raise AdapterError(
-            f"the weights of {item.module.name} hold NaN or infinity as {dtype}; is --dtype wide enough?"
-        )

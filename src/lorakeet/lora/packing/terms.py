@@ -1,5 +1,6 @@
 """One module's change, as the terms of the adapter formula in kernels/pool.py."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -21,6 +22,12 @@ class Terms:
     lora: LoRALayerWeights | None
     vectors: dict[Field, Tensor] = field(default_factory=dict)  # each [count, width]
     row_ids: Tensor | None = None  # the token id of each vector at Field.ROWS, ascending
+    experts: dict[int, "Terms"] = field(default_factory=dict)  # of a stack, for those of its experts that change
+
+
+def stack_terms(stack: Module, loras: Mapping[str, LoRALayerWeights], overrides: Overrides, base: Checkpoint) -> Terms:
+    every = [layer_terms(expert, loras.get(expert.name), overrides, base) for expert in stack.stored_modules]
+    return Terms(stack, None, experts={index: terms for index, terms in enumerate(every) if terms.vectors})
 
 
 def layer_terms(module: Module, lora: LoRALayerWeights | None, overrides: Overrides, base: Checkpoint) -> Terms:

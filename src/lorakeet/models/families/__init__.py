@@ -10,10 +10,14 @@ INDEX = (
     "mistral",
     "ministral3",
     "mistral3",
+    "mixtral",
     "qwen2",
     "qwen3",
     "qwen3_5_text",
     "qwen3_5",
+    "qwen3_moe",
+    "qwen3_5_moe_text",
+    "qwen3_5_moe",
     "gemma2",
     "gemma3_text",
     "gemma3",
@@ -26,6 +30,8 @@ INDEX = (
     "olmo3",
     "lfm2",
     "lfm2_vl",
+    "lfm2_moe",
+    "gpt_oss",
 )
 
 FAMILIES: list[Family[Any]] = [import_module(f"{__name__}.{name}").FAMILY for name in INDEX]

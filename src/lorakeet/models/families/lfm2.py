@@ -6,7 +6,7 @@ from pydantic import AliasChoices, Field, NonNegativeFloat, NonNegativeInt, mode
 
 from lorakeet.models.architecture import Architecture
 from lorakeet.models.config import ACTIVATIONS, FULL_ATTENTION, DecoderConfig
-from lorakeet.models.family import Family
+from lorakeet.models.family import Family, Gguf
 from lorakeet.models.options import MAX_SIZE, Size
 from lorakeet.models.parts import Attention, GatedMLP, Layer, Residual, RMSNorm, ShortConv
 from lorakeet.models.parts.recurrent import MAX_CONV_WIDTH
@@ -69,8 +69,8 @@ def mixer(config: Config, index: int) -> Attention | ShortConv:
     )
 
 
-def layer(config: Config, index: int) -> Layer:
-    mlp = GatedMLP(
+def mlp(config: Config) -> GatedMLP:
+    return GatedMLP(
         "feed_forward",
         config.mlp_size,
         ACTIVATIONS[config.hidden_act],
@@ -79,9 +79,12 @@ def layer(config: Config, index: int) -> Layer:
         fused_name="w13",
         down_name="w2",
     )
+
+
+def layer(config: Config, index: int) -> Layer:
     return [
         Residual(config.norm("operator_norm"), mixer(config, index)),
-        Residual(config.norm("ffn_norm"), mlp),
+        Residual(config.norm("ffn_norm"), mlp(config)),
     ]
 
 
@@ -90,4 +93,4 @@ def describe(config: Config) -> Architecture:
     return Architecture(config, layers, final_norm=config.norm("embedding_norm"), logit_scale=config.logit_scale)
 
 
-FAMILY = Family(model_types=("lfm2",), class_prefixes=("Lfm2",), config=Config, describe=describe)
+FAMILY = Family(model_types=("lfm2",), class_prefixes=("Lfm2",), config=Config, describe=describe, gguf=Gguf("lfm2"))

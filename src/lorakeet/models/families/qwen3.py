@@ -31,8 +31,8 @@ class Config(DecoderConfig):
         return index >= self.max_window_layers
 
 
-def layer(config: Config, index: int) -> Layer:
-    attention = Attention(
+def attention(config: Config, index: int) -> Attention:
+    return Attention(
         "self_attn",
         config.heads,
         rope=config.rope(),
@@ -43,9 +43,12 @@ def layer(config: Config, index: int) -> Layer:
         q_norm=config.norm("q_norm"),
         k_norm=config.norm("k_norm"),
     )
+
+
+def layer(config: Config, index: int) -> Layer:
     mlp = GatedMLP("mlp", config.intermediate_size, ACTIVATIONS[config.hidden_act])
     return [
-        Residual(config.norm("input_layernorm"), attention),
+        Residual(config.norm("input_layernorm"), attention(config, index)),
         Residual(config.norm("post_attention_layernorm"), mlp),
     ]
 

@@ -82,11 +82,14 @@ def delta_net(config: Config) -> GatedDeltaNet:
     )
 
 
+def mixer(config: Config, index: int) -> Attention | GatedDeltaNet:
+    return attention(config) if config.attends(index) else delta_net(config)
+
+
 def layer(config: Config, index: int) -> Layer:
-    mixer = attention(config) if config.attends(index) else delta_net(config)
     mlp = GatedMLP("mlp", config.intermediate_size, ACTIVATIONS[config.hidden_act])
     return [
-        Residual(config.norm("input_layernorm"), mixer),
+        Residual(config.norm("input_layernorm"), mixer(config, index)),
         Residual(config.norm("post_attention_layernorm"), mlp),
     ]
 

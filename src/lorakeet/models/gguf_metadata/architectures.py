@@ -223,12 +223,31 @@ class Mistral3(Metadata):
         return super().rope_parameters() | {"llama_4_scaling_beta": self.temperature_scale}
 
 
-# An architecture that is not here has only the common keys.
-ARCHITECTURES: dict[str, type[Metadata]] = {
+class Lfm2(Metadata):
+    """A layer without KV heads is a convolution."""
+
+    head_count_kv: list[NonNegativeInt] = Field(alias="attention.head_count_kv")  # type: ignore[assignment]
+    conv_width: Size = Field(alias="shortconv.l_cache")
+
+    def as_config(self, shapes: Shapes) -> dict[str, Any]:
+        kv_heads = self.one_for_each_layer("attention.head_count_kv", self.head_count_kv)
+        if len(set(kv_heads) - {0}) > 1 or self.sliding_window:
+            raise ValueError("its attention layers differ in their KV heads or have a window, which LFM2's never do")
+        return super().as_config(shapes) | {
+            "num_key_value_heads": max(kv_heads),
+            "layer_types": [FULL_ATTENTION if count else "conv" for count in kv_heads],
+            "conv_L_cache": self.conv_width,
+            "norm_eps": self.rms_epsilon,
+            "block_auto_adjust_ff_dim": False,
+        }
+
+
+DENSE: dict[str, type[Metadata]] = {
     "gemma2": Gemma2,
     "gemma3": Gemma3,
     "gemma4": Gemma4,
     "granite": Granite,
+    "lfm2": Lfm2,
     "mistral3": Mistral3,
     "olmo2": Olmo2,
     "phi3": Phi3,

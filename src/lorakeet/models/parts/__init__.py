@@ -5,6 +5,7 @@ shapes, fusions and splits. `executor/model/layers/` has the class that runs eac
 """
 
 from lorakeet.models.parts.attention import Attention, Heads, QueryScale
+from lorakeet.models.parts.experts import Experts, Router
 from lorakeet.models.parts.mlp import MLP, GatedMLP
 from lorakeet.models.parts.norms import LayerNorm, Norm, RMSNorm
 from lorakeet.models.parts.per_layer import PerLayerGate, PerLayerInputs
@@ -15,6 +16,7 @@ __all__ = [
     "MLP",
     "Attention",
     "Branch",
+    "Experts",
     "GatedDeltaNet",
     "GatedMLP",
     "Heads",
@@ -26,6 +28,7 @@ __all__ = [
     "QueryScale",
     "RMSNorm",
     "Residual",
+    "Router",
     "ShortConv",
     "Stack",
 ]

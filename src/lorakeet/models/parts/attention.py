@@ -47,6 +47,7 @@ class Attention:
     scale: float | None = None  # of q·k, in place of 1 / sqrt(heads.dim)
     query_scale: QueryScale | None = None
     softcap: float | None = None
+    sinks_name: str | None = None  # of each head's one more logit in the softmax, which has no value
     qkv_bias: bool = False
     output_bias: bool = False
 
@@ -100,9 +101,16 @@ class Attention:
             return None
         return self._norm_module(self.k_norm, self._kv_heads, scope)
 
+    def sinks(self, scope: Scope) -> Module | None:
+        if self.sinks_name is None:
+            return None
+        split = Split.outputs(Section(self.heads.query))
+        sinks = scope.inside(self.name).module(self.sinks_name, Kind.VECTOR, outputs=self.heads.query, split=split)
+        return replace(sinks, adaptable=False)
+
     def units(self, scope: Scope) -> list[Unit]:
-        norms = [module for module in (self.q_norm_module(scope), self.k_norm_module(scope)) if module]
-        return [self.qkv(scope), self.output(scope), *norms]
+        optional = (self.q_norm_module(scope), self.k_norm_module(scope), self.sinks(scope))
+        return [self.qkv(scope), self.output(scope), *filter(None, optional)]
 
     def unused_paths(self, scope: Scope) -> list[str]:
         """A layer that reads another's keys and values may still have been saved with modules for its own."""

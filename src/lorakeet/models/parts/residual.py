@@ -5,12 +5,13 @@ from dataclasses import KW_ONLY, dataclass, replace
 
 from lorakeet.models.modules import Kind, Module, Scope, Unit
 from lorakeet.models.parts.attention import Attention
+from lorakeet.models.parts.experts import Experts
 from lorakeet.models.parts.mlp import MLP, GatedMLP
 from lorakeet.models.parts.norms import Norm
 from lorakeet.models.parts.per_layer import PerLayerGate
 from lorakeet.models.parts.recurrent import GatedDeltaNet, ShortConv
 
-Branch = Attention | ShortConv | GatedDeltaNet | GatedMLP | MLP | PerLayerGate
+Branch = Attention | ShortConv | GatedDeltaNet | GatedMLP | MLP | Experts | PerLayerGate
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,14 @@ class Stack:
             for index in range(first_layer, len(self.layers))
             for residual in self.layers[index]
             if isinstance(residual.branch, Attention)
+        ]
+
+    def mixtures(self) -> list[tuple[Experts, Scope]]:
+        return [
+            (residual.branch, self.scope_of(index))
+            for index, layer in enumerate(self.layers)
+            for residual in layer
+            if isinstance(residual.branch, Experts)
         ]
 
     def cache_name(self, attention: Attention, scope: Scope) -> str:

@@ -112,9 +112,9 @@ const float* whole_blocks(const LinearCall& call, int64_t token) {
 }  // namespace
 
 RoundedInputs::RoundedInputs(const LinearCall& call, InputForm form) : tokens_(*call.segments.token_count) {
-  static Scratch<RoundedBlock> blocks;
-  static Scratch<RoundedBlock> remainders;
-  static Scratch<uint8_t> refined;
+  static thread_local Scratch<RoundedBlock> blocks;
+  static thread_local Scratch<RoundedBlock> remainders;
+  static thread_local Scratch<uint8_t> refined;
   const int64_t token_chunks = tokens_ * ceil_div(call.blocks.blocks, CHUNK_BLOCKS);
   blocks_ = blocks.get(token_chunks * CHUNK_BLOCKS);
   remainders_ = remainders.get(token_chunks * CHUNK_BLOCKS);

@@ -21,7 +21,7 @@ struct InputForm {
   bool narrow;
 };
 
-// It lasts until the next one is made. A chunk's blocks lie together, token after token, as tiles read them.
+// It lasts until its thread makes another. A chunk's blocks lie together, token after token, as tiles read them.
 class RoundedInputs {
  public:
   RoundedInputs(const LinearCall& call, InputForm form);
