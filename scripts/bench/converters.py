@@ -36,9 +36,18 @@ def _run_converter(command: list[str], file: Path) -> None:
     unfinished = file.with_suffix(".part")
     logging.disable(logging.WARNING)  # They log each tensor.
     source = Path(script).parent
-    sys.path[:0] = [str(source), str(source / "gguf-py")]
+    if str(source) not in sys.path:
+        sys.path[:0] = [str(source), str(source / "gguf-py")]
+        _forget_gguf()
     # The converter would join pairs of Qwen3.5's projections, and llama.cpp then refuses any adapter for them.
     import_module("conversion.qwen").Qwen3_5TextModel._SHARED_INPUT_MERGES = ()
     sys.argv = [*command, "--outtype", "f16", "--outfile", str(unfinished)]
     runpy.run_path(script, run_name="__main__")
     unfinished.rename(file)
+
+
+def _forget_gguf() -> None:
+    """A spawned process imports its parent's main module, and with it the installed package."""
+    for name in list(sys.modules):
+        if name.partition(".")[0] == "gguf":
+            del sys.modules[name]
