@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator, Mapping, Sequence
 from typing import TYPE_CHECKING, Self, Unpack, cast
 
 from lorakeet.clients import messages
-from lorakeet.clients.connection import DEFAULT_SERVER, Connection, ConnectionOptions
+from lorakeet.clients.connection import DEFAULT_SERVER, Connection, ConnectionOptions, Servers
 from lorakeet.clients.errors import server_errors
 from lorakeet.clients.messages import GenerateOptions, Pooling
 from lorakeet.clients.prompts import Image, Messages, Prompt, PromptOptions, as_chat, prompt_message
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 class AsyncClient:
     """Has `Client`'s methods, as coroutines. Make it inside the event loop that will use it."""
 
-    def __init__(self, server: str = DEFAULT_SERVER, **options: Unpack[ConnectionOptions]) -> None:
+    def __init__(self, server: Servers = DEFAULT_SERVER, **options: Unpack[ConnectionOptions]) -> None:
         connection = Connection(server, options)
         self._channel = connection.open_async()
         self._inference = cast("InferenceServiceAsyncStub", InferenceServiceStub(self._channel))

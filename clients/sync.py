@@ -5,7 +5,7 @@ from collections.abc import Generator, Mapping, Sequence
 from typing import Self, Unpack
 
 from lorakeet.clients import messages
-from lorakeet.clients.connection import DEFAULT_SERVER, Connection, ConnectionOptions
+from lorakeet.clients.connection import DEFAULT_SERVER, Connection, ConnectionOptions, Servers
 from lorakeet.clients.errors import server_errors
 from lorakeet.clients.messages import GenerateOptions, Pooling
 from lorakeet.clients.prompts import Image, Messages, Prompt, PromptOptions, as_chat, prompt_message
@@ -15,9 +15,12 @@ from lorakeet.protos.inference_pb2_grpc import AdapterServiceStub, InferenceServ
 
 
 class Client:
-    """A connection to a Lorakeet server. Threads may share one. A failed call raises ServerError."""
+    """A connection to a Lorakeet server. Threads may share one. A failed call raises ServerError.
 
-    def __init__(self, server: str = DEFAULT_SERVER, **options: Unpack[ConnectionOptions]) -> None:
+    Given a list of servers, or a DNS name that has several, it spreads calls over them. A stream outlives its server.
+    """
+
+    def __init__(self, server: Servers = DEFAULT_SERVER, **options: Unpack[ConnectionOptions]) -> None:
         connection = Connection(server, options)
         self._channel = connection.open()
         self._inference = InferenceServiceStub(self._channel)

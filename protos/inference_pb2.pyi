@@ -422,6 +422,7 @@ class GenerateRequest(google.protobuf.message.Message):
     USER_FIELD_NUMBER: builtins.int
     CACHE_SALT_FIELD_NUMBER: builtins.int
     PROCESSED_LOGPROBS_FIELD_NUMBER: builtins.int
+    RESUME_FIELD_NUMBER: builtins.int
     adapter: builtins.str
     """A registered name, or NAME@VERSION with a version's number or its digest's first 12 characters or more.
     With neither this nor `blend`, the base model answers.
@@ -468,6 +469,10 @@ class GenerateRequest(google.protobuf.message.Message):
     def choices(self) -> global___Choices:
         """The output is exactly one of these."""
 
+    @property
+    def resume(self) -> global___ResumePoint:
+        """Goes on with a reply whose stream broke, on any server of the same model. The other fields must be as they were."""
+
     def __init__(
         self,
         *,
@@ -487,9 +492,10 @@ class GenerateRequest(google.protobuf.message.Message):
         user: builtins.str = ...,
         cache_salt: builtins.str = ...,
         processed_logprobs: builtins.bool | None = ...,
+        resume: global___ResumePoint | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "_processed_logprobs", b"_processed_logprobs", "choices", b"choices", "constraint", b"constraint", "grammar", b"grammar", "json_schema", b"json_schema", "logprobs", b"logprobs", "processed_logprobs", b"processed_logprobs", "prompt", b"prompt", "regex", b"regex", "sampling", b"sampling", "stopping", b"stopping"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "_processed_logprobs", b"_processed_logprobs", "adapter", b"adapter", "blend", b"blend", "cache_salt", b"cache_salt", "choices", b"choices", "constraint", b"constraint", "grammar", b"grammar", "json_schema", b"json_schema", "logprobs", b"logprobs", "processed_logprobs", b"processed_logprobs", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "regex", b"regex", "request_id", b"request_id", "sampling", b"sampling", "stopping", b"stopping", "tenant", b"tenant", "user", b"user"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "_processed_logprobs", b"_processed_logprobs", "choices", b"choices", "constraint", b"constraint", "grammar", b"grammar", "json_schema", b"json_schema", "logprobs", b"logprobs", "processed_logprobs", b"processed_logprobs", "prompt", b"prompt", "regex", b"regex", "resume", b"resume", "sampling", b"sampling", "stopping", b"stopping"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "_processed_logprobs", b"_processed_logprobs", "adapter", b"adapter", "blend", b"blend", "cache_salt", b"cache_salt", "choices", b"choices", "constraint", b"constraint", "grammar", b"grammar", "json_schema", b"json_schema", "logprobs", b"logprobs", "processed_logprobs", b"processed_logprobs", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "regex", b"regex", "request_id", b"request_id", "resume", b"resume", "sampling", b"sampling", "stopping", b"stopping", "tenant", b"tenant", "user", b"user"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_logprobs", b"_logprobs"]) -> typing.Literal["logprobs"] | None: ...
     @typing.overload
@@ -498,6 +504,37 @@ class GenerateRequest(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["constraint", b"constraint"]) -> typing.Literal["json_schema", "regex", "choices", "grammar"] | None: ...
 
 global___GenerateRequest = GenerateRequest
+
+@typing.final
+class ResumePoint(google.protobuf.message.Message):
+    """All that a client has received of a reply. The new stream has the same header, and then only what came after this."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    HEADER_FIELD_NUMBER: builtins.int
+    TOKEN_IDS_FIELD_NUMBER: builtins.int
+    PROMPT_LOGPROBS_FIELD_NUMBER: builtins.int
+    prompt_logprobs: builtins.int
+    """How many entries of `prompt_logprobs` those messages had."""
+    @property
+    def header(self) -> global___ReplyHeader:
+        """From the reply's first message. It keeps the seed and the adapters' versions the same."""
+
+    @property
+    def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Those of every message so far, in order."""
+
+    def __init__(
+        self,
+        *,
+        header: global___ReplyHeader | None = ...,
+        token_ids: collections.abc.Iterable[builtins.int] | None = ...,
+        prompt_logprobs: builtins.int = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["header", b"header"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["header", b"header", "prompt_logprobs", b"prompt_logprobs", "token_ids", b"token_ids"]) -> None: ...
+
+global___ResumePoint = ResumePoint
 
 @typing.final
 class Choices(google.protobuf.message.Message):
@@ -792,8 +829,11 @@ class ReplyHeader(google.protobuf.message.Message):
     REQUEST_ID_FIELD_NUMBER: builtins.int
     ADAPTER_DIGESTS_FIELD_NUMBER: builtins.int
     ADAPTER_VERSIONS_FIELD_NUMBER: builtins.int
+    SEED_FIELD_NUMBER: builtins.int
     request_id: builtins.str
     """The request's own, or the one that the server made up."""
+    seed: builtins.int
+    """For Generate: the request's seed, or the one that the server drew."""
     @property
     def adapter_digests(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The digest of each adapter that answers, in the request's order. None for the base model."""
@@ -808,8 +848,11 @@ class ReplyHeader(google.protobuf.message.Message):
         request_id: builtins.str = ...,
         adapter_digests: collections.abc.Iterable[builtins.str] | None = ...,
         adapter_versions: collections.abc.Iterable[builtins.int] | None = ...,
+        seed: builtins.int | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["adapter_digests", b"adapter_digests", "adapter_versions", b"adapter_versions", "request_id", b"request_id"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_seed", b"_seed", "seed", b"seed"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_seed", b"_seed", "adapter_digests", b"adapter_digests", "adapter_versions", b"adapter_versions", "request_id", b"request_id", "seed", b"seed"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_seed", b"_seed"]) -> typing.Literal["seed"] | None: ...
 
 global___ReplyHeader = ReplyHeader
 

@@ -19,13 +19,14 @@ from lorakeet.loading.spec import ModelSpec
 from lorakeet.models.sharding import plan_shards
 from lorakeet.protos import executor_pb2, executor_pb2_grpc, inference_pb2
 from lorakeet.scheduler.adapters.adapter_dirs import AdapterDirs
+from lorakeet.scheduler.adapters.ledger.interface import Storage
 from lorakeet.scheduler.adapters.names import BaseModel
 from lorakeet.scheduler.adapters.reader import AdapterReader
 from lorakeet.scheduler.adapters.registry import Registry
 from lorakeet.scheduler.adapters.residency.interface import Residency
 from lorakeet.scheduler.adapters.residency.server import ServerResidency
 from lorakeet.scheduler.adapters.residency.staging import Staging
-from lorakeet.scheduler.adapters.state_folder import StateFolder, open_state_folder
+from lorakeet.scheduler.adapters.state_folder import open_state_folder
 from lorakeet.scheduler.chat.rendering import ChatRenderer
 from lorakeet.scheduler.decoding.guides import DecodingGuides
 from lorakeet.scheduler.engine.engine import Engine
@@ -115,20 +116,25 @@ class Scheduler:
         config = self._config
         public = PublicServer(config)
         adapter_dirs = AdapterDirs(config.adapter_dirs, config.allow_hub_adapters)
-        state = self._teardown.enter_context(open_state_folder(config.state_dir, config.adapter_disk))
         core = self._build_core()
+        identity = await asyncio.to_thread(identify, self._spec, core.dtype)
+        storage = self._open_storage(identity)
 
         # The executors load the model while this process loads the tokenizer and the adapters.
-        await self._start_executor_service(core)
+        await self._start_executor_service(core, identity)
         tokenizers = await asyncio.to_thread(Tokenizers, self._spec, config.tool_call_format, config.reasoning_format)
-        registry = await self._open_registry(core, state, adapter_dirs, tokenizers)
+        registry = await self._open_registry(core, storage, adapter_dirs, tokenizers)
         await self._start_public_services(core, public, registry, tokenizers)
         self._start_metrics(core)
         if self._gateway is not None:
             await self._gateway.wait_until_ready()
         self._announce_listening(core)
 
-        work = [self._serve_once_ready(core, public, registry, while_serving), self._keep_time(core.groups)]
+        work = [
+            self._serve_once_ready(core, public, registry, while_serving),
+            self._keep_time(core.groups),
+            registry.follow(),
+        ]
         if self._gateway is not None:
             work.append(self._gateway.keep_running())
         await _race(*work)
@@ -142,7 +148,7 @@ class Scheduler:
         gc.freeze()  # Otherwise each full collection walks all of torch and transformers, and stalls every stream.
         gc.set_threshold(*COLLECTION_THRESHOLDS)
         await self._announce_serving(core, public)
-        await self._serve(core.engine, public, while_serving)
+        await _race(self._serve(core.engine, public, while_serving), registry.follow_pins())
 
     # The steps of start-up, in order
 
@@ -188,9 +194,16 @@ class Scheduler:
             ),
         )
 
-    async def _start_executor_service(self, core: Core) -> None:
+    def _open_storage(self, identity: dict[str, str]) -> Storage:
+        config = self._config
+        if not config.registry:
+            return self._teardown.enter_context(open_state_folder(config.state_dir, config.adapter_disk))
+        from lorakeet.scheduler.adapters.shared.opening import open_shared_storage
+
+        return self._teardown.enter_context(open_shared_storage(config, self._spec.name, identity))
+
+    async def _start_executor_service(self, core: Core, identity: dict[str, str]) -> None:
         settings = self._executor_settings(core)
-        identity = await asyncio.to_thread(identify, self._spec, core.dtype)
         secret_file = self._config.executor_secret_file
         secret = read_secret(secret_file) if secret_file else None
         server = executor_server(self._config)
@@ -227,14 +240,12 @@ class Scheduler:
         )
 
     async def _open_registry(
-        self, core: Core, state: StateFolder, adapter_dirs: AdapterDirs, tokenizers: Tokenizers
+        self, core: Core, storage: Storage, adapter_dirs: AdapterDirs, tokenizers: Tokenizers
     ) -> Registry:
         config = self._config
         reader = AdapterReader(self._spec, self._shards, core.dtype, tokenizers, config.quantize or "")
         base = BaseModel(names=(BASE_NAME, self._spec.name, *config.served_model_names), path=self._spec.source.path)
-        registry = Registry(
-            reader, adapter_dirs, state.catalog, state.blobs, core.residency, base, config.keep_versions
-        )
+        registry = Registry(reader, adapter_dirs, storage, core.residency, base, config.keep_versions)
         await registry.open(config.adapters)
         return registry
 
@@ -273,7 +284,7 @@ class Scheduler:
             return
         from lorakeet.scheduler.services.metrics import Metrics
 
-        metrics = Metrics(self._config.metrics_listen, core.overview)
+        metrics = Metrics(self._config.metrics_listen, core.overview, self._config.metrics_adapter_names)
         self._teardown.callback(metrics.close)
         log.info("Metrics are at http://%s/metrics.", metrics.address)
 

@@ -12,7 +12,7 @@ from tests.support import oracles
 oracles.make_importable()  # Before transformers, which looks for torchvision once.
 
 from scripts.server import Server  # noqa: E402
-from tests.support import interpreter, tiny  # noqa: E402
+from tests.support import backing, interpreter, tiny  # noqa: E402
 
 interpreter.skip_unread_checks()
 
@@ -50,3 +50,15 @@ def server(tied, plain_adapters):
     with Server(tied, "--adapter-dir", plain_adapters, "--max-batch-tokens", 48) as running:
         yield running
         assert "Traceback" not in running.log
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with backing.Postgres() as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def s3():
+    with backing.S3() as running:
+        yield running

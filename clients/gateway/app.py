@@ -16,6 +16,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 from lorakeet.clients.connection import Connection, ConnectionOptions
+from lorakeet.clients.fleet.addresses import Server
 from lorakeet.clients.gateway.callers import Callers
 from lorakeet.clients.gateway.channels import Channels
 from lorakeet.clients.gateway.errors import EXPECTED_ERRORS, error_response
@@ -32,6 +33,7 @@ from lorakeet.protos.inference_pb2_grpc import InferenceServiceStub
 log = logging.getLogger(__name__)
 
 BACKLOG = 16384  # connections that may wait to be accepted, if the kernel allows as many
+ASKING_SECONDS = 5  # for a server to say whether it needs keys
 GRACE_SECONDS = 30  # for open requests to finish after SIGTERM
 
 SideTask = Callable[[Channels], Coroutine[None, None, None]]
@@ -39,16 +41,16 @@ SideTask = Callable[[Channels], Coroutine[None, None, None]]
 
 
 def run_gateway(
-    server: str,
+    servers: Sequence[str],
     options: ConnectionOptions,
     listen: str,
     allow_unauthenticated: bool,
     allowed_origins: Sequence[str] = (),
 ) -> None:
-    """Serves HTTP on `listen`, as a client of `server`, until a signal stops it."""
+    """Serves HTTP on `listen`, as a client of the servers, until a signal stops it."""
     host, _, port = listen.rpartition(":")
     try:
-        connection = Connection(server, options)
+        connection = Connection(servers, options)
         listener = _open_listener(host, int(port))
     except (OSError, ValueError, OverflowError) as error:
         raise StartupError(f"the gateway cannot start on {listen}: {error}") from error
@@ -57,11 +59,11 @@ def run_gateway(
     is_loopback = ipaddress.ip_address(bound_address).is_loopback
     if not is_loopback and not allow_unauthenticated and not _needs_keys(connection):
         raise StartupError(
-            f"--listen {listen} is beyond loopback, and the server takes calls without an API key; "
+            f"--listen {listen} is beyond loopback, and a server takes calls without an API key; "
             "give it --api-keys, or accept that with --allow-unauthenticated"
         )
 
-    log.info("The gateway for %s is at http://%s:%d/v1.", server, host, bound_port)
+    log.info("The gateway for %s is at http://%s:%d/v1.", ", ".join(servers), host, bound_port)
     serve_http(listener, connection, allowed_origins, GRACE_SECONDS)
 
 
@@ -127,11 +129,20 @@ def _open_listener(host: str, port: int) -> socket.socket:
 
 
 def _needs_keys(connection: Connection) -> bool:
-    """Waits for the server, and says whether it refuses a call that has no API key."""
+    """Waits for a server, and says whether each that answers refuses a call that has no API key."""
     log.info("Asking the server whether it needs API keys.")
-    with connection.open() as channel:
+    while True:
+        statuses = {_status_without_key(connection, server) for server in connection.servers}
+        statuses.discard(grpc.StatusCode.DEADLINE_EXCEEDED)
+        if statuses:
+            return statuses == {grpc.StatusCode.UNAUTHENTICATED}
+
+
+def _status_without_key(connection: Connection, server: Server) -> grpc.StatusCode:
+    with connection.open_one(server) as channel:
+        inference = InferenceServiceStub(channel)
         try:
-            InferenceServiceStub(channel).GetServerInfo(pb.GetServerInfoRequest(), wait_for_ready=True)
+            inference.GetServerInfo(pb.GetServerInfoRequest(), wait_for_ready=True, timeout=ASKING_SECONDS)
         except grpc.RpcError as error:
-            return bool(error.code() == grpc.StatusCode.UNAUTHENTICATED)
-    return False
+            return error.code()
+    return grpc.StatusCode.OK

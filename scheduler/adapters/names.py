@@ -105,7 +105,7 @@ class Names:
             folder = self._adapter_dirs.subfolder(name)
             if folder is None:
                 raise _unknown_name(name)
-            version = Version(name, self._reader, partial(self._adapter_dirs.files, folder))
+            version = Version.unstored(name, self._reader, partial(self._adapter_dirs.files, folder))
             self._used_subfolders[name] = version
         if reference.selector and not reference.digest_prefix:
             raise _unstored_name(name)
@@ -128,15 +128,16 @@ class Names:
         # By its name alone, a model's GGUF file cannot be told from an adapter's.
         return GGUF not in files or model_path.resolve() not in (files[GGUF], folder.resolve())
 
-    async def listing(self) -> list[Listed]:
-        """Returns every name, in sorted order."""
+    async def listing(self, after: str) -> list[Listed]:
+        """Returns, in order, every name that sorts after this one."""
         subfolder_names = await self._listers.run(self._adapter_dirs.names)
         shown: dict[str, Version | None] = {}
         for name, history in self.stored.items():  # The newest held version stands for a name that has nothing else.
             shown[name] = history.versions[history.record.versions[-1].number]
         shown |= dict.fromkeys(subfolder_names)
         shown |= self._used_subfolders | self.from_command_line
-        return [Listed(name, self.live(name) or shown[name]) for name in sorted(shown)]
+        later_names = sorted(name for name in shown if name > after)
+        return [Listed(name, self.live(name) or shown[name]) for name in later_names]
 
     def stored_versions(self) -> list[Version]:
         return [version for history in self.stored.values() for version in history.versions.values()]
@@ -183,9 +184,12 @@ class Names:
             raise _unknown_name(name)
 
 
+def is_valid_name(name: str) -> bool:
+    return 1 <= len(name) <= MAX_NAME and name.isprintable() and name == name.strip()
+
+
 def check_name(name: str) -> None:
-    has_valid_length = 1 <= len(name) <= MAX_NAME
-    if not has_valid_length or not name.isprintable() or name != name.strip():
+    if not is_valid_name(name):
         raise InvalidArgumentError(
             f"an adapter's name must have 1 to {MAX_NAME} printable characters and no space at its ends: {quoted(name)}"
         )

@@ -1,16 +1,19 @@
 """Keeps the versions' pins in memory in step with a change that may still fail."""
 
+import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 
-from lorakeet.common.errors import LorakeetError
+from lorakeet.common.errors import LorakeetError, UnavailableError
 from lorakeet.scheduler.adapters.cancellation import uninterrupted
 from lorakeet.scheduler.adapters.names import Names
 from lorakeet.scheduler.adapters.residency.interface import Lease, Residency, Source
 from lorakeet.scheduler.adapters.versions import Version
 
 log = logging.getLogger(__name__)
+
+RETRY_SECONDS = 5
 
 Commit = Callable[[], Awaitable[Version]]
 
@@ -19,6 +22,7 @@ class Pins:
     def __init__(self, residency: Residency, names: Names) -> None:
         self._residency = residency
         self._names = names
+        self._names_to_restore: asyncio.Queue[str] = asyncio.Queue()
 
     async def commit(self, commit: Commit, pinning: Source | None) -> Version:
         """Pins a source first, so that one without room changes nothing. The committed version then gets that pin."""
@@ -43,10 +47,26 @@ class Pins:
             return
         try:
             pin = await self._residency.pin(version)
+        except UnavailableError as error:
+            log.warning("Adapter %r cannot be pinned yet: %s", version.name, error)
+            asyncio.get_running_loop().call_later(RETRY_SECONDS, self.restore_soon, version.name)
         except LorakeetError as error:
             log.warning("Adapter %r cannot be pinned again: %s", version.name, error)
         else:
             self._give(version, pin)
+
+    def restore_soon(self, name: str) -> None:
+        """Has `keep_restoring` pin whatever the name's record says, as after another server's change."""
+        self._names_to_restore.put_nowait(name)
+
+    async def keep_restoring(self, lock_for: Callable[[str], asyncio.Lock]) -> None:
+        while True:
+            name = await self._names_to_restore.get()
+            async with lock_for(name):  # A change to the name may have lent its pin.
+                history = self._names.stored.get(name)
+                for version in history.versions.values() if history else ():
+                    if version.pin is None:
+                        await self.restore(version)
 
     def release(self, version: Version) -> None:
         if version.pin is not None:

@@ -3,9 +3,10 @@
 import asyncio
 import logging
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from weakref import WeakValueDictionary
 
@@ -14,11 +15,10 @@ from lorakeet.common.errors import InvalidArgumentError, LorakeetError, NotFound
 from lorakeet.link.shared_memory import footprint
 from lorakeet.lora.files import Files, find_files
 from lorakeet.scheduler.adapters.adapter_dirs import AdapterDirs, MayRead, operator_folder
-from lorakeet.scheduler.adapters.blobs.interface import Blobs
 from lorakeet.scheduler.adapters.cancellation import UninterruptedWorkers, uninterrupted
-from lorakeet.scheduler.adapters.catalog.interface import Catalog
 from lorakeet.scheduler.adapters.catalog.record import Record
-from lorakeet.scheduler.adapters.ledger import Edit, Ledger, LoadOptions
+from lorakeet.scheduler.adapters.ledger.interface import Edit, LoadOptions, Storage
+from lorakeet.scheduler.adapters.ledger.mirror import Mirror
 from lorakeet.scheduler.adapters.names import BaseModel, Listed, Names, check_name
 from lorakeet.scheduler.adapters.pins import Pins
 from lorakeet.scheduler.adapters.reader import AdapterReader, Loaded
@@ -40,8 +40,7 @@ class Registry:
         self,
         reader: AdapterReader,
         adapter_dirs: AdapterDirs,
-        catalog: Catalog,
-        blobs: Blobs,
+        storage: Storage,
         residency: Residency,
         base: BaseModel,
         keep_versions: int = KEEP_VERSIONS,
@@ -52,7 +51,7 @@ class Registry:
         self._base = base
         self._names = Names(reader, adapter_dirs)
         self._pins = Pins(residency, self._names)
-        self._ledger = Ledger(reader, catalog, blobs, self._names, residency, keep_versions)
+        self._ledger = storage.ledger(Mirror(reader, self._names, self._pins, residency), keep_versions)
         # From its check to its commit, a new version is held whole in private memory.
         self._registrations = Turns(places=6, per_tenant=2)
         self._checkers = UninterruptedWorkers("adapter-check", threads=2, per_tenant=1)
@@ -68,7 +67,7 @@ class Registry:
 
         Stored adapters are read on first use. Those on the command line are read now, to fail early.
         """
-        await self._ledger.open()
+        await self._ledger.open(watched=[*command_line_adapters, *self._base.names])
         for name, source in command_line_adapters.items():
             if self._names.live(name):
                 log.warning("--adapter %s is not used: the state folder has that name. Unload it and restart.", name)
@@ -96,6 +95,14 @@ class Registry:
         for version in self._names.stored_versions():
             await self._pins.restore(version)
 
+    async def follow(self) -> None:
+        """Takes up what other servers change, until it is cancelled."""
+        await self._ledger.follow()
+
+    async def follow_pins(self) -> None:
+        """Likewise pins what other servers pin. Call it after `restore_pins`."""
+        await self._pins.keep_restoring(self._lock_for)
+
     def _check_summary_fit(self, version: Version) -> None:
         summary = version.summary
         assert summary is not None
@@ -104,13 +111,17 @@ class Registry:
     async def _open_from_command_line(self, name: str, source: str) -> None:
         check_name(name)
         folder = await asyncio.to_thread(operator_folder, source)
-        version = Version(name, self._reader, partial(find_files, folder))
+        version = Version.unstored(name, self._reader, partial(find_files, folder))
         loaded = await asyncio.to_thread(version.load)
         self._names.from_command_line[name] = version
         await self._residency.offer(loaded)
         self._log_warnings(version)
 
     # Using adapters
+
+    async def look_up(self, texts: Sequence[str], may_use: MayRead, afresh: bool = False) -> None:
+        """Comes before `parse`, since a shared registry has names that this server has not yet heard of."""
+        await self._ledger.look_up(texts, may_use, afresh)
 
     def parse(self, text: str, may_use: MayRead) -> Reference:
         """Reads NAME or NAME@VERSION. The caller's rights must then be checked against the reference's name."""
@@ -156,9 +167,13 @@ class Registry:
         for warning in self.warnings(version):
             log.warning("Adapter %r: %s.", version.name, warning)
 
-    async def listing(self) -> list[Listed]:
-        """Returns every name, in sorted order."""
-        return await self._names.listing()
+    async def listing(self, after: str, count: int, may_use: MayRead) -> list[Listed]:
+        """Returns the first `count` usable names that sort after a name."""
+        await self._ledger.look_up_next(after, count + len(self._base.names), may_use)
+        usable = (listed for listed in await self._names.listing(after) if may_use(listed.name))
+        # The model's own folder may lie among the adapters.
+        adapters = (listed for listed in usable if not self.means_base(listed.name, may_use))
+        return list(islice(adapters, count))
 
     async def acquire(
         self, references: Sequence[Reference], weights: Sequence[float], tenant: str, user: str | None = None
@@ -167,7 +182,7 @@ class Registry:
         versions = tuple(self._names.find(reference, user) for reference in references)
         unread = [version for version in versions if version.summary is None]
         source: Source = Blend(versions, tuple(weights)) if weights else versions[0]
-        with self._keeping_files(versions):
+        with self._ledger.keeping_files(versions):
             try:
                 lease = await self._residency.acquire(source, tenant)
             except LorakeetError:
@@ -183,17 +198,6 @@ class Registry:
         if not any(map(self._names.is_old, versions)):  # Another name's old version may have had the same digest.
             self._residency.set_retired(lease.profile.summary.digest, is_retired=False)
         return lease, versions
-
-    @contextmanager
-    def _keeping_files(self, versions: Sequence[Version]) -> Iterator[None]:
-        """Keeps the versions' stored files during the block, even if their names drop them meanwhile."""
-        keys = {version: version.key for version in versions if version.key}
-        try:
-            with self._ledger.collector.reading(keys.values()):
-                yield
-        finally:
-            if not all(self._names.is_stored(version) for version in keys):
-                self._ledger.collector.collect_soon()
 
     # New versions
 
@@ -229,7 +233,7 @@ class Registry:
 
     async def _register(self, name: str, folder: Path, options: LoadOptions) -> Version:
         """Checks the very copy that will be served, stores it, and only then points the name at it."""
-        candidate = Version(name, self._reader, partial(find_files, folder))
+        candidate = Version.unstored(name, self._reader, partial(find_files, folder))
         loaded = await self._checkers.run(candidate.load)
         profile, _ = loaded
         add = partial(self._ledger.add, name, folder, profile.summary, options)
@@ -281,7 +285,7 @@ class Registry:
                 for version in newcomers:
                     self._check_summary_fit(version)
                 await self._pins.commit(partial(self._change, live, edit), pinning=live if moves_pin else None)
-            record = self._names.stored[name].record
+            record = self.record(name)
         shares = ", ".join(f"{share.number} for {share.fraction:.1%}" for share in record.split)
         log.info("Adapter %r now answers with version %s.", name, shares or record.live)
         return record
@@ -290,7 +294,7 @@ class Registry:
         """Reads a version that is only on the disk, which refuses one whose files are damaged."""
         assert version.digest
         if self._residency.locate(version.digest) is Location.DISK:
-            with self._keeping_files([version]):
+            with self._ledger.keeping_files([version]):
                 async with self._registrations.take():
                     await self._residency.offer(await self._checkers.run(version.load))
 
@@ -305,7 +309,7 @@ class Registry:
             version = self.find(reference)
             if version.stored is not None:
                 edit = partial(Record.with_pin, number=version.number, pinned=pinned)
-                with self._keeping_files([version]):
+                with self._ledger.keeping_files([version]):
                     return await self._pins.commit(partial(self._change, version, edit), version if pinned else None)
             if pinned:  # A pin must survive a restart, so its adapter is stored too.
                 files = await self._finders.run(version.find_files)
@@ -321,9 +325,8 @@ class Registry:
                 self.find(reference)  # Refuses an unknown name.
             elif reference.selector:
                 edit = partial(Record.without, numbers=[select(record, reference.selector)])
-                if edit(record).versions:
-                    await uninterrupted(self._ledger.change(name, edit))
-                    return
+                await uninterrupted(self._ledger.change(name, edit))
+                return
             await uninterrupted(self._ledger.remove(name))
 
 

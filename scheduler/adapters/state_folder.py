@@ -5,6 +5,7 @@
     weights/KEY/      a version's files as they came, under a hash of them
     incoming/         files that are still arriving
     set-aside/        whatever a start found in weights/ that the registry did not name
+    cache/            with --registry, which uses only this and the lock: copies of the shared store's files
 
 Files are synced and renamed into place before their row is committed, so a crash leaves at most
 unreferenced folders, which the next start sets aside.
@@ -28,17 +29,25 @@ from lorakeet.scheduler.adapters.catalog import documents, format_1
 from lorakeet.scheduler.adapters.catalog.interface import Catalog
 from lorakeet.scheduler.adapters.catalog.record import Record
 from lorakeet.scheduler.adapters.catalog.sqlite import SqliteCatalog, check_integrity, connect, read_records
+from lorakeet.scheduler.adapters.ledger.local import LocalLedger
+from lorakeet.scheduler.adapters.ledger.mirror import Mirror
 
 log = logging.getLogger(__name__)
 
+CATALOG_FILE = "registry.sqlite"
 FORMAT_VERSION = 2
 NO_FORMAT = 0  # SQLite's user_version in a new database
 
 
 @dataclass(frozen=True)
 class StateFolder:
+    """Implements Storage."""
+
     catalog: Catalog
     blobs: Blobs
+
+    def ledger(self, mirror: Mirror, keep_versions: int) -> LocalLedger:
+        return LocalLedger(self.catalog, self.blobs, mirror, keep_versions)
 
 
 @contextmanager
@@ -46,9 +55,8 @@ def open_state_folder(folder: Path, disk_budget: int | None) -> Iterator[StateFo
     """Creates the folder if need be, and keeps other servers out of it until the block ends."""
     with ExitStack() as stack:
         try:
-            folder.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(_locked(folder))
-            database = stack.enter_context(closing(connect(folder / "registry.sqlite")))
+            stack.enter_context(locked(folder))
+            database = stack.enter_context(closing(connect(folder / CATALOG_FILE)))
             catalog = _open_catalog(database, folder)
             blobs = _open_blobs(folder, catalog, disk_budget)
         except (OSError, sqlite3.Error) as error:
@@ -56,8 +64,20 @@ def open_state_folder(folder: Path, disk_budget: int | None) -> Iterator[StateFo
         yield StateFolder(catalog, blobs)
 
 
+def read_catalog(folder: Path) -> list[Record]:
+    """Returns the records of a folder of any format, and leaves it as it is."""
+    if not (folder / CATALOG_FILE).is_file():
+        raise StartupError(f"{folder} is not a state folder or a backup: it has no {CATALOG_FILE}")
+    try:
+        with closing(connect(folder / CATALOG_FILE)) as database:
+            return _read_checked_records(database, folder, _read_format_version(database, folder))
+    except sqlite3.Error as error:
+        raise StartupError(f"cannot read the state folder {folder}: {error}") from error
+
+
 @contextmanager
-def _locked(folder: Path) -> Iterator[None]:
+def locked(folder: Path) -> Iterator[None]:
+    folder.mkdir(parents=True, exist_ok=True)
     lock = os.open(folder / "lock", os.O_RDWR | os.O_CREAT, 0o600)
     try:
         try:
@@ -71,11 +91,6 @@ def _locked(folder: Path) -> Iterator[None]:
 
 def _open_catalog(database: sqlite3.Connection, folder: Path) -> Catalog:
     format_version = _read_format_version(database, folder)
-    if format_version > FORMAT_VERSION:
-        raise StartupError(
-            f"the state folder {folder} has format version {format_version}, and this release reads up to "
-            f"{FORMAT_VERSION}; upgrade Lorakeet"
-        )
     if format_version == NO_FORMAT and holds_blobs(folder):  # An empty catalog would serve none of them.
         raise StartupError(
             f"the state folder {folder} has files in weights/ or incoming/ but no registry; "
@@ -121,6 +136,11 @@ def _read_format_version(database: sqlite3.Connection, folder: Path) -> int:
         raise
     except sqlite3.DatabaseError as error:
         raise _damaged_registry(folder, first_line(error)) from error
+    if format_version > FORMAT_VERSION:
+        raise StartupError(
+            f"the state folder {folder} has format version {format_version}, and this release reads up to "
+            f"{FORMAT_VERSION}; upgrade Lorakeet"
+        )
     return format_version
 
 

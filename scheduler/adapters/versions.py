@@ -2,10 +2,11 @@
 
 import copy
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, Self, TypeVar
 
-from lorakeet.common.errors import AdapterError, LorakeetError, quoted
+from lorakeet.common.errors import AdapterError, LorakeetError, UnavailableError, quoted
 from lorakeet.lora.files import Files
 from lorakeet.scheduler.adapters.blobs.interface import files_key
 from lorakeet.scheduler.adapters.catalog.record import StoredVersion
@@ -13,6 +14,8 @@ from lorakeet.scheduler.adapters.reader import AdapterReader, Loaded, Parsed, Su
 from lorakeet.scheduler.adapters.residency.interface import Lease
 
 T = TypeVar("T")
+
+OpenFiles = Callable[[], AbstractContextManager[Files]]
 
 
 class FileStamp(NamedTuple):
@@ -27,11 +30,11 @@ class Version:
     """One adapter's files, and what this server has learned of them. `load` and `parse` block."""
 
     def __init__(
-        self, name: str, reader: AdapterReader, find_files: Callable[[], Files], stored: StoredVersion | None = None
+        self, name: str, reader: AdapterReader, open_files: OpenFiles, stored: StoredVersion | None = None
     ) -> None:
         self.name = name
         self.reader = reader
-        self.find_files = find_files
+        self._open_files = open_files
         self.stored = stored  # as the catalog has it. None if the files are read where they lie.
         self.summary: Summary | None = None  # None until the files are read
         if stored:
@@ -39,6 +42,11 @@ class Version:
         self.pin: Lease | None = None
         self.refusal: LorakeetError | None = None  # why the last read failed
         self._refused_stamps: list[FileStamp] | None = None
+
+    @classmethod
+    def unstored(cls, name: str, reader: AdapterReader, find_files: Callable[[], Files]) -> Self:
+        """Makes a version whose files are read where they lie."""
+        return cls(name, reader, lambda: nullcontext(find_files()))
 
     @property
     def digest(self) -> str | None:
@@ -52,6 +60,11 @@ class Version:
     @property
     def key(self) -> str | None:
         return self.stored.key if self.stored else None
+
+    def find_files(self) -> Files:
+        """It is for an unstored version, whose files stay where they are."""
+        with self._open_files() as files:
+            return files
 
     def load(self) -> Loaded:
         """Reads the adapter and packs it, to be served alone."""
@@ -76,14 +89,17 @@ class Version:
         refusal = self.refusal
         stamps = None
         try:
-            files = self.find_files()
-            stamps = _stamp(files)
-            if refusal is None or stamps != self._refused_stamps:
-                parsed = self.reader.parse(files, stored_digest=self.stored.summary.digest if self.stored else None)
-                self._check_undamaged(files, parsed)
-                result = finish(parsed)
-                self.refusal = None
-                return result
+            with self._open_files() as files:
+                stamps = _stamp(files)
+                if refusal is None or stamps != self._refused_stamps:
+                    stored_digest = self.stored.summary.digest if self.stored else None
+                    parsed = self.reader.parse(files, stored_digest=stored_digest)
+                    self._check_undamaged(files, parsed)
+                    result = finish(parsed)
+                    self.refusal = None
+                    return result
+        except UnavailableError:  # An outage says nothing of the adapter.
+            raise
         except (LorakeetError, OSError) as error:
             refusal = refusal_of(self.name, error)
             self.refusal = refusal

@@ -7,7 +7,7 @@ at any later token. So each request's grammar lives in a process of its own, und
 import asyncio
 import os
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from multiprocessing.connection import Connection
 
@@ -20,6 +20,7 @@ from lorakeet.scheduler.workers.pool import Workers
 from lorakeet.scheduler.workers.turns import Turns, current_tenant
 
 CACHED_VOCABULARIES = 8
+CAUGHT_UP_AT_ONCE = 256  # tokens, within one mask's time limit
 
 PROCESSES = 512
 PROCESSES_PER_TENANT = 128
@@ -48,6 +49,19 @@ class Constraint:
         await _readable(self._connection)
         self._first_mask = self._receive_mask(COMPILE_SECONDS).bits
 
+    async def catch_up(self, tokens: Sequence[int]) -> None:
+        """Moves past the tokens that another server has generated."""
+        for start in range(0, len(tokens), CAUGHT_UP_AT_ONCE):
+            self._send_tokens(tokens[start : start + CAUGHT_UP_AT_ONCE])
+            await _readable(self._connection)
+            try:
+                mask = self._receive_mask(MASK_SECONDS)
+            except InvalidArgumentError as error:
+                raise InvalidArgumentError(f"resume.token_ids do not fit the {self._field}: {error}") from error
+            if mask.is_final:
+                raise InvalidArgumentError(f"resume.token_ids complete the {self._field}, so nothing is left to resume")
+            self._first_mask = mask.bits
+
     def start(self, request: Request) -> None:
         request.guidance.is_masked = True
         request.guidance.mask = self._first_mask
@@ -55,7 +69,7 @@ class Constraint:
     def update(self, request: Request, output: StepOutput, draft_budget: int) -> asyncio.Task[None] | None:
         if not output.tokens:
             return None
-        self._send_tokens(output)
+        self._send_tokens(output.tokens)
         self._updating = asyncio.create_task(self._apply_next_mask(request, output))
         return self._updating
 
@@ -75,9 +89,9 @@ class Constraint:
         else:
             request.guidance.mask = mask.bits
 
-    def _send_tokens(self, output: StepOutput) -> None:
+    def _send_tokens(self, tokens: Sequence[int]) -> None:
         try:
-            self._connection.send(list(output.tokens))
+            self._connection.send(list(tokens))
         except OSError:
             raise UnavailableError(f"the process of the {self._field} has ended; retry the request") from None
 

@@ -43,7 +43,9 @@ class DecodingGuides:
             drops_first_space = starts_text and vocabulary.drops_first_space
             rule = rule_of(message, reply, end_tokens, drops_first_space)
             marker_ids = frozenset(reply.marker_ids.values() if reply else ()) - vocabulary.special_ids
-            return await self._constraints.open(rule, vocabulary, vocab_size, marker_ids)
+            constraint = await self._constraints.open(rule, vocabulary, vocab_size, marker_ids)
+            await constraint.catch_up(request.progress.tokens[request.prompt_length :])
+            return constraint
         if self.draft_model:
             return ModelDrafter()
         if self.draft_tokens:

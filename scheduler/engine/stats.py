@@ -5,6 +5,7 @@ from collections import Counter
 
 from lorakeet.scheduler.engine.adapter_stats import AdapterStats
 from lorakeet.scheduler.engine.histogram import Histogram
+from lorakeet.scheduler.engine.presence import Presence
 from lorakeet.scheduler.engine.streams import Stream
 
 # Callers choose their tenants' names, so the metrics' labels need limits.
@@ -23,6 +24,7 @@ class Stats:
         self.between_tokens = Histogram()
         self.whole_request = Histogram()
         self.adapters = AdapterStats()
+        self.presence = Presence()
 
     def count_tokens(self, stream: Stream) -> None:
         """Counts the outputs that a stream holds, as they go out. The first token of a request goes out alone."""

@@ -50,6 +50,7 @@ class Progress:
 
     tokens: list[int]  # the prompt, then the output
     end: End | None = None
+    inherited: int = 0  # output tokens that another server generated
     scored: int = 0  # prompt positions for which the next token's score has come back
     page_hashes: list[bytes] = field(default_factory=list)  # of its full KV pages, as far as they have been needed
     hashed_as_long: bool = False  # Those hashes are for a sequence that is past the model's restart length.

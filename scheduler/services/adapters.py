@@ -1,12 +1,11 @@
 """AdapterService: the RPCs that load, upload, pin, unload and list adapters, and choose among their versions."""
 
 from collections.abc import AsyncIterator
-from itertools import islice
 
 from lorakeet.common.errors import InvalidArgumentError, quoted
 from lorakeet.protos import inference_pb2 as pb
 from lorakeet.scheduler.adapters.catalog.record import Record
-from lorakeet.scheduler.adapters.ledger import LoadOptions
+from lorakeet.scheduler.adapters.ledger.interface import LoadOptions
 from lorakeet.scheduler.adapters.names import check_name
 from lorakeet.scheduler.adapters.references import Reference, select
 from lorakeet.scheduler.adapters.registry import Registry
@@ -60,7 +59,7 @@ class AdapterService:
 
     @rpc
     async def UpdateAdapter(self, message: pb.UpdateAdapterRequest, context: Context) -> pb.UpdateAdapterResponse:
-        reference = self._managed(message.name, context)
+        reference = await self._managed(message.name, context)
         version = self._registry.find(reference)
         if message.HasField("pinned"):
             version = await self._registry.set_pinned(reference, message.pinned)
@@ -68,7 +67,7 @@ class AdapterService:
 
     @rpc
     async def UnloadAdapter(self, message: pb.UnloadAdapterRequest, context: Context) -> pb.UnloadAdapterResponse:
-        await self._registry.unload(self._managed(message.name, context))
+        await self._registry.unload(await self._managed(message.name, context))
         return pb.UnloadAdapterResponse()
 
     @rpc
@@ -77,20 +76,17 @@ class AdapterService:
         last_sent = _name_in_page_token(message.page_token)
         page_size = min(message.page_size or MAX_PAGE_SIZE, MAX_PAGE_SIZE)
 
-        listing = await self._registry.listing()
-        usable = (listed for listed in listing if listed.name > last_sent and caller.may_use(listed.name))
-        # The model's own folder may lie among the adapters.
-        unsent = (listed for listed in usable if not self._registry.means_base(listed.name, caller.may_use))
-        page = [self._describe(listed.name, listed.version) for listed in islice(unsent, page_size)]
+        unsent = await self._registry.listing(last_sent, page_size + 1, caller.may_use)
+        page = [self._describe(listed.name, listed.version) for listed in unsent[:page_size]]
         response = pb.ListAdaptersResponse(adapters=page)
-        has_more = next(unsent, None) is not None
-        if has_more:
+        if len(unsent) > page_size:
             response.next_page_token = _page_token_after(page[-1].name)
         return response
 
     @rpc
     async def ListVersions(self, message: pb.ListVersionsRequest, context: Context) -> pb.ListVersionsResponse:
         caller = self._access.identify(context)
+        await self._registry.look_up([message.name], caller.may_use, afresh=True)
         reference = self._registry.parse(message.name, caller.may_use)
         caller.check_use(reference.name)
         record = self._registry.record(reference.name)
@@ -102,31 +98,32 @@ class AdapterService:
 
     @rpc
     async def PromoteVersion(self, message: pb.PromoteVersionRequest, context: Context) -> pb.PromoteVersionResponse:
-        record = await self._registry.promote(self._managed_name(message.name, context), message.version)
+        record = await self._registry.promote(await self._managed_name(message.name, context), message.version)
         return pb.PromoteVersionResponse(versions=_describe_versions(record))
 
     @rpc
     async def RollBackAdapter(self, message: pb.RollBackAdapterRequest, context: Context) -> pb.RollBackAdapterResponse:
-        record = await self._registry.roll_back(self._managed_name(message.name, context))
+        record = await self._registry.roll_back(await self._managed_name(message.name, context))
         return pb.RollBackAdapterResponse(versions=_describe_versions(record))
 
     @rpc
     async def SplitAdapter(self, message: pb.SplitAdapterRequest, context: Context) -> pb.SplitAdapterResponse:
-        name = self._managed_name(message.name, context)
+        name = await self._managed_name(message.name, context)
         if len(message.weights) > MAX_SPLIT:
             raise InvalidArgumentError(f"the split has {len(message.weights)} versions, past the limit of {MAX_SPLIT}")
         record = await self._registry.split(name, [(part.version, part.weight) for part in message.weights])
         return pb.SplitAdapterResponse(versions=_describe_versions(record))
 
-    def _managed(self, text: str, context: Context) -> Reference:
+    async def _managed(self, text: str, context: Context) -> Reference:
         """Reads a name or a version of one, and checks that the caller may change it."""
         caller = self._access.identify(context)
+        await self._registry.look_up([text], caller.may_use, afresh=True)
         reference = self._registry.parse(text, caller.may_use)
         caller.check_management(reference.name)
         return reference
 
-    def _managed_name(self, text: str, context: Context) -> str:
-        reference = self._managed(text, context)
+    async def _managed_name(self, text: str, context: Context) -> str:
+        reference = await self._managed(text, context)
         if reference.selector:
             raise InvalidArgumentError(f"this changes a whole name, so give {quoted(reference.name)} without a version")
         return reference.name

@@ -47,7 +47,7 @@ class Call:
         registry: Registry,
     ) -> None:
         self.tenant = ""
-        self.request_id = message.request_id[:LONGEST_QUOTE] or secrets.token_hex(8)
+        self.request_id = _given_id(message)[:LONGEST_QUOTE] or secrets.token_hex(8)
         self.user = message.user or message.request_id or self.request_id  # It decides its place in a split.
         self._message = message
         self._context = context
@@ -146,7 +146,7 @@ class Call:
             stages=self._stages(),
             first_token_seconds=min(first_tokens) - self._opened_at if first_tokens else None,
             prompt_tokens=sum(request.prompt_length for request in requests),
-            generated_tokens=sum(request.generated for request in requests),
+            generated_tokens=sum(request.generated - request.progress.inherited for request in requests),
             cold_loads=sum(timeline.cold_loads for timeline in self._timelines),
             tiles=sum(len(request.tiles) for request in requests),
             encoded_tiles=sum(request.progress.encoded_tiles for request in requests),
@@ -167,15 +167,28 @@ class Call:
         return [Answerer(version.name, version.number) for version in versions]
 
 
-def adapters_of(message: InferenceRequest, caller: Caller, registry: Registry) -> tuple[list[Reference], list[float]]:
-    """Returns the adapters that a message names, and their weights if it is a blend. The caller may use them all."""
+def _given_id(message: RunRequest) -> str:
+    if isinstance(message, pb.GenerateRequest) and message.HasField("resume"):
+        return message.resume.header.request_id
+    return message.request_id
+
+
+def named_in(message: InferenceRequest, caller: Caller, registry: Registry) -> tuple[list[str], list[float]]:
+    """Returns the adapters that a message names, as it spells them, and their weights if it is a blend."""
+    if message.adapter:
+        return [message.adapter], []
     # The base model has no update, so as a part of a blend it adds nothing.
     parts = [part for part in _blend_of(message) if not registry.means_base(part.name, caller.may_use)]
-    names = [message.adapter] if message.adapter else [part.name for part in parts]
+    return [part.name for part in parts], [part.weight for part in parts]
+
+
+def adapters_of(message: InferenceRequest, caller: Caller, registry: Registry) -> tuple[list[Reference], list[float]]:
+    """Returns the adapters that a message names, and their weights if it is a blend. The caller may use them all."""
+    names, weights = named_in(message, caller, registry)
     references = [registry.parse(name, caller.may_use) for name in names]
     for reference in references:
         caller.check_use(reference.name)
-    return references, [part.weight for part in parts]
+    return references, weights
 
 
 def clear_base_name(message: InferenceRequest, caller: Caller, registry: Registry) -> None:

@@ -12,6 +12,7 @@ from lorakeet.common.errors import InvalidArgumentError, LorakeetError
 from lorakeet.link.plan import Pooling
 from lorakeet.loading.spec import ModelSpec
 from lorakeet.protos import inference_pb2 as pb
+from lorakeet.scheduler.adapters.references import Reference
 from lorakeet.scheduler.adapters.registry import Registry
 from lorakeet.scheduler.adapters.residency.interface import Lease
 from lorakeet.scheduler.decoding.guides import DecodingGuides
@@ -20,12 +21,13 @@ from lorakeet.scheduler.engine.streams import Stream
 from lorakeet.scheduler.inputs.inputs import Input, Inputs
 from lorakeet.scheduler.policy.request import Request, StepOutput
 from lorakeet.scheduler.services.access import Access, Caller
-from lorakeet.scheduler.services.call import Call, InferenceRequest, adapters_of, clear_base_name, tenant_of
+from lorakeet.scheduler.services.call import Call, InferenceRequest, adapters_of, clear_base_name, named_in, tenant_of
 from lorakeet.scheduler.services.classifying import check_generates, classifier_of, classify_response, without_padding
 from lorakeet.scheduler.services.overview import Overview
 from lorakeet.scheduler.services.pooling import PoolingRule
 from lorakeet.scheduler.services.requests import build_embed_request, build_generate_request
 from lorakeet.scheduler.services.responses import Responder, embed_response
+from lorakeet.scheduler.services.resuming import as_first_answered
 from lorakeet.scheduler.services.status import Context, rpc
 from lorakeet.scheduler.services.validation import (
     check_blend,
@@ -112,9 +114,12 @@ class InferenceService:
                 responder = Responder(
                     message, request, model.tokenizer.vocabulary, model.digests, model.tokenizer.eos_ids, reply
                 )
+                if request.generated:
+                    await off_loop(partial(responder.catch_up, message.resume.token_ids))
+                header = _generate_header(call, model, message, request)
                 stream = Stream(model.lease, prompt.attachment, guide, responder.lookout)
                 with call.running(request, stream):
-                    await self._write_responses(call, request, stream, responder, _header(call, model), context)
+                    await self._write_responses(call, request, stream, responder, header, context)
 
     @rpc
     async def Embed(self, message: pb.EmbedRequest, context: Context) -> pb.EmbedResponse:
@@ -254,24 +259,48 @@ class InferenceService:
         self, caller: Caller, tenant: str, message: InferenceRequest, user: str | None
     ) -> AsyncIterator[ServedModel]:
         """Checks that the caller may use an adapter or a blend, and leases it for as long as the context lasts."""
-        references, weights = adapters_of(message, caller, self._registry)
+        started = time.monotonic()
+        references, weights = await self._find_adapters(caller, message)
         if not references:
             yield self._base_model
             return
-        started = time.monotonic()
-        lease, versions = await self._registry.acquire(references, weights, tenant, user)
-        read_seconds = time.monotonic() - started
-        answerers = [Answerer(version.name, version.number) for version in versions]
-        try:
-            profile = lease.profile
-            yield ServedModel(lease, profile.tokenizer, profile.vocab_size, profile.digests, answerers, read_seconds)
-        finally:
-            lease.release()
+        presence = self._overview.stats.presence
+        names = [] if weights else [references[0].name]
+        with presence.asking_for(names):
+            lease, versions = await self._registry.acquire(references, weights, tenant, user)
+            read_seconds = time.monotonic() - started
+            answerers = [Answerer(version.name, version.number) for version in versions]
+            try:
+                profile = lease.profile
+                presence.note_answer(names, lease.adapter.digest)
+                yield ServedModel(
+                    lease, profile.tokenizer, profile.vocab_size, profile.digests, answerers, read_seconds
+                )
+            finally:
+                lease.release()
+
+    async def _find_adapters(self, caller: Caller, message: InferenceRequest) -> tuple[list[Reference], list[float]]:
+        is_resumed = isinstance(message, pb.GenerateRequest) and message.HasField("resume")
+        names, _ = named_in(message, caller, self._registry)
+        # The first server may have had a version that this one has not yet heard of.
+        await self._registry.look_up(names, caller.may_use, afresh=is_resumed)
+        references, weights = adapters_of(message, caller, self._registry)
+        if isinstance(message, pb.GenerateRequest) and is_resumed:
+            references = as_first_answered(references, message.resume.header)
+        return references, weights
 
 
 def _header(call: Call, model: ServedModel) -> pb.ReplyHeader:
     versions = [answerer.version for answerer in model.answerers]
     return pb.ReplyHeader(request_id=call.request_id, adapter_digests=model.digests, adapter_versions=versions)
+
+
+def _generate_header(call: Call, model: ServedModel, message: pb.GenerateRequest, request: Request) -> pb.ReplyHeader:
+    header = _header(call, model)
+    header.seed = request.sampling.seed
+    if message.HasField("resume"):  # One digest may have several numbers.
+        header.adapter_versions[:] = message.resume.header.adapter_versions
+    return header
 
 
 async def _last_output(stream: Stream) -> StepOutput:

@@ -14,6 +14,7 @@ from lorakeet.scheduler.engine.adapter_stats import AdapterCounts, Label
 from lorakeet.scheduler.engine.histogram import BUCKETS, Histogram
 from lorakeet.scheduler.engine.stats import Stats
 from lorakeet.scheduler.services.overview import Overview
+from lorakeet.scheduler.services.routing_gauges import adapter_gauge, load_gauges
 
 COLLECT_TIMEOUT = 10  # seconds
 # The counters in `Stats.events`, with their help texts.
@@ -43,8 +44,9 @@ ADAPTER_COUNTS = {
 class Metrics(Collector):
     """Serves the metrics from a thread of its own."""
 
-    def __init__(self, address: str, overview: Overview) -> None:
+    def __init__(self, address: str, overview: Overview, shows_resident_names: bool = False) -> None:
         self._overview = overview
+        self._shows_resident_names = shows_resident_names
         self._loop = asyncio.get_running_loop()
         registry = CollectorRegistry()
         registry.register(self)
@@ -70,7 +72,11 @@ class Metrics(Collector):
 
     async def _read(self) -> tuple[list[Metric], dict[Label, AdapterCounts]]:
         stats = self._overview.stats
-        totals = [*_counters(stats), *_histograms(stats), *_gauges(self._overview.describe())]
+        info = self._overview.describe()
+        totals = [*_counters(stats), *_histograms(stats), *_gauges(info)]
+        totals += load_gauges(info, self._overview.engine.replicas)
+        if self._shows_resident_names:
+            totals.append(adapter_gauge(self._overview))
         return totals, stats.adapters.snapshot()
 
 

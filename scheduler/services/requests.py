@@ -11,6 +11,7 @@ from lorakeet.scheduler.adapters.residency.interface import Lease
 from lorakeet.scheduler.inputs.inputs import Input
 from lorakeet.scheduler.inputs.lengths import check_length
 from lorakeet.scheduler.policy.request import Request
+from lorakeet.scheduler.services.resuming import fast_forward
 from lorakeet.scheduler.services.validation import sampling_overrides
 from lorakeet.scheduler.text.vocabulary import check_ids
 
@@ -32,6 +33,8 @@ def build_generate_request(
     sampling = _sampling(message, stop_token_ids, defaults)
     request = _build_request(prompt, lease, max_tokens, sampling)
     request.score_prompt = message.prompt_logprobs
+    if message.HasField("resume"):
+        fast_forward(request, message.resume, vocab_size)
     return request
 
 
@@ -63,16 +66,23 @@ def _sampling(message: pb.GenerateRequest, stop_token_ids: frozenset[int], defau
     settings = {**defaults, **sampling_overrides(given)}
     if message.HasField("processed_logprobs"):
         settings["processed_logprobs"] = message.processed_logprobs
-    seed = given.seed if given.HasField("seed") else secrets.randbits(64)
     logprobs = message.logprobs if message.HasField("logprobs") else None
     return Sampling(
-        seed=seed,
+        seed=_seed(message),
         logit_bias=dict(given.logit_bias),
         min_tokens=message.stopping.min_tokens,
         stop_token_ids=stop_token_ids,
         logprobs=logprobs,
         **settings,
     )
+
+
+def _seed(message: pb.GenerateRequest) -> int:
+    if message.HasField("resume"):
+        return message.resume.header.seed
+    if message.sampling.HasField("seed"):
+        return message.sampling.seed
+    return secrets.randbits(64)
 
 
 def _build_request(prompt: Input, lease: Lease | None, max_tokens: int, sampling: Sampling) -> Request:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import numpy.typing as npt
 
-from lorakeet.common.errors import NotANumberError
+from lorakeet.common.errors import InvalidArgumentError, NotANumberError
 from lorakeet.link.plan import Score
 from lorakeet.protos import inference_pb2 as pb
 from lorakeet.scheduler.chat.messages import opens_reply
@@ -14,6 +14,7 @@ from lorakeet.scheduler.policy.request import End, Request, StepOutput
 from lorakeet.scheduler.replies.form import ReplyForm
 from lorakeet.scheduler.replies.harmony_parser import HarmonyParser
 from lorakeet.scheduler.replies.parser import ReplyParser
+from lorakeet.scheduler.services.resuming import ALREADY_ENDED
 from lorakeet.scheduler.text.lookout import Lookout
 from lorakeet.scheduler.text.stream import TextStream
 from lorakeet.scheduler.text.vocabulary import Vocabulary
@@ -70,7 +71,15 @@ class Responder:
         self._generated = 0  # tokens written
         self._unsent_text = ""  # A parser keeps its own.
         self._reasoning_tokens = 0
-        self._scored = 0  # prompt scores written
+        self._scored = request.progress.scored  # prompt scores written
+
+    def catch_up(self, tokens: Sequence[int]) -> None:
+        """Reads the tokens that another server has sent, and drops all that it has sent with them."""
+        for _ in self.messages([StepOutput(self._request, tokens)]):
+            if self.finished:
+                raise InvalidArgumentError(ALREADY_ENDED)
+        if self.lookout:
+            self.lookout.sees_one(tokens)
 
     def messages(self, outputs: Sequence[StepOutput]) -> Iterator[pb.GenerateResponse]:
         """Yields one message for the outputs, or several if a great deal has piled up."""

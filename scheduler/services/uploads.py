@@ -11,7 +11,7 @@ from lorakeet.common.errors import InvalidArgumentError, ResourceExhaustedError,
 from lorakeet.common.sizes import exact_size
 from lorakeet.protos import inference_pb2 as pb
 from lorakeet.scheduler.adapters.cancellation import uninterrupted
-from lorakeet.scheduler.adapters.ledger import LoadOptions
+from lorakeet.scheduler.adapters.ledger.interface import LoadOptions
 
 MAX_FILES = 256
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from lorakeet.common.config import Limits
 from lorakeet.common.errors import InvalidArgumentError, quoted
 from lorakeet.protos import inference_pb2 as pb
+from lorakeet.scheduler.services.resuming import check_resume_fields
 
 MAX_LOGPROBS = 256
 MAX_BLEND = 16
@@ -72,7 +73,7 @@ def entry_limits(limits: Limits) -> dict[str, EntryLimit]:
 
 def count_sampling_entries(message: pb.GenerateRequest) -> int:
     """Counts the entries that checking and building a request walk, apart from its prompt's."""
-    return len(message.sampling.logit_bias) + len(message.stopping.stop_token_ids)
+    return len(message.sampling.logit_bias) + len(message.stopping.stop_token_ids) + len(message.resume.token_ids)
 
 
 def sampling_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
@@ -101,6 +102,7 @@ def check_generate_fields(message: pb.GenerateRequest, limits: Limits) -> None:
         raise InvalidArgumentError(f"logprobs is {message.logprobs}, past the limit of {MAX_LOGPROBS} alternatives")
     _check_stop_strings(message.stopping, limits)
     _check_max_tokens(message)
+    check_resume_fields(message)
     check_blend(message)
 
 

@@ -11,6 +11,7 @@ from lorakeet.protos import inference_pb2 as pb
 from scripts.server import Server
 from tests.support import tiny
 from tests.support.calls import ask, ask_together, refused
+from tests.support.relay import assert_survives_every_break
 from tests.support.schemas import DIGIT, WORD, record
 from tests.support.tool_chats import QUESTION, calling, calls_of, prompt, result, tool
 from tests.support.tool_templates import ORACLES, TEMPLATES, template
@@ -88,6 +89,12 @@ def test_adapters_with_different_formats_run_their_loops_together(server, choice
     outcomes = [(answer.reasoning, answer.text, calls_of(answer), answer.finish_reason) for answer in answers]
     one_loop = [("Ask.", "", [CALL], pb.FINISH_REASON_TOOL_CALLS), ("So.", "Yes.", [], pb.FINISH_REASON_STOP)]
     assert outcomes == one_loop * len(ADAPTER_TEMPLATES)
+
+
+@pytest.mark.parametrize("choice", [{}, {"tool_choice": pb.TOOL_CHOICE_REQUIRED}])
+def test_a_thought_and_a_call_go_on_at_another_server(server, choice):
+    answer = assert_survives_every_break(server, prompt(LOOP[:1], TOOLS, **choice), adapter="inherits", **GREEDY)
+    assert (answer.reasoning, answer.text, calls_of(answer)) == ("Ask.", "", [CALL])
 
 
 def test_a_call_that_is_cut_short_is_text(server):

@@ -17,6 +17,7 @@ from lorakeet.clients import AsyncClient, Client
 from lorakeet.protos import inference_pb2 as pb
 from scripts.server import Server
 from tests.support import tiny
+from tests.support.backing import query
 from tests.support.calls import GREEDY, TOLERANCE, assert_matches, join, refused
 from tests.support.commands import run
 
@@ -59,13 +60,22 @@ def answered_by(oracles):
     return ask
 
 
-@pytest.fixture(scope="module")
-def served(tied, plain_adapters, tmp_path_factory):
+@pytest.fixture(scope="module", params=["state folder", "shared registry"])
+def served(request, tied, plain_adapters, tmp_path_factory):
     home = tmp_path_factory.mktemp("versions")
     (home / "keys.toml").write_text(KEYS)
     flags = "--adapter-dir", plain_adapters, "--state-dir", home / "state", "--api-keys", home / "keys.toml"
+    url = request.getfixturevalue("postgres").new_registry() if request.param == "shared registry" else None
+    if url:
+        flags += "--registry", url, "--adapter-store", home / "store"
+
+    def count_kept_files():
+        if url:
+            return len(query(url, "SELECT key FROM lorakeet_copies WHERE state = 'named'"))
+        return len(list((home / "state" / "weights").iterdir()))
+
     with Server(tied, *flags, "--keep-versions", 3, "--http", "127.0.0.1:0") as server:
-        server.state = home / "state"
+        server.count_kept_files = count_kept_files
         yield server
         assert "Traceback" not in server.log
 
@@ -76,7 +86,7 @@ def client(served):
         yield client
         for adapter in client.list_adapters():
             client.unload_adapter(adapter.name)
-    assert list((served.state / "weights").iterdir()) == []
+    assert served.count_kept_files() == 0
 
 
 @pytest.fixture
@@ -138,7 +148,7 @@ def test_history_is_bounded_but_keeps_what_is_wanted(client, served):
     for source in ("r4", "r4b", "r4"):
         client.load_adapter("sql", source)
     assert numbers(client, "sql") == [2, 4, 5]
-    assert len(list((served.state / "weights").iterdir())) == 3
+    assert served.count_kept_files() == 3
 
     client.unload_adapter("sql@2")
     assert client.load_adapter("sql", "r4").version == 6

@@ -28,8 +28,9 @@ def is_gone(pid):
         return True
 
 
-def certificate(folder, name, address="127.0.0.1"):
+def certificate(folder, name, address="127.0.0.1", dns_name=None):
     """A self-signed one, and its key."""
+    subject = f"DNS:{dns_name}" if dns_name else f"IP:{address}"
     cert, key = folder / f"{name}.pem", folder / f"{name}.key"
     command = [
         "openssl",
@@ -43,6 +44,6 @@ def certificate(folder, name, address="127.0.0.1"):
         "-days",
         "2",
     ]
-    command += ["-subj", f"/CN={name}", "-addext", f"subjectAltName=IP:{address}", "-keyout", key, "-out", cert]
+    command += ["-subj", f"/CN={name}", "-addext", f"subjectAltName={subject}", "-keyout", key, "-out", cert]
     subprocess.run(command, check=True, capture_output=True)
     return cert, key

@@ -33,7 +33,7 @@ class LocalBlobs:
         shutil.rmtree(self._incoming, ignore_errors=True)  # A crash may have left uploads unfinished.
         self._stored.mkdir(exist_ok=True)
         self._incoming.mkdir(exist_ok=True)
-        _sync(folder)
+        sync(folder)
         # Each change replaces this dict whole, because `incoming` sums it on another thread.
         self._sizes = {blob.name: total_size(blob) for blob in self._stored.iterdir()}
 
@@ -62,11 +62,11 @@ class LocalBlobs:
 
     def put(self, folder: Path) -> str:
         with explaining_disk_errors():
-            files = {path.name: path for path in folder.iterdir()}
+            files = files_in(folder)
             key = files_key(files)
             for path in files.values():
-                _sync(path)
-            _sync(folder)
+                sync(path)
+            sync(folder)
 
             blob = self._stored / key
             if blob.exists():
@@ -74,7 +74,7 @@ class LocalBlobs:
             else:
                 folder.rename(blob)
             self._sizes = self._sizes | {key: total_size(blob)}
-            _sync(self._stored)
+            sync(self._stored)
         return key
 
     def open(self, key: str) -> Path:
@@ -108,6 +108,10 @@ def holds_blobs(folder: Path) -> bool:
     return any(subfolder.exists() and any(subfolder.iterdir()) for subfolder in subfolders)
 
 
+def files_in(folder: Path) -> Files:
+    return {path.name: path for path in folder.iterdir()}
+
+
 def total_size(folder: Path) -> int:
     return sum(path.lstat().st_size for path in folder.glob("*"))
 
@@ -116,10 +120,10 @@ def _overwrite(blob: Path, files: Files) -> None:
     """Replaces a stored blob file by file, which mends any damage and never leaves a reader without one."""
     for name, path in files.items():
         path.replace(blob / name)
-    _sync(blob)
+    sync(blob)
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     """Flushes a file's bytes, or a folder's entries, to the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:

@@ -53,6 +53,10 @@ class Record:
         return {version.key for version in self.versions}
 
     @property
+    def has_pin(self) -> bool:
+        return any(version.pinned for version in self.versions)
+
+    @property
     def wanted_digests(self) -> set[str]:
         return {version.summary.digest for version in self.versions if not self.is_old(version)}
 

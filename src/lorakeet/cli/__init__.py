@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from lorakeet import __version__
-from lorakeet.cli import adapters, batch, chat, classify, demo, gateway, generate, pausing, servers, status
+from lorakeet.cli import adapters, batch, chat, classify, demo, gateway, generate, pausing, registry, servers, status
 from lorakeet.common.errors import LorakeetError, one_line
 
 
@@ -44,3 +44,6 @@ main.add_command(generate.generate)
 main.add_command(pausing.pause)
 main.add_command(pausing.resume)
 main.add_command(status.status)
+
+# This works on a fleet's database and store.
+main.add_command(registry.registry)

@@ -11,9 +11,11 @@ from lorakeet.cli.options import file, together
 if TYPE_CHECKING:
     from lorakeet.clients import Client
 
+DEFAULT_SERVER = "127.0.0.1:50051"
+
 address_option = click.option(
     "--server",
-    default="127.0.0.1:50051",
+    default=DEFAULT_SERVER,
     show_default=True,
     metavar="HOST:PORT",
     envvar="LORAKEET_SERVER",

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, cast
 import click
 
 from lorakeet.cli import options
-from lorakeet.cli.connecting import address_option, tls_options
+from lorakeet.cli.connecting import DEFAULT_SERVER, tls_options
 from lorakeet.common.logs import set_up_logging
 
 if TYPE_CHECKING:
@@ -47,16 +47,30 @@ def check_gateway_extra() -> None:
 
 
 @click.command()
-@address_option
+@click.option(
+    "--server",
+    "servers",
+    multiple=True,
+    default=[DEFAULT_SERVER],
+    show_default=True,
+    metavar="HOST:PORT",
+    envvar="LORAKEET_SERVER",
+    help="Repeatable, and a DNS name stands for all of its addresses. A stream then outlives its server.",
+)
 @tls_options
 @click.option("--listen", default="127.0.0.1:8000", show_default=True, metavar="HOST:PORT")
 @click.option("--allow-unauthenticated", is_flag=True, help="Listens beyond loopback for a server without API keys.")
 @origin_option
 @options.log_format
 def gateway(
-    server: str, listen: str, allow_unauthenticated: bool, allowed_origins: list[str], log_format: str, **tls: Any
+    servers: tuple[str, ...],
+    listen: str,
+    allow_unauthenticated: bool,
+    allowed_origins: list[str],
+    log_format: str,
+    **tls: Any,
 ) -> None:
-    """Serves OpenAI's HTTP API in front of a running server. Needs lorakeet[gateway].
+    """Serves OpenAI's HTTP API in front of running servers. Needs lorakeet[gateway].
 
     `lorakeet serve --http` runs a server and its gateway together.
 
@@ -66,4 +80,4 @@ def gateway(
     check_gateway_extra()
     from lorakeet.clients.gateway.app import run_gateway
 
-    run_gateway(server, cast("ConnectionOptions", tls), listen, allow_unauthenticated, allowed_origins)
+    run_gateway(servers, cast("ConnectionOptions", tls), listen, allow_unauthenticated, allowed_origins)

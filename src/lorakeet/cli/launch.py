@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lorakeet.cli.gateway import check_gateway_extra
+from lorakeet.cli.registry import check_fleet_extra
 from lorakeet.common.config import ExecutorConfig, SchedulerConfig
 from lorakeet.common.errors import StartupError
 from lorakeet.common.scratch import scratch_folder
@@ -44,6 +45,7 @@ def serve(
     from lorakeet.scheduler.supervisor import Supervisor
 
     _ignore_early_reloads()
+    _check_fleet_settings(settings)
     with scratch_folder() as scratch:
         private_socket = f"unix:{scratch}/executor.sock"
         config = _scheduler_config(settings, scratch)
@@ -65,6 +67,7 @@ def serve(
 def run_scheduler(settings: Mapping[str, Any]) -> None:
     """Runs a scheduler whose executors are started by someone else. `settings` are SchedulerConfig's fields."""
     _ignore_early_reloads()
+    _check_fleet_settings(settings)
     with ExitStack() as stack:
         if settings.get("state_dir"):
             config = SchedulerConfig(**settings)
@@ -88,6 +91,15 @@ def _gateway(config: SchedulerConfig) -> Iterator["GatewayProcess | None"]:
     check_gateway_extra()
     with scratch_folder() as scratch, closing(GatewayProcess(config, config.http, scratch)) as gateway:
         yield gateway
+
+
+def _check_fleet_settings(settings: Mapping[str, Any]) -> None:
+    if settings.get("metrics_adapter_names") and not settings.get("metrics_listen"):
+        raise StartupError("--metrics-adapter-names adds a metric, so it needs --metrics-listen")
+    if bool(settings.get("registry")) != bool(settings.get("adapter_store")):
+        raise StartupError("--registry and --adapter-store go together, since servers must share both names and files")
+    if settings.get("registry"):
+        check_fleet_extra()
 
 
 def _ignore_early_reloads() -> None:

@@ -8,6 +8,7 @@ import click
 from lorakeet.cli import options
 from lorakeet.cli.gateway import origin_option
 from lorakeet.cli.options import Command, file, size, together
+from lorakeet.cli.registry import REGISTRY_HELP, STORE_HELP
 from lorakeet.cli.settings import key_of
 from lorakeet.common.config import LOGPROBS_MODES, REASONING_FORMATS, ROUNDINGS, TOOL_CALL_FORMATS, SchedulerConfig
 
@@ -135,9 +136,16 @@ _adapters = together(
     click.option("--state-dir", type=options.FOLDER, help="Keeps loaded and uploaded adapters. Default: temporary."),
     options.adapter_memory,
     size("--adapter-host-memory", "Adapters staged in shared memory. Default: fitted to the machine."),
-    size("--adapter-disk", "Adapters stored in the state folder. Default: no limit."),
+    size("--adapter-disk", "Adapters in the state folder. Default: no limit, or 16GiB of cache with --registry."),
     count("--keep-versions", "Of each adapter. Live, held, split and pinned versions stay even past this."),
     click.option("--allow-hub-adapters", is_flag=True, help="Lets LoadAdapter fetch from Hugging Face."),
+)
+
+_fleet = together(
+    click.option("--registry", metavar="URL", help=f"{REGISTRY_HELP} Needs lorakeet[fleet]."),
+    click.option("--adapter-store", metavar="PLACE", help=STORE_HELP),
+    seconds("--keep-unused-files", "Before the store deletes files that no name has. An upload must take less."),
+    click.option("--allow-other-base", is_flag=True, help="Joins a registry whose first server had other weights."),
 )
 
 _replicas = together(
@@ -188,6 +196,11 @@ _access = together(
         help="Reads a control token's spelling in a user or tool message as that token.",
     ),
     click.option("--metrics-listen", metavar="HOST:PORT", help="Serves Prometheus metrics. Default: off."),
+    click.option(
+        "--metrics-adapter-names",
+        is_flag=True,
+        help="Adds vllm:lora_requests_info, by which Kubernetes' inference gateway finds a server that has an adapter.",
+    ),
 )
 
 _limits = together(
@@ -202,7 +215,7 @@ _limits = together(
     seconds("--stall-timeout", "After which a client that has stopped reading loses its request."),
 )
 
-scheduler_options = together(_model, _formats, _adapters, _replicas, _access, _limits)
+scheduler_options = together(_model, _formats, _adapters, _fleet, _replicas, _access, _limits)
 
 executor_options = together(
     _executor_secret,

@@ -49,6 +49,12 @@ class SchedulerConfig(Limits):
     adapter_dirs: tuple[Path, ...] = ()
     allow_hub_adapters: bool = False
 
+    # The registry that a fleet shares, in place of the state folder's own.
+    registry: str | None = field(default=None, repr=False)  # It may have a password.
+    adapter_store: str | None = None
+    keep_unused_files: float = 3600  # seconds
+    allow_other_base: bool = False
+
     # How the base model writes calls and thinking. "auto" goes by its chat template, and "none" looks for nothing.
     tool_call_format: str = "auto"
     reasoning_format: str = "auto"
@@ -99,6 +105,7 @@ class SchedulerConfig(Limits):
     allow_unauthenticated: bool = False
     allow_control_tokens: bool = False
     metrics_listen: str | None = None
+    metrics_adapter_names: bool = False
 
     # The gateway, if this server runs one.
     http: str | None = None

@@ -1,4 +1,4 @@
-"""The contract of Catalog. To hold another implementation to it, add an opener to IMPLEMENTATIONS."""
+"""The contract of Catalog, which holds in SQLite and in PostgreSQL."""
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
@@ -11,6 +11,9 @@ from lorakeet.common.errors import ResourceExhaustedError
 from lorakeet.scheduler.adapters.catalog.record import Record
 from lorakeet.scheduler.adapters.catalog.sqlite import SqliteCatalog, connect
 from lorakeet.scheduler.adapters.reader import Summary
+from lorakeet.scheduler.adapters.shared import schema
+from lorakeet.scheduler.adapters.shared.catalog import PostgresCatalog
+from lorakeet.scheduler.adapters.shared.database import Database
 from tests.support.records import with_version
 
 LARGE = Summary("digest-2", 16, 5 << 30, ("a warning", 'a "naïve" one'))
@@ -29,13 +32,29 @@ def open_sqlite(folder):
         yield catalog
 
 
-# Each opens a new connection to the one catalog that belongs to a test's folder.
-IMPLEMENTATIONS = {"sqlite": open_sqlite}
+@contextmanager
+def open_postgres(url):
+    with closing(Database(url)) as database:
+        yield PostgresCatalog(database)
 
 
-@pytest.fixture(params=IMPLEMENTATIONS)
+def new_postgres_catalog(postgres):
+    """It takes only keys whose files are in the store, so it is told of those that these tests use."""
+    url = postgres.new_registry()
+    with closing(Database(url)) as database:
+        schema.set_up(database)
+        with database.changing() as connection:
+            for key in ("key-1", "key-2", *(f"rival-{number}" for number in range(4))):
+                connection.execute("INSERT INTO lorakeet_copies VALUES (%s, %s, 0, 'spare')", [key, key])
+    return url
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
 def open_catalog(request, tmp_path):
-    return partial(IMPLEMENTATIONS[request.param], tmp_path)
+    """Opens a new connection to the test's one catalog."""
+    if request.param == "sqlite":
+        return partial(open_sqlite, tmp_path)
+    return partial(open_postgres, new_postgres_catalog(request.getfixturevalue("postgres")))
 
 
 @pytest.fixture

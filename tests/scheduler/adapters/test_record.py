@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from lorakeet.common.errors import InvalidArgumentError, LorakeetError, NotFoundError
 from lorakeet.scheduler.adapters.catalog import documents
 from lorakeet.scheduler.adapters.catalog.record import Record
+from lorakeet.scheduler.adapters.ledger.reclaiming import choose_old_blobs
 from lorakeet.scheduler.adapters.reader import Summary
-from lorakeet.scheduler.adapters.reclaiming import choose_old_blobs
 from lorakeet.scheduler.adapters.references import Reference, select, versioned
 from tests.support.records import numbers, with_version, with_versions
 

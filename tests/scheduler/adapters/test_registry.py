@@ -12,7 +12,7 @@ from lorakeet.loading.spec import ModelSpec
 from lorakeet.models.sharding import plan_shards
 from lorakeet.scheduler.adapters.adapter_dirs import AdapterDirs
 from lorakeet.scheduler.adapters.blobs.local import DISK_MARGIN
-from lorakeet.scheduler.adapters.ledger import LoadOptions
+from lorakeet.scheduler.adapters.ledger.interface import LoadOptions
 from lorakeet.scheduler.adapters.names import BaseModel
 from lorakeet.scheduler.adapters.reader import AdapterReader
 from lorakeet.scheduler.adapters.references import Reference
@@ -69,9 +69,7 @@ def world(tied, reader, plain_adapters, keep_versions, tmp_path):
     with open_state_folder(tmp_path, None) as state:
         residency = RoomyResidency()
         adapter_dirs = AdapterDirs([plain_adapters], allow_hub=False)
-        registry = Registry(
-            reader, adapter_dirs, state.catalog, state.blobs, residency, BaseModel((), tied), keep_versions
-        )
+        registry = Registry(reader, adapter_dirs, state, residency, BaseModel((), tied), keep_versions)
 
         async def load(name, source, pinned=False):
             return await registry.load(name, source, LoadOptions(pinned=pinned), may_read=lambda _: True)

@@ -12,7 +12,7 @@ from lorakeet.loading.spec import ModelSpec
 from lorakeet.lora.files import find_files
 from lorakeet.models.sharding import plan_shards
 from lorakeet.scheduler.adapters.adapter_dirs import AdapterDirs
-from lorakeet.scheduler.adapters.ledger import LoadOptions
+from lorakeet.scheduler.adapters.ledger.interface import LoadOptions
 from lorakeet.scheduler.adapters.names import BaseModel
 from lorakeet.scheduler.adapters.reader import AdapterReader
 from lorakeet.scheduler.adapters.references import Reference
@@ -49,7 +49,7 @@ def world(tied, sources, tmp_path):
     with open_state_folder(tmp_path, None) as state:
         residency = ServerResidency(staging, pools=mock.Mock())
         adapter_dirs = AdapterDirs([sources], allow_hub=False)
-        registry = Registry(reader, adapter_dirs, state.catalog, state.blobs, residency, BaseModel((), tied))
+        registry = Registry(reader, adapter_dirs, state, residency, BaseModel((), tied))
 
         async def load(name, source, tenant=""):
             current_tenant.set(tenant)

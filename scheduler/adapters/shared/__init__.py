@@ -1,0 +1,1 @@
+"""The registry that many servers share: names in PostgreSQL, and files in S3 or a folder."""
