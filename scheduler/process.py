@@ -125,7 +125,7 @@ class Scheduler:
         tokenizers = await asyncio.to_thread(Tokenizers, self._spec, config.tool_call_format, config.reasoning_format)
         registry = await self._open_registry(core, storage, adapter_dirs, tokenizers)
         await self._start_public_services(core, public, registry, tokenizers)
-        self._start_metrics(core)
+        self._start_metrics(core, registry)
         if self._gateway is not None:
             await self._gateway.wait_until_ready()
         self._announce_listening(core)
@@ -279,12 +279,14 @@ class Scheduler:
         except InvalidArgumentError as error:  # The model's generation_config.json has a bad default.
             raise StartupError(f"cannot load the model {self._spec.name}: {error}") from error
 
-    def _start_metrics(self, core: Core) -> None:
+    def _start_metrics(self, core: Core, registry: Registry) -> None:
         if not self._config.metrics_listen:
             return
         from lorakeet.scheduler.services.metrics import Metrics
 
-        metrics = Metrics(self._config.metrics_listen, core.overview, self._config.metrics_adapter_names)
+        metrics = Metrics(
+            self._config.metrics_listen, core.overview, registry.is_reachable, self._config.metrics_adapter_names
+        )
         self._teardown.callback(metrics.close)
         log.info("Metrics are at http://%s/metrics.", metrics.address)
 
@@ -313,7 +315,7 @@ class Scheduler:
 
     async def _announce_serving(self, core: Core, public: PublicServer) -> None:
         self._is_up = True
-        await public.set_serving(core.engine.is_serving)
+        await public.set_serving(core.engine.is_serving and not self._gate.is_closed)
         core.groups.open()
         log.info("Serving %s on %s.", self._spec.name, public.address)
         if self._gateway is not None:
@@ -373,8 +375,9 @@ class Scheduler:
     async def _wait_for_stop(self, drains: bool) -> None:
         await self._stop_signals.get()
         notify("STOPPING=1")
-        may_have_open_requests = self._gate.open > 0 or self._gateway is not None
-        if drains and self._is_up and may_have_open_requests:
+        # Requests run from the first replica on, which may be before the gateway or the other replicas are up.
+        may_have_open_requests = self._gate.open > 0 or (self._is_up and self._gateway is not None)
+        if drains and may_have_open_requests:
             await self._drain()
         log.info("Stopping.")
 
@@ -390,7 +393,8 @@ class Scheduler:
     async def _finish_requests(self) -> None:
         self._resume()
         await self._gate.drain()
-        if self._gateway is not None:  # A reply that has ended here may still be on its way through the gateway.
+        # A reply that has ended here may still be on its way through the gateway.
+        if self._gateway is not None and self._is_up:
             await self._gateway.finish()
 
 

@@ -12,7 +12,8 @@ from tests.support import oracles
 oracles.make_importable()  # Before transformers, which looks for torchvision once.
 
 from scripts.server import Server  # noqa: E402
-from tests.support import backing, interpreter, tiny  # noqa: E402
+from tests.support import interpreter, tiny  # noqa: E402
+from tests.support.tools import need  # noqa: E402
 
 interpreter.skip_unread_checks()
 
@@ -54,11 +55,17 @@ def server(tied, plain_adapters):
 
 @pytest.fixture(scope="session")
 def postgres():
+    from scripts import backing  # The other tests also run without the extra `fleet`.
+
+    need(backing.initdb_program())
     with backing.Postgres() as running:
         yield running
 
 
 @pytest.fixture(scope="session")
 def s3():
+    from scripts import backing
+
+    need("weed")
     with backing.S3() as running:
         yield running

@@ -25,6 +25,7 @@ SERVER_COMMAND = re.compile(r"lorakeet (?P<name>serve|scheduler|executor|gateway
 # These install, measure or train. CI runs `make`'s targets and the wheel, and the Go example has a test of its own.
 ONLY_PARSED = (
     *("make ", "pip ", "sudo ", "cd clients/", "go ", "python -m scripts.bench", "python -m scripts.soak"),
+    *("export ", "lorakeet registry ", "docker ", "kubectl ", "helm "),  # These need a database or a cluster.
     *(
         "PYTHONPATH=.venv/trainers python -m scripts.rl",
         "python -m scripts.demo_adapters",

@@ -99,6 +99,9 @@ class Registry:
         """Takes up what other servers change, until it is cancelled."""
         await self._ledger.follow()
 
+    def is_reachable(self) -> bool:
+        return self._ledger.is_reachable
+
     async def follow_pins(self) -> None:
         """Likewise pins what other servers pin. Call it after `restore_pins`."""
         await self._pins.keep_restoring(self._lock_for)

@@ -280,13 +280,14 @@ class InferenceService:
                 lease.release()
 
     async def _find_adapters(self, caller: Caller, message: InferenceRequest) -> tuple[list[Reference], list[float]]:
-        is_resumed = isinstance(message, pb.GenerateRequest) and message.HasField("resume")
         names, _ = named_in(message, caller, self._registry)
-        # The first server may have had a version that this one has not yet heard of.
-        await self._registry.look_up(names, caller.may_use, afresh=is_resumed)
+        await self._registry.look_up(names, caller.may_use)
         references, weights = adapters_of(message, caller, self._registry)
-        if isinstance(message, pb.GenerateRequest) and is_resumed:
+        if isinstance(message, pb.GenerateRequest) and message.HasField("resume"):
             references = as_first_answered(references, message.resume.header)
+            # The first server may have had a version that this one has not yet heard of.
+            versions = [f"{reference.name}@{reference.selector}" for reference in references]
+            await self._registry.look_up(versions, caller.may_use, afresh=True)
         return references, weights
 
 

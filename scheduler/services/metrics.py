@@ -1,7 +1,7 @@
 """Prometheus metrics over HTTP."""
 
 import asyncio
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from itertools import accumulate
 
 from prometheus_client import CollectorRegistry, ProcessCollector, start_http_server
@@ -44,7 +44,10 @@ ADAPTER_COUNTS = {
 class Metrics(Collector):
     """Serves the metrics from a thread of its own."""
 
-    def __init__(self, address: str, overview: Overview, shows_resident_names: bool = False) -> None:
+    def __init__(
+        self, address: str, overview: Overview, reaches_registry: Callable[[], bool], shows_resident_names: bool
+    ) -> None:
+        self._reaches_registry = reaches_registry
         self._overview = overview
         self._shows_resident_names = shows_resident_names
         self._loop = asyncio.get_running_loop()
@@ -74,6 +77,9 @@ class Metrics(Collector):
         stats = self._overview.stats
         info = self._overview.describe()
         totals = [*_counters(stats), *_histograms(stats), *_gauges(info)]
+        totals.append(
+            _gauge("registry_reachable", "0 while a shared registry's database is away.", self._reaches_registry())
+        )
         totals += load_gauges(info, self._overview.engine.replicas)
         if self._shows_resident_names:
             totals.append(adapter_gauge(self._overview))

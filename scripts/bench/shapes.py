@@ -119,6 +119,20 @@ TINY = Shape(
 )
 
 
+# For runs in which the model's own work should count for little.
+TOY = Shape(
+    {
+        "model_type": "llama",
+        "vocab_size": 49_152,
+        "hidden_size": 64,
+        "intermediate_size": 128,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "initializer_range": 0.3,  # Its logits then differ enough for a wrong adapter to change the draws.
+    }
+)
+
+
 def write_model(shape: Shape, folder: Path) -> Path:
     """Writes it in bfloat16, unless it is there."""
     from transformers import AutoConfig, AutoModelForCausalLM

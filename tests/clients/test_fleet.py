@@ -17,7 +17,7 @@ from lorakeet.clients.fleet.addresses import Addresses, is_dns_name
 from lorakeet.clients.fleet.router import Router
 from lorakeet.protos import inference_pb2 as pb
 from lorakeet.protos import inference_pb2_grpc as services
-from tests.support.backing import free_ports
+from scripts.backing import free_ports
 from tests.support.calls import eventually, refused
 from tests.support.commands import certificate
 from tests.support.gateway import Gateway

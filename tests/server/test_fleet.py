@@ -6,18 +6,20 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from types import SimpleNamespace
 
+import grpc
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from lorakeet.clients import Client, ServerError
 from lorakeet.clients.fleet.addresses import Addresses
 from lorakeet.clients.fleet.router import Router
+from lorakeet.protos import inference_pb2 as pb
+from scripts.backing import PASSWORD, S3_KEYS, query
 from scripts.server import Server
 from tests.support import tiny
-from tests.support.backing import PASSWORD, S3_KEYS, query
 from tests.support.calls import GREEDY, ask, assert_matches, eventually, join, refused
 from tests.support.commands import failure, run
-from tests.support.relay import Link, assert_same_answer
+from tests.support.relay import Link, assert_same_answer, resumed
 
 PROMPT = tiny.prompt(20)
 
@@ -106,6 +108,9 @@ def test_without_the_database_servers_serve_what_they_hold_and_then_catch_up(fle
     postgres.crash()
     try:
         assert [version_of(there, name) for name in ("held", "held@1", "r17", "unheard")] == [1, 1, 0, "UNAVAILABLE"]
+        unheard_version = pb.ReplyHeader(seed=1, adapter_digests=["0" * 64], adapter_versions=[2])
+        with pytest.raises(grpc.RpcError, match="UNAVAILABLE"):  # The client then tries another server.
+            resumed(fleet.servers[1], PROMPT, {"adapter": "held"}, unheard_version, [])
         assert "held" in [adapter.name for adapter in there.list_adapters()]
         for change in (lambda: here.load_adapter("held", "r4b"), lambda: there.unload_adapter("held")):
             with refused("UNAVAILABLE", "database"):

@@ -11,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from urllib.parse import urlsplit
 
+import grpc
 import openai
 import psutil
 import pytest
@@ -233,6 +234,22 @@ def test_the_server_is_not_ready_without_its_gateway(tied):
         child.kill()
         assert server.process.wait(PATIENCE) == 1
         assert "Error: the gateway of --http exited with status -9" in server.log
+
+
+def test_a_stream_that_began_before_the_gateway_was_up_is_drained_too(tied, tmp_path):
+    address = f"unix:{tmp_path}/public"
+    with Process("serve", "--model", tied, "--listen", address, "--http", "127.0.0.1:0") as command:
+        Http(command).child().suspend()
+        command.wait_for("is ready on cpu")
+        with grpc.insecure_channel(address) as channel:
+            grpc.channel_ready_future(channel).result(PATIENCE)
+        with Client(address, timeout=PATIENCE) as client:
+            responses = client.generate(PROMPT, max_tokens=1000, **GREEDY)
+            first = next(responses)
+            client.pause()
+            command.process.terminate()
+            assert len(join([first, *responses]).token_ids) == 1000
+        assert command.process.wait(STOP_SECONDS) == 0
 
 
 def test_a_bad_address_fails_before_the_model_is_looked_for(tmp_path):

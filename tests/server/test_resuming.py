@@ -7,26 +7,17 @@ import grpc
 import pytest
 
 from lorakeet.clients import AsyncClient, Client
-from lorakeet.clients.messages import generate_request
 from lorakeet.protos import inference_pb2 as pb
-from lorakeet.protos.inference_pb2_grpc import InferenceServiceStub
 from scripts.server import Server
 from tests.support import tiny
-from tests.support.calls import GREEDY, SCORED, ask, assert_matches, join
+from tests.support.calls import GREEDY, SCORED, ask, assert_matches
 from tests.support.gateway import Gateway
-from tests.support.relay import BrittleRelay, assert_same_answer, assert_survives_every_break
+from tests.support.relay import BrittleRelay, assert_same_answer, assert_survives_every_break, resumed
 from tests.support.schemas import DIGIT, WORD, record
 
 PROMPT = tiny.prompt(20)
 SAMPLED = {"adapter": "r4", "max_tokens": 24, "ignore_eos": True}
 PENALTIES = {"repetition_penalty": 1.3, "presence_penalty": 0.5, "frequency_penalty": 0.5, "top_p": 0.9}
-
-
-def resumed(server, options, header, token_ids, prompt=PROMPT, scores=0):
-    request = generate_request(prompt, options)
-    request.resume.CopyFrom(pb.ResumePoint(header=header, token_ids=token_ids, prompt_logprobs=scores))
-    with grpc.insecure_channel(server.address) as channel:
-        return join(InferenceServiceStub(channel).Generate(request))
 
 
 @pytest.mark.parametrize(
@@ -53,7 +44,7 @@ def test_any_token_is_a_point_to_resume_from_and_the_rest_is_pefts(server, tied,
     options = SAMPLED | {"logprobs": 2}
     whole = ask(server, PROMPT, **options)
     for count in range(len(whole.token_ids)):
-        rest = resumed(server, options, whole.header, whole.token_ids[:count])
+        rest = resumed(server, PROMPT, options, whole.header, whole.token_ids[:count])
         assert (rest.token_ids, rest.header) == (whole.token_ids[count:], whole.header)
         assert whole.text.endswith(rest.text)
         assert rest.usage.generated_tokens == len(whole.token_ids)
@@ -64,7 +55,7 @@ def test_a_prompts_scores_go_on_where_they_broke(server):
     options = SCORED | {"max_tokens": 0}
     whole = ask(server, PROMPT, **options)
     for count in (7, len(PROMPT) - 1):
-        rest = resumed(server, options, whole.header, [], scores=count)
+        rest = resumed(server, PROMPT, options, whole.header, [], scores=count)
         expected = [entry.logprob for entry in whole.prompt_logprobs[count:]]
         assert [entry.logprob for entry in rest.prompt_logprobs] == pytest.approx(expected, abs=1e-4)
 
@@ -91,7 +82,7 @@ def test_the_tokens_of_another_server_are_not_counted(server):
     whole = ask(server, PROMPT, **SAMPLED)
     with Client(server.address) as client:
         before = client.server_info().generated_tokens
-        resumed(server, SAMPLED, whole.header, whole.token_ids[:20])
+        resumed(server, PROMPT, SAMPLED, whole.header, whole.token_ids[:20])
         assert client.server_info().generated_tokens == before + 4
 
 
@@ -112,6 +103,6 @@ def test_a_bad_point_is_refused_by_cause(server):
         ("INVALID_ARGUMENT", "do not fit the regex", {"regex": "xyz"}, header, letters),
     ]:
         with pytest.raises(grpc.RpcError) as caught:
-            resumed(server, SAMPLED | options, given_header, tokens)
+            resumed(server, PROMPT, SAMPLED | options, given_header, tokens)
         assert caught.value.code().name == status
         assert cause in caught.value.details()

@@ -15,9 +15,9 @@ from lorakeet.cli.compare import read_prompts
 from lorakeet.cli.divergence import ALTERNATIVES, compare_on
 from lorakeet.clients import AsyncClient, Client
 from lorakeet.protos import inference_pb2 as pb
+from scripts.backing import query
 from scripts.server import Server
 from tests.support import tiny
-from tests.support.backing import query
 from tests.support.calls import GREEDY, TOLERANCE, assert_matches, join, refused
 from tests.support.commands import run
 

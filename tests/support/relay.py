@@ -9,6 +9,7 @@ import grpc
 import pytest
 
 from lorakeet.clients import Client
+from lorakeet.clients.messages import generate_request
 from lorakeet.protos import inference_pb2 as pb
 from lorakeet.protos import inference_pb2_grpc as services
 from tests.support.calls import TOLERANCE, ask, join
@@ -44,6 +45,13 @@ class BrittleRelay(services.InferenceServiceServicer):
             context.abort(error.code(), error.details())
         call.cancel()
         context.abort(grpc.StatusCode.UNAVAILABLE, "the relay broke the stream")
+
+
+def resumed(server, prompt, options, header, token_ids, scores=0):
+    request = generate_request(prompt, options)
+    request.resume.CopyFrom(pb.ResumePoint(header=header, token_ids=token_ids, prompt_logprobs=scores))
+    with grpc.insecure_channel(server.address) as channel:
+        return join(services.InferenceServiceStub(channel).Generate(request))
 
 
 def assert_survives_every_break(server, prompt, **options):

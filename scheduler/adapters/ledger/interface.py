@@ -48,6 +48,10 @@ class LoadOptions:
 class Ledger(Protocol):
     """It runs on the event loop. A caller must not be cancelled in the middle of `add`, `change` or `remove`."""
 
+    @property
+    def is_reachable(self) -> bool:
+        """Tells whether the catalog answered when it was last asked for changes."""
+
     async def open(self, watched: Collection[str]) -> None:
         """Brings into memory at least the pinned names and the `watched` ones, which never need a look-up."""
 

@@ -26,6 +26,8 @@ log = logging.getLogger(__name__)
 class LocalLedger:
     """Implements Ledger."""
 
+    is_reachable = True
+
     def __init__(self, catalog: Catalog, blobs: Blobs, mirror: Mirror, keep_versions: int) -> None:
         self._catalog = catalog
         self._blobs = blobs

@@ -50,6 +50,10 @@ class SharedLedger:
         self._keep_versions = keep_versions
         self._keep_unused_seconds = keep_unused_seconds
 
+    @property
+    def is_reachable(self) -> bool:
+        return not self._follower.is_cut_off
+
     async def open(self, watched: Collection[str]) -> None:
         await self._follower.start(watched)
 

@@ -12,7 +12,7 @@ from lorakeet.scheduler.adapters.shared import stores
 from lorakeet.scheduler.adapters.shared.cache import Cache
 from lorakeet.scheduler.adapters.shared.database import Database
 from lorakeet.scheduler.adapters.shared.opening import open_registry
-from tests.support.backing import PASSWORD, query
+from scripts.backing import PASSWORD, query
 from tests.support.records import with_version
 from tests.support.relay import Link
 
