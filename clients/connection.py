@@ -94,6 +94,7 @@ class Connection:
             ("grpc.max_receive_message_length", UNLIMITED),
             ("grpc.max_send_message_length", UNLIMITED),
             ("grpc.max_reconnect_backoff_ms", 2000),
+            ("grpc.dns_min_time_between_resolutions_ms", 5000),  # A lone server may come back at another address.
         ]
         if server.target.startswith(LOCAL_PREFIXES):  # A proxy could not reach a server on this machine.
             options.append(("grpc.enable_http_proxy", 0))

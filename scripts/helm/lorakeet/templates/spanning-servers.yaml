@@ -58,6 +58,9 @@ spec:
       containers:
         - name: executors
           command: [torchrun]
+          env:
+            # With a shared store, a pod that rejoins waits for ever for what the others sent in the first round.
+            - {name: TORCH_DISABLE_SHARE_RDZV_TCP_STORE, value: "1"}
           args:
             - --nnodes={{ $.Values.server.executorPods }}
             - --nproc-per-node={{ max 1 $.Values.server.gpus }}
