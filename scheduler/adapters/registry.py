@@ -126,6 +126,9 @@ class Registry:
         """Comes before `parse`, since a shared registry has names that this server has not yet heard of."""
         await self._ledger.look_up(texts, may_use, afresh)
 
+    async def look_up_for_change(self, text: str, may_use: MayRead) -> None:
+        await self._ledger.look_up_for_change(text, may_use)
+
     def parse(self, text: str, may_use: MayRead) -> Reference:
         """Reads NAME or NAME@VERSION. The caller's rights must then be checked against the reference's name."""
         return self._names.parse(text, may_use)

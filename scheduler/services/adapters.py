@@ -117,7 +117,7 @@ class AdapterService:
     async def _managed(self, text: str, context: Context) -> Reference:
         """Reads a name or a version of one, and checks that the caller may change it."""
         caller = self._access.identify(context)
-        await self._registry.look_up([text], caller.may_use, afresh=True)
+        await self._registry.look_up_for_change(text, caller.may_use)
         reference = self._registry.parse(text, caller.may_use)
         caller.check_management(reference.name)
         return reference

@@ -112,7 +112,11 @@ def test_without_the_database_servers_serve_what_they_hold_and_then_catch_up(fle
         with pytest.raises(grpc.RpcError, match="UNAVAILABLE"):  # The client then tries another server.
             resumed(fleet.servers[1], PROMPT, {"adapter": "held"}, unheard_version, [])
         assert "held" in [adapter.name for adapter in there.list_adapters()]
-        for change in (lambda: here.load_adapter("held", "r4b"), lambda: there.unload_adapter("held")):
+        for change in (
+            lambda: here.load_adapter("held", "r4b"),
+            lambda: there.unload_adapter("held"),
+            lambda: there.promote_version("held", 2),  # Another server may have stored that version.
+        ):
             with refused("UNAVAILABLE", "database"):
                 change()
     finally:

@@ -61,6 +61,9 @@ class Ledger(Protocol):
     async def look_up(self, texts: Sequence[str], may_use: MayRead, afresh: bool) -> None:
         """Brings into memory what each NAME or NAME@VERSION may mean. `afresh` does not trust what is there."""
 
+    async def look_up_for_change(self, text: str, may_use: MayRead) -> None:
+        """Does so afresh or fails, since a change must not be judged by an old record."""
+
     async def look_up_next(self, after: str, count: int, may_use: MayRead) -> None:
         """Brings into memory the first `count` usable names that sort after a name."""
 

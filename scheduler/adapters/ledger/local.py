@@ -46,6 +46,9 @@ class LocalLedger:
     async def look_up(self, texts: Sequence[str], may_use: MayRead, afresh: bool) -> None:
         pass
 
+    async def look_up_for_change(self, text: str, may_use: MayRead) -> None:
+        pass
+
     async def look_up_next(self, after: str, count: int, may_use: MayRead) -> None:
         pass
 

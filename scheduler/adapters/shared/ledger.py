@@ -80,7 +80,7 @@ class SharedLedger:
         needed: set[str] = set()
         wanted: set[str] = set()
         for text in texts:
-            names = [name for name in _names_in(text) if may_use(name) and is_valid_name(name)]
+            names = _names_in(text, may_use)
             if not self._has_answer(text, may_use):
                 needed.update(names)
             elif not follower.is_cut_off:
@@ -90,6 +90,9 @@ class SharedLedger:
         elif wanted:
             with suppress(UnavailableError):
                 await follower.look_up(wanted)
+
+    async def look_up_for_change(self, text: str, may_use: MayRead) -> None:
+        await self._follower.look_up(_names_in(text, may_use))
 
     def _has_answer(self, text: str, may_use: MayRead) -> bool:
         try:
@@ -157,7 +160,8 @@ class SharedLedger:
         raise UnavailableError(f"other servers keep changing {quoted(name)}, so nothing was changed here; retry")
 
 
-def _names_in(text: str) -> list[str]:
+def _names_in(text: str, may_use: MayRead) -> list[str]:
     """NAME@VERSION may also be a name of its own."""
     reference = versioned(text)
-    return [text, reference.name] if reference else [text]
+    names = [text, reference.name] if reference else [text]
+    return [name for name in names if may_use(name) and is_valid_name(name)]
