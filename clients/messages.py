@@ -46,6 +46,7 @@ class GenerateOptions(PromptOptions, total=False):
     tenant: str | None
     user: str | None
     request_id: str | None
+    resume: pb.ResumePoint | None
 
 
 def generate_request(prompt: Prompt, options: GenerateOptions) -> pb.GenerateRequest:

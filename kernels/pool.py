@@ -35,8 +35,8 @@ class Field(IntEnum):
     DENSE = 4  # address of [out, in], of a norm's [width], or of a convolution's [conv width, channels]
     GAIN = 5  # address of [out]
     SHIFT = 6  # address of [out]
-    ROWS = 7  # address of [changed rows, hidden], for the embedding and the head; kernels do not read it
-    EXPERTS = 7  # the same column, for a stack: the address of its table. Its RANK is the largest there.
+    EXPERTS = 7  # for a stack, the address of its table. Its RANK is the largest there.
+    ROWS = 7  # the same column, for the embedding and the head: [changed rows, hidden], which kernels do not read
 
 
 def lines(width: int) -> int:

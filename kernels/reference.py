@@ -143,7 +143,7 @@ class ReferenceKernels(RowMajorKernels):
     def attention(self, qkv: Tensor, cache: Tensor, heads: Heads, step: Step) -> Tensor:
         q, kv = qkv.unflatten(1, (-1, heads.dim)).tensor_split([heads.count], dim=1)
         rope = None if heads.rope is None else step.ropes[heads.rope]
-        q = _rotate(q, rope)
+        q = _rotate(q, rope).contiguous()  # torch's products round differently for different strides.
         if heads.stores:
             k, v = kv.chunk(2, dim=1)
             _write_cache(cache, torch.stack([_rotate(k, rope), v], dim=2), heads, step)

@@ -29,6 +29,7 @@ class Transcript:
         self.is_complete = False
         self._has_begun = False
         self._point = pb.ResumePoint()
+        self._point.CopyFrom(request.resume)  # The caller may be resuming a stream of its own.
 
     @property
     def can_go_on(self) -> bool:
@@ -38,8 +39,9 @@ class Transcript:
     def request(self) -> bytes:
         if not self._has_begun:
             return self._request
-        # Protobuf reads two messages that are joined as one with the fields of both.
-        return self._request + pb.GenerateRequest(resume=self._point).SerializeToString()
+        request = pb.GenerateRequest.FromString(self._request)
+        request.resume.CopyFrom(self._point)
+        return request.SerializeToString()
 
     def note(self, response: pb.GenerateResponse) -> None:
         """Takes in a message, and removes a later server's header, so that the caller sees one stream."""

@@ -19,7 +19,7 @@ TOPICS = ("the sea", "a tree", "a city", "winter", "music", "a dog", "the moon",
 GENERATIONS = 8
 PROMPTS_PER_STEP = 2
 TEMPERATURE = 0.9  # Any but 1 makes the trainer ask for the sampled distribution's log-probabilities.
-SHOWN = ("reward", "ratio", "kl")
+RATIO = "sampling/importance_sampling_ratio/mean"  # of the trainer's probabilities to the server's
 
 
 def letter_share(completions: list[list[dict[str, str]]], **_: Any) -> list[float]:
@@ -38,8 +38,8 @@ def train(model: str, url: str, folder: Path, steps: int, learning_rate: float) 
     class PrintStep(TrainerCallback):
         def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
             if "reward" in logs and "train_runtime" not in logs:  # The closing summary repeats a step.
-                shown = {name: logs[name] for name in SHOWN if name in logs}
-                print(json.dumps({"step": state.global_step, **shown}), flush=True)
+                line = {"step": state.global_step, "reward": logs["reward"], "ratio": logs[RATIO]}
+                print(json.dumps(line), flush=True)
 
     cpu_stand_ins.install()
     prompts = [[{"role": "user", "content": f"Say something about {topic}."}] for topic in TOPICS]

@@ -39,7 +39,7 @@ def answer(choice, reply, prompt="", stop=(), chat=None):
         prompt=prompt_ids,
         prompt_length=len(prompt_ids),
         sampling=SimpleNamespace(min_tokens=0, stop_token_ids=frozenset()),
-        progress=SimpleNamespace(cached_tokens=0),
+        progress=SimpleNamespace(cached_tokens=0, scored=0),
     )
     responder = Responder(message, request, make_vocabulary(), digests=())
     chunks = []

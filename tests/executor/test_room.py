@@ -23,7 +23,7 @@ from tests.support import exports, quantize, tiny, vision
 from tests.support.local import score
 
 # They fill whole blocks and panels, which leaves no padding.
-SIZES = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 32}
+SIZES = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64}
 GROUPS = {"num_bits": 4, "strategy": "group", "group_size": 16}
 
 
@@ -52,7 +52,8 @@ FORMATS = {
     "fp8": lambda base, root: quantize.compressed(base, root, {"type": "float", "strategy": "tensor"})[0],
     "gguf small": gguf(lambda name: "Q4_0" if "mlp" in name else "Q8_0"),
     "gguf with minimums": gguf(lambda _: "Q5_1"),
-    "gguf widened": gguf(lambda _: "MXFP4"),
+    "gguf with a table": gguf(lambda _: "MXFP4"),
+    "gguf widened": gguf(lambda _: "TQ2_0"),
     "gguf mixed": gguf(lambda name: "Q4_1" if "up_proj" in name else "F16"),
 }
 
@@ -130,7 +131,7 @@ def test_a_draft_is_counted(base, tmp_path, parallel, rank):
 
 def test_a_file_that_fits_only_until_it_is_widened_is_refused(base, tmp_path, monkeypatch):
     file = FORMATS["gguf widened"](base, tmp_path)
-    free = 2 * file.stat().st_size
+    free = 5 * file.stat().st_size  # A weight takes 2 bits in the file, 8 in int8, and 32 when widened.
     monkeypatch.setattr(room, "available_host_memory", lambda: free)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (free, free))
     with pytest.raises(StartupError, match="too large for memory"):

@@ -7,13 +7,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from torch.nn import functional
 
 from lorakeet.kernels.interface import Unpacked
 from lorakeet.kernels.mixture import Clamp, Mixture, Routing
-from lorakeet.kernels.pool import LINE, Field, PagedPool
+from lorakeet.kernels.pool import LINE, Field, PagedPool, lines
 from lorakeet.kernels.quantized import Code, Quantized
 from lorakeet.kernels.step import make_segments
-from lorakeet.lora.packing.placing import Placement
 from tests.kernels.test_parity import activations, columns, floats, rounded
 
 HIDDEN = 72
@@ -39,6 +39,29 @@ def four_bits(outputs, inputs, expert):
         groups=groups[torch.randperm(inputs)] if expert % 2 else groups,
         zeros=torch.randint(-2, 2, scales.shape).float() if expert else None,
     )
+
+
+class Flat:
+    """One adapter's lines. Vectors that are placed twice are stored once."""
+
+    def __init__(self, dtype):
+        self.lines = torch.zeros(1, LINE, dtype=dtype)
+        self._addresses = {}
+
+    def place(self, vectors):
+        if id(vectors) not in self._addresses:
+            self._addresses[id(vectors)] = self._append(vectors.to(self.lines.dtype))
+        return self._addresses[id(vectors)]
+
+    def place_table(self, table):
+        return self._append(torch.from_numpy(table).view(1, -1).view(self.lines.dtype))
+
+    def _append(self, vectors):
+        address = len(self.lines)
+        width = vectors.shape[1]
+        padded = functional.pad(vectors, (0, lines(width) * LINE - width))
+        self.lines = torch.cat([self.lines, padded.view(-1, LINE)])
+        return address
 
 
 class Layer:
@@ -90,18 +113,18 @@ class Layer:
         pages = [torch.full((PAGE_LINES, LINE), math.nan, dtype=self.kernels.dtype)]
         page_table = torch.zeros(4, 4096, dtype=torch.int32)
         for slot in (1, 2):
-            placement = Placement(self.kernels.dtype)
+            flat = Flat(self.kernels.dtype)
             for module, name in enumerate(SHAPES):
                 table = np.zeros((len(self.own_experts), len(Field)), np.int32)
                 for entry, expert in zip(table, self.own_experts, strict=True):
                     for field, vectors in self.terms.get((slot, name, expert), {}).items():
-                        entry[field] = placement.place_once(None, field, vectors)
+                        entry[field] = flat.place(vectors)
                         entry[Field.RANK] = max(entry[Field.RANK], len(vectors))
                     entry.view(np.float32)[Field.SCALE] = scale_of(expert)
-                directory[slot, module, Field.EXPERTS] = placement.place_table(table)
-            for index, lines in reversed(list(enumerate(placement.write().split(PAGE_LINES)))):
+                directory[slot, module, Field.EXPERTS] = flat.place_table(table)
+            for index, page in reversed(list(enumerate(flat.lines.split(PAGE_LINES)))):
                 page_table[slot, index] = len(pages)
-                pages.append(torch.cat([lines, pages[0]])[:PAGE_LINES])
+                pages.append(torch.cat([page, pages[0]])[:PAGE_LINES])
         return PagedPool(*(tensor.to(self.kernels.device) for tensor in (torch.stack(pages), page_table, directory)))
 
     def expected(self, x, logits, slots):

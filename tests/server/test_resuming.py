@@ -40,6 +40,15 @@ def test_a_stop_string_may_span_a_break(server):
     assert assert_survives_every_break(server, PROMPT, stop=["2c3d4", "1b2x"], **options).text == "a1b"
 
 
+def test_a_stream_that_its_caller_has_resumed_survives_more_breaks(server):
+    whole = ask(server, PROMPT, **SAMPLED)
+    point = pb.ResumePoint(header=whole.header, token_ids=whole.token_ids[:5])
+    with BrittleRelay(server) as relay, Client(relay.addresses, timeout=200) as client:
+        rest = client.complete(PROMPT, resume=point, **SAMPLED)
+    assert len(relay.requests) > 1
+    assert rest.token_ids == whole.token_ids[5:]
+
+
 def test_any_token_is_a_point_to_resume_from_and_the_rest_is_pefts(server, tied, plain_adapters):
     options = SAMPLED | {"logprobs": 2}
     whole = ask(server, PROMPT, **options)

@@ -48,8 +48,8 @@ def ngram(tied, plain_adapters):
 @pytest.mark.parametrize(
     "options",
     [
-        {"temperature": 0, "frequency_penalty": 0.05},
-        {"temperature": 0, "adapter": "r17", "logprobs": 2, "frequency_penalty": 0.05},
+        {"seed": 0, "temperature": 0, "frequency_penalty": 0.05},
+        {"seed": 0, "temperature": 0, "adapter": "r17", "logprobs": 2, "frequency_penalty": 0.05},
         {"seed": 1, "temperature": 0.6, "adapter": "r4", "repetition_penalty": 1.1, "frequency_penalty": 0.02},
         {"seed": 2, "min_tokens": 30, "stop": "FFG"},
     ],
@@ -57,7 +57,10 @@ def ngram(tied, plain_adapters):
 def test_ngram_output_is_the_same_token_for_token(ngram, server, options):
     options = options | FEW | {"max_tokens": 150, "request_id": "same"}
     for _ in range(2):  # The second hits the prefix cache.
-        assert ask(ngram, PROMPT, **options) == ask(server, PROMPT, **options)
+        with_drafts, without = (ask(one, PROMPT, **options) for one in (ngram, server))
+        for answer in (with_drafts, without):
+            answer.ClearField("timing")
+        assert with_drafts == without
     drafted, accepted = drafted_and_accepted(ngram)
     assert 0 < accepted < drafted
 

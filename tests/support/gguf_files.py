@@ -45,6 +45,7 @@ HALVES = {
     "Q6_K": {208: -4e-5},
     "IQ4_NL": {0: 7e-4},
     "IQ4_XS": {0: 4e-5},
+    "MXFP4": {},  # Its scale is a power of two, in the first byte.
 }
 # These replace the options that no key can say.
 CHANGES = {
@@ -189,6 +190,8 @@ def random_blocks(kind, shape, seed):
     for offset, size in HALVES[kind].items():
         halves = (size * generator.uniform(0.5, 1.5, (len(blocks), 1))).astype(np.float16)
         blocks[:, offset : offset + 2] = halves.view(np.uint8)
+    if kind == "MXFP4":
+        blocks[:, 0] = generator.integers(119, 123, len(blocks))
     return blocks.reshape(shape[0], -1)
 
 

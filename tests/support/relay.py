@@ -48,8 +48,8 @@ class BrittleRelay(services.InferenceServiceServicer):
 
 
 def resumed(server, prompt, options, header, token_ids, scores=0):
-    request = generate_request(prompt, options)
-    request.resume.CopyFrom(pb.ResumePoint(header=header, token_ids=token_ids, prompt_logprobs=scores))
+    point = pb.ResumePoint(header=header, token_ids=token_ids, prompt_logprobs=scores)
+    request = generate_request(prompt, options | {"resume": point})
     with grpc.insecure_channel(server.address) as channel:
         return join(services.InferenceServiceStub(channel).Generate(request))
 

@@ -54,5 +54,5 @@ def test_the_parity_stage_finds_its_tests_without_cffi_and_pydantic():
     barred = "import sys; sys.modules.update(dict.fromkeys(['cffi', 'lorakeet.models.config']))"
     done = subprocess.run([sys.executable, "-c", f"{barred}; {collect}"], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-3000:]
-    for file in ("parity", "recurrent", "lora", "split_attention", "quantized_products", "sampler"):
+    for file in ("parity", "recurrent", "lora", "split_attention", "quantized_products", "mixture", "sampler"):
         assert f"test_{file}.py::" in done.stdout

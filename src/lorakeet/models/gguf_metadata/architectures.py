@@ -211,7 +211,7 @@ class Olmo2(Windowed):
     def as_config(self, shapes: Shapes) -> dict[str, Any]:
         if self.sliding_window:
             return super().as_config(shapes) | {"model_type": "olmo3"}
-        return super().as_config(shapes) | {"rope_parameters": self.rope_parameters()}
+        return Metadata.as_config(self, shapes)
 
 
 class Mistral3(Metadata):
