@@ -1,17 +1,27 @@
 PYTHON ?= python3
 BIN := .venv/bin
+RUNNABLE := .venv/runnable
 INSTALLED := .venv/installed
 AGENTS := .venv/agents
 TRAINERS := .venv/trainers
 
 .PHONY: demo test lint stubs bench gpu-check gpu-wheels
 
-$(INSTALLED): pyproject.toml setup.py constraints.txt $(shell find kernels/cpu/native -type f)
+INPUTS := pyproject.toml setup.py constraints.txt $(shell find kernels/cpu/native -type f)
+
+# All that a server needs, without the test tools.
+$(RUNNABLE): $(INPUTS)
+	@echo "Installing into .venv. This downloads torch and compiles the CPU kernels, which takes a few minutes."
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --constraint constraints.txt --editable '.[gateway]'
+	touch $@
+
+$(INSTALLED): $(INPUTS)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps --upgrade --target .venv/oracles bitsandbytes speculators torchvision
 	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps --upgrade --target .venv/packers autoawq gptqmodel
-	touch $@
+	touch $@ $(RUNNABLE)
 
 # The client libraries that tests/agents runs. They import a small part of their code, so none is compiled ahead.
 $(AGENTS)/installed: tests/agents/requirements.txt | $(INSTALLED)
@@ -24,7 +34,7 @@ $(TRAINERS)/installed: scripts/rl/requirements.txt | $(INSTALLED)
 	$(BIN)/pip install --quiet --no-deps --no-compile --upgrade --target $(TRAINERS) --requirement $<
 	touch $@
 
-demo: $(INSTALLED)
+demo: $(RUNNABLE)
 	$(BIN)/lorakeet demo
 
 test: $(INSTALLED) $(AGENTS)/installed $(TRAINERS)/installed

@@ -48,6 +48,7 @@ from lorakeet.scheduler.services.rush import Rush
 from lorakeet.scheduler.services.tracing import open_tracing
 from lorakeet.scheduler.supervisor import Supervisor
 from lorakeet.scheduler.text.tokenizer import Tokenizers
+from lorakeet.scheduler.welcome import welcome
 from lorakeet.scheduler.workers.prompts import Prompts
 
 log = logging.getLogger(__name__)
@@ -104,6 +105,7 @@ class Scheduler:
         self._stop_signals: asyncio.Queue[int] = asyncio.Queue()
         self._health_changed = asyncio.Event()  # A replica came or went, or draining began.
         self._is_up = False
+        self._adapter_names: list[str] = []  # those that the command line gives
         self._first_executor_failure = ""
 
     async def run(self, while_serving: WhileServing | None = None) -> None:
@@ -116,6 +118,7 @@ class Scheduler:
         config = self._config
         public = PublicServer(config)
         adapter_dirs = AdapterDirs(config.adapter_dirs, config.allow_hub_adapters)
+        self._adapter_names = [*config.adapters, *sorted(adapter_dirs.names() - config.adapters.keys())]
         core = self._build_core()
         identity = await asyncio.to_thread(identify, self._spec, core.dtype)
         storage = self._open_storage(identity)
@@ -320,6 +323,9 @@ class Scheduler:
         log.info("Serving %s on %s.", self._spec.name, public.address)
         if self._gateway is not None:
             log.info("OpenAI's API is at %s.", self._gateway.url)
+        gateway_url = self._gateway.url if self._gateway else None
+        for line in welcome(self._config, core.overview.describe(), self._adapter_names, public.address, gateway_url):
+            log.info("%s", line)
         notify("READY=1")
 
     # While serving

@@ -11,7 +11,7 @@ site='import sysconfig; print(sysconfig.get_path("purelib"))'
 # A folder named in a .pth file is not searched for more of them, so the editable install stays out of sight.
 .venv/bin/python -c "$site" > "$("$work/env/bin/python" -c "$site")/dependencies.pth"
 cd "$work"
-COLUMNS=160 env/bin/lorakeet demo | tee demo.txt
+env/bin/lorakeet demo | tee demo.txt
 for expected in 'Arr, matey' '{"topic"' 'BREAKING NEWS' 'which returns 7006652' 'tokens/s'; do
   grep -qF "$expected" demo.txt || { echo "The demo's output lacks: $expected" >&2; exit 1; }
 done

@@ -22,6 +22,7 @@ from lorakeet.kernels.interface import Kernels
 from lorakeet.loading.checkpoint import Checkpoint, torch_dtype
 from lorakeet.loading.eagle import read_draft
 from lorakeet.loading.spec import ModelSpec
+from lorakeet.models.architecture import Architecture
 from lorakeet.models.sharding import Shard
 
 log = logging.getLogger(__name__)
@@ -33,9 +34,7 @@ MODULES_BETWEEN_TRIMS = 16
 def load_runner(
     spec: ModelSpec, parallel: Parallel, kernels_choice: str, device: str, dtype: str, options: RunnerOptions
 ) -> Runner:
-    max_positions = spec.architecture.max_positions
-    if options.max_context and not 2 <= options.max_context <= max_positions:
-        raise StartupError(f"--max-context {options.max_context} must be from 2 to the model's {max_positions}")
+    check_context(options.max_context, spec.architecture)
     kernels = open_kernels(
         kernels_choice, device, torch_dtype(dtype), options.neighbours, options.place, options.tuning_file
     )
@@ -47,6 +46,11 @@ def load_runner(
     runner = Runner(model, kernels, fit_capacity(model, kernels, options))
     warm_up(runner)
     return runner
+
+
+def check_context(max_context: int, architecture: Architecture) -> None:
+    if max_context and not 2 <= max_context <= architecture.max_positions:
+        raise StartupError(f"--max-context {max_context} must be from 2 to the model's {architecture.max_positions}")
 
 
 def _load_model(spec: ModelSpec, parallel: Parallel, kernels: Kernels, options: RunnerOptions) -> Model:

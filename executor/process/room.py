@@ -1,4 +1,4 @@
-"""Counts the memory that weights will take once loaded, so that a hopeless load ends in a message and not in a kill."""
+"""Counts the memory that a model will take once loaded, so that a hopeless load ends in a message and not in a kill."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -10,11 +10,14 @@ from lorakeet.common.config import NF4_ROUNDINGS
 from lorakeet.common.errors import StartupError
 from lorakeet.common.sizes import available_host_memory, format_size
 from lorakeet.kernels.interface import Kernels
+from lorakeet.kernels.sizes import ceil_div
+from lorakeet.kernels.step import PAGE_TOKENS
 from lorakeet.loading.checkpoint import Checkpoint
 from lorakeet.loading.eagle import DraftCheckpoint
 from lorakeet.loading.spec import ModelSpec
 from lorakeet.loading.tensors import Stored
 from lorakeet.models.modules import Fused, Kind, Module, members
+from lorakeet.models.parts import Attention, GatedDeltaNet, ShortConv
 from lorakeet.models.sharding import Shard
 
 FLOAT_BYTES = torch.float32.itemsize  # Norms, biases and other small weights are held in float32.
@@ -98,11 +101,41 @@ def least_size(spec: ModelSpec, shard: Shard, quantize: str) -> int:
     return int(sum(_module_size(module, value_bytes) * shard.fraction_of(module) for module in loaded_modules(shard)))
 
 
-def check_room(needed: int, kernels: Kernels) -> None:
+def request_size(shard: Shard, kernels: Kernels, kv_dtype: torch.dtype, tokens: int) -> int:
+    """What one request of this length keeps in a shard's KV cache, by the architecture alone."""
+    stack = shard.architecture.stack
+    size = 0
+    for index in shard.layers:
+        scope = stack.scope_of(index)
+        for residual in stack.layers[index]:
+            part = residual.branch
+            if isinstance(part, Attention) and shard.kv_sharing(part, scope).stores:
+                heads = part.heads.of_one_rank(shard.size)
+                page = math.prod(kernels.kv_page_shape(heads.kv, heads.dim)) * kv_dtype.itemsize
+                kept = min(tokens, part.window) if part.window and part.causal else tokens
+                size += page * ceil_div(kept, PAGE_TOKENS)
+            elif isinstance(part, ShortConv):
+                size += _kept_inputs(part.convolution(scope), shard, kernels) * ceil_div(tokens, PAGE_TOKENS)
+            elif isinstance(part, GatedDeltaNet):
+                matrices = part.value_heads // shard.size * part.key_dim * part.value_dim * FLOAT_BYTES
+                size += matrices + _kept_inputs(part.convolution(scope), shard, kernels)
+    return size
+
+
+def _kept_inputs(convolution: Module, shard: Shard, kernels: Kernels) -> int:
+    channels = convolution.outputs * shard.fraction_of(convolution)
+    return int(max(1, convolution.inputs - 1) * channels) * kernels.activation_dtype.itemsize
+
+
+def free_memory(kernels: Kernels) -> int:
     if kernels.device.type == "cuda":
         free, _ = torch.cuda.mem_get_info()
-    else:
-        free = available_host_memory()
+        return free
+    return available_host_memory()
+
+
+def check_room(needed: int, kernels: Kernels) -> None:
+    free = free_memory(kernels)
     if needed > free:
         raise StartupError(
             f"the model is too large for memory: its weights need {format_size(needed)}, and {format_size(free)} is "

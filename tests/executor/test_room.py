@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+import math
 import types
 
 import pytest
@@ -13,13 +14,15 @@ from lorakeet.executor.model.parallel import Parallel
 from lorakeet.executor.model.weights import Weights
 from lorakeet.executor.process import room
 from lorakeet.executor.process.device import open_kernels
+from lorakeet.executor.step.states import paged_states, recurrent_states, size_of
 from lorakeet.kernels import interface
+from lorakeet.kernels.step import PAGE_TOKENS
 from lorakeet.loading.checkpoint import Checkpoint
 from lorakeet.loading.eagle import read_draft
 from lorakeet.loading.spec import ModelSpec
 from lorakeet.models.sharding import plan_shards
 from tests.loading.test_draft_layers import IDS, save_draft
-from tests.support import exports, quantize, tiny, vision
+from tests.support import exports, families, quantize, tiny, vision
 from tests.support.local import score
 
 # They fill whole blocks and panels, which leaves no padding.
@@ -127,6 +130,23 @@ def test_every_rank_counts_the_whole_tower(tmp_path):
 def test_a_draft_is_counted(base, tmp_path, parallel, rank):
     draft = save_draft(base, tmp_path, 2, mlp_bias=False, **{IDS: [0, 1]})
     assert counted_over_held(base, parallel=parallel, rank=rank, draft=draft) == pytest.approx(1, abs=0.01)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gemma3_text", "gemma4_text", "qwen3_5_text", "lfm2"])
+@pytest.mark.parametrize("parallel", [(1, 1), (2, 1), (1, 2)])
+def test_a_requests_cache_is_counted_as_the_layers_declare_it(tmp_path, family, parallel):
+    path = vision.save_lfm2_vl(tmp_path) if family == "lfm2" else families.save(family, tmp_path)
+    spec = ModelSpec.from_pretrained(path)
+    kernels = open_kernels("reference", "cpu", torch.float16)
+    torch.set_num_threads(1)
+    shards = plan_shards(spec.architecture, *parallel)
+    model = Model(Weights(Checkpoint(spec), kernels, Parallel(shards, len(shards) - 1)), None)
+
+    tokens = 10 * PAGE_TOKENS
+    declared = sum(map(size_of, recurrent_states(model).values()))
+    for state in paged_states(model).values():
+        declared += size_of(state) * math.ceil(min(tokens, state.window or tokens) / PAGE_TOKENS)
+    assert room.request_size(shards[-1], kernels, torch.float16, tokens) == declared
 
 
 def test_a_file_that_fits_only_until_it_is_widened_is_refused(base, tmp_path, monkeypatch):

@@ -1,13 +1,17 @@
 """The demo's tool-calling adapter on the real model, through the client, `lorakeet generate` and the demo's loop."""
 
 import asyncio
+import io
 import json
 from pathlib import Path
 
 import pytest
+from rich.cells import cell_len
+from rich.console import Console
 from transformers import AutoTokenizer
 
-from lorakeet.cli import demo, demo_tools
+from lorakeet.cli import demo, demo_display, demo_tools
+from lorakeet.cli.answers import Answer
 from lorakeet.clients import AsyncClient, Client
 from lorakeet.protos import inference_pb2 as pb
 from scripts.demo_adapters.tools.scenes import Scenes
@@ -62,6 +66,33 @@ def test_the_demo_shows_a_call_its_result_and_the_answer(server):
     call, answer = asyncio.run(lines())
     assert call == "It calls multiply(a=1234, b=5678), which returns 7006652."
     assert "7006652" in answer
+
+
+@pytest.mark.parametrize(("width", "height"), [(80, 24), (40, 16), (200, 60)])
+def test_the_display_fits_the_terminal_however_long_the_answers_are(width, height):
+    names = ["", *demo.ADAPTERS]
+    questions = dict.fromkeys(names, "Why? " * 30) | {"tools": "[bold]How?"}
+    answers = [Answer(name, "鳥 squawk\n" * 400, tokens=96, seconds=1) for name in names[:-1]]
+    answers.append(Answer("tools", "Short."))
+    console = Console(file=io.StringIO(), width=width, height=height)
+    console.print(demo_display.fitted(answers, questions, " (cpu)", console))
+
+    lines = console.file.getvalue().splitlines()
+    assert len(lines) == height - 1
+    assert max(map(cell_len, lines)) <= width
+    assert [line.split()[0] for line in lines if line[:1].isalpha()] == ["base", *demo.ADAPTERS]
+    assert "> [bold]How?" in lines
+    assert "tools      Short." in lines
+
+
+def test_in_a_pipe_the_display_is_one_plain_line_for_each_answer(capsys):
+    async def ask(adapter):
+        yield pb.GenerateResponse(text=f"{adapter} says\n" + "so " * 50, token_ids=[1, 2])
+
+    asyncio.run(demo_display.show_answers({"": "Why?", "json": "Why?"}, ask, note=""))
+    question, base, adapter, summary = capsys.readouterr().out.split("\n\n")
+    assert (question, base, adapter) == ("> Why?", "base: says" + " so" * 50, "json: json says" + " so" * 50)
+    assert summary.startswith("4 tokens in")
 
 
 def test_it_is_served_the_prompts_that_it_was_trained_on(server):

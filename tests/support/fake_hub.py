@@ -10,8 +10,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from logging.handlers import BufferingHandler
 from urllib.parse import unquote, urlsplit
 
-API = re.compile(r"/api/models/(?P<name>[^/]+/[^/]+)(/(?P<action>revision|tree)/(?P<revision>[^/]+))?")
+API = re.compile(r"/api/models/(?P<name>[^/]+/[^/]+)(/(?P<action>revision|tree)/(?P<revision>[^/]+))?(?P<folder>/.+)?")
 FILE = re.compile(r"/(?P<name>[^/]+/[^/]+)/(?P<action>resolve)/(?P<revision>[^/]+)/(?P<path>.+)")
+RANGE = re.compile(r"bytes=(?P<first>\d+)-(?P<last>\d+)")
 
 
 @dataclass
@@ -21,7 +22,8 @@ class Repository:
     refusal: tuple | None = None  # the status and the headers with which its files are refused
     outage: str | None = None  # "silent" or "dropped"
     requests: int = 0
-    downloads: list = field(default_factory=list)
+    downloads: list = field(default_factory=list)  # of whole files
+    bytes_in_ranges: int = 0
 
     def push(self, files, branch="main"):
         commit = hashlib.sha1(repr(files).encode()).hexdigest()
@@ -79,8 +81,10 @@ class _Handler(BaseHTTPRequestHandler):
         if route["action"] == "resolve":
             return self._send_file(repository, commit, unquote(route["path"]))
         if route["action"] == "tree":
+            folder = unquote(route["folder"] or "").removeprefix("/")
+            inside = {path: data for path, data in files.items() if path.startswith(folder)}
             body = [
-                {"type": "file", "path": path, "size": len(data), "oid": _oid(data)} for path, data in files.items()
+                {"type": "file", "path": path, "size": len(data), "oid": _oid(data)} for path, data in inside.items()
             ]
         else:
             body = {"id": route["name"], "sha": commit, "siblings": [{"rfilename": path} for path in files]}
@@ -98,9 +102,14 @@ class _Handler(BaseHTTPRequestHandler):
         data = repository.commits[commit].get(path)
         if data is None:
             return self._answer(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
+        headers = {"X-Repo-Commit": commit, "ETag": f'"{_oid(data)}"'}
+        if asked := RANGE.fullmatch(self.headers.get("Range", "")):
+            part = data[int(asked["first"]) : int(asked["last"]) + 1]
+            repository.bytes_in_ranges += len(part)
+            return self._answer(206, headers, part)
         if self.command == "GET":
             repository.downloads.append(path)
-        return self._answer(200, {"X-Repo-Commit": commit, "ETag": f'"{_oid(data)}"'}, data)
+        return self._answer(200, headers, data)
 
     def _answer(self, status, headers, body=b""):
         self.send_response(status)

@@ -5,7 +5,21 @@ from typing import Any
 import click
 
 from lorakeet import __version__
-from lorakeet.cli import adapters, batch, chat, classify, demo, gateway, generate, pausing, registry, servers, status
+from lorakeet.cli import (
+    adapters,
+    batch,
+    chat,
+    classify,
+    completion,
+    demo,
+    doctor,
+    gateway,
+    generate,
+    pausing,
+    registry,
+    servers,
+    status,
+)
 from lorakeet.common.errors import LorakeetError, one_line
 
 
@@ -47,3 +61,7 @@ main.add_command(status.status)
 
 # This works on a fleet's database and store.
 main.add_command(registry.registry)
+
+# These need no server.
+main.add_command(completion.completion)
+main.add_command(doctor.doctor)

@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import click
 
 from lorakeet.cli import compare, options, versions
+from lorakeet.cli.completion import adapter_names
 from lorakeet.cli.connecting import connect, connection_options
+from lorakeet.cli.json_output import json_option, print_json
 from lorakeet.cli.versions import DIGEST_WIDTH
 from lorakeet.common.logs import set_up_logging
 from lorakeet.common.sizes import format_size
@@ -35,18 +37,23 @@ for command in (versions.history, versions.promote, versions.rollback, versions.
 
 
 @adapters.command("list")
+@json_option
 @connection_options
-def list_adapters(**connection: Any) -> None:
+def list_adapters(as_json: bool, **connection: Any) -> None:
     """Lists every adapter, with its warnings or the reason for its refusal.
 
     Example: lorakeet adapters list
     """
     with connect(connection) as client:
-        _print_table(client.list_adapters())
+        listed = client.list_adapters()
+    if as_json:
+        print_json(listed)
+    else:
+        _print_table(listed)
 
 
 @adapters.command()
-@click.argument("name")
+@click.argument("name", shell_complete=adapter_names)
 @click.argument("source")
 @version_options
 @connection_options
@@ -61,7 +68,7 @@ def load(name: str, source: str, pinned: bool, hold: bool, note: str, **connecti
 
 
 @adapters.command()
-@click.argument("name")
+@click.argument("name", shell_complete=adapter_names)
 @click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
 @version_options
 @connection_options
@@ -83,7 +90,7 @@ def upload(name: str, folder: Path, pinned: bool, hold: bool, note: str, **conne
 
 
 @adapters.command()
-@click.argument("name")
+@click.argument("name", shell_complete=adapter_names)
 @connection_options
 def unload(name: str, **connection: Any) -> None:
     """Removes NAME with all its versions, or only NAME@VERSION. Its running requests finish.
@@ -95,7 +102,7 @@ def unload(name: str, **connection: Any) -> None:
 
 
 @adapters.command()
-@click.argument("name")
+@click.argument("name", shell_complete=adapter_names)
 @click.option("--off", is_flag=True, help="Unpins it.")
 @connection_options
 def pin(name: str, off: bool, **connection: Any) -> None:

@@ -10,8 +10,8 @@ import click
 
 from lorakeet.cli import options
 from lorakeet.cli.connecting import connect, connection_options, take_connection
-from lorakeet.cli.gateway import check_gateway_extra
 from lorakeet.common.errors import one_line
+from lorakeet.common.extras import require_extra
 from lorakeet.common.scratch import scratch_folder
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ def batch(source: Path, target: Path, concurrency: int, model: str | None, **set
         raise click.UsageError("--adapter, --adapter-dir, --state-dir and --config go with --model")
     if model and click.get_current_context().get_parameter_source("server") is click.core.ParameterSource.COMMANDLINE:
         raise click.UsageError("give --server or --model, not both")
-    check_gateway_extra()
+    require_extra("gateway", "a batch")
     from lorakeet.clients import ServerError
     from lorakeet.clients.batch_files.backlog import Backlog
     from lorakeet.clients.batch_files.lines import read_jobs

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from lorakeet.cli import options
+from lorakeet.cli.completion import adapter_names
 from lorakeet.cli.connecting import connect, connection_options, take_connection
 from lorakeet.common.config import BASE_NAME
 
@@ -111,7 +112,13 @@ class Conversation:
 
 @click.command(epilog=f"\b\n{HELP}")
 @connection_options
-@click.option("--adapter", "names", multiple=True, help="Repeat it to compare several. Default: the base model.")
+@click.option(
+    "--adapter",
+    "names",
+    multiple=True,
+    shell_complete=adapter_names,
+    help="Repeat it to compare several. Default: the base model.",
+)
 @click.option("--system", help="A system message.")
 @click.option("--max-tokens", type=options.COUNT, metavar="N", default=512, show_default=True)
 @click.option("--temperature", type=float, help="0 is greedy. Default: the model's.")

@@ -6,12 +6,19 @@ from typing import Any
 
 import click
 
+from lorakeet.cli.completion import adapter_names
 from lorakeet.cli.connecting import connect, connection_options
 
 
 @click.command()
 @click.argument("texts", nargs=-1, required=True, metavar="TEXT...")
-@click.option("--adapter", required=True, metavar="NAME[@VERSION]", help="A classifier or a reward model.")
+@click.option(
+    "--adapter",
+    required=True,
+    metavar="NAME[@VERSION]",
+    shell_complete=adapter_names,
+    help="A classifier or a reward model.",
+)
 @connection_options
 def classify(texts: tuple[str, ...], adapter: str, **connection: Any) -> None:
     """Prints a line of JSON for each TEXT, with its label and scores. A TEXT of - is standard input.

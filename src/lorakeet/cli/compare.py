@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from lorakeet.cli import options
+from lorakeet.cli.completion import adapter_names
 from lorakeet.cli.connecting import connect, connection_options
 from lorakeet.common.text_files import read_text_file
 
@@ -19,8 +20,8 @@ PROMPTS_AT_ONCE = 8
 
 
 @click.command()
-@click.argument("first", metavar="A")
-@click.argument("second", metavar="B")
+@click.argument("first", metavar="A", shell_complete=adapter_names)
+@click.argument("second", metavar="B", shell_complete=adapter_names)
 @click.option(
     "--prompts",
     "prompts_file",

@@ -23,7 +23,7 @@ MAX_TOKENS = 96
 @click.argument("question", required=False)
 @options.device
 def demo(question: str | None, device: str) -> None:
-    """Streams the answers of a small model and four of its fine-tunes, side by side, from one batch.
+    """Streams the answers of a small model and four of its fine-tunes, all from one batch.
 
     The fourth calls tools: it can have numbers added or multiplied, a letter counted, or the time read.
 
@@ -38,14 +38,14 @@ def demo(question: str | None, device: str) -> None:
 async def _show_answers(given: str | None, address: str) -> None:
     import asyncio
 
-    from lorakeet.cli.columns import stream_columns
-    from lorakeet.cli.demo_tools import FUNCTIONS, TOOLS, answer_with_tools
+    from lorakeet.cli.demo_display import show_answers
+    from lorakeet.cli.demo_tools import TOOLS, answer_with_tools
     from lorakeet.clients import AsyncClient, ServerError
     from lorakeet.protos.inference_pb2 import GenerateResponse
 
     question = given or QUESTION
     tool_question = given or TOOL_QUESTION
-    caption = f"{tool_question} (It may call {', '.join(FUNCTIONS)}.)"
+    questions = dict.fromkeys(["", *ADAPTERS], question) | {"tools": tool_question}
 
     async with AsyncClient(address) as client:
 
@@ -65,6 +65,6 @@ async def _show_answers(given: str | None, address: str) -> None:
             # Nor should the start of the process that runs an adapter's own chat template.
             await client.tokenize([{"role": "user", "content": tool_question}], adapter="tools", tools=TOOLS)
 
-            await stream_columns(["", *ADAPTERS], ask, title=question, note=note, captions={"tools": caption})
+            await show_answers(questions, ask, note)
         except ServerError as error:
             raise LorakeetError(str(error)) from error

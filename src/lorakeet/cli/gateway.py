@@ -1,13 +1,13 @@
 """`lorakeet gateway`."""
 
 import re
-from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, cast
 
 import click
 
 from lorakeet.cli import options
 from lorakeet.cli.connecting import DEFAULT_SERVER, tls_options
+from lorakeet.common.extras import require_extra
 from lorakeet.common.logs import set_up_logging
 
 if TYPE_CHECKING:
@@ -15,7 +15,6 @@ if TYPE_CHECKING:
 
 ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[^/?#@*,\s]+")
 DEFAULT_PORTS = {"http": ":80", "https": ":443"}
-EXTRA_MODULES = ("starlette", "uvicorn")  # what lorakeet[gateway] installs
 
 
 def _read_origins(_context: click.Context, _option: click.Parameter, given: tuple[str, ...]) -> list[str]:
@@ -38,12 +37,6 @@ origin_option = click.option(
     callback=_read_origins,
     help="Lets web pages from this origin call the gateway. It can be repeated.",
 )
-
-
-def check_gateway_extra() -> None:
-    missing = [module for module in EXTRA_MODULES if find_spec(module) is None]
-    if missing:
-        raise click.ClickException(f"the gateway needs {' and '.join(missing)}; run: pip install 'lorakeet[gateway]'")
 
 
 @click.command()
@@ -77,7 +70,7 @@ def gateway(
     Example: lorakeet gateway --server 127.0.0.1:50051 --listen 127.0.0.1:8000
     """
     set_up_logging("gateway", log_format=log_format)
-    check_gateway_extra()
+    require_extra("gateway", "the gateway")
     from lorakeet.clients.gateway.app import run_gateway
 
     run_gateway(servers, cast("ConnectionOptions", tls), listen, allow_unauthenticated, allowed_origins)

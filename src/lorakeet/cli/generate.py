@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from lorakeet.cli import options
+from lorakeet.cli.completion import adapter_names
 from lorakeet.cli.connecting import connect, connection_options, take_connection
 from lorakeet.common.text_files import read_text_file
 
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 @click.command()
 @click.argument("prompt")
 @connection_options
-@click.option("--adapter", metavar="NAME[@VERSION]", help="Default: the base model.")
+@click.option("--adapter", metavar="NAME[@VERSION]", shell_complete=adapter_names, help="Default: the base model.")
 @click.option("--user", help="Under a split, one user always gets the same version.")
 @click.option("--blend", multiple=True, callback=options.parse_pairs, metavar="NAME=WEIGHT", help="Repeatable.")
 @click.option("--raw", is_flag=True, help="Continues the text as it stands, without the chat template.")

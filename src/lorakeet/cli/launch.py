@@ -11,10 +11,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lorakeet.cli.gateway import check_gateway_extra
-from lorakeet.cli.registry import check_fleet_extra
 from lorakeet.common.config import ExecutorConfig, SchedulerConfig
 from lorakeet.common.errors import StartupError
+from lorakeet.common.extras import require_extra
 from lorakeet.common.scratch import scratch_folder
 
 if TYPE_CHECKING:
@@ -88,7 +87,7 @@ def _gateway(config: SchedulerConfig) -> Iterator["GatewayProcess | None"]:
 
     from lorakeet.scheduler.gateway_process import GatewayProcess
 
-    check_gateway_extra()
+    require_extra("gateway", "the gateway")
     with scratch_folder() as scratch, closing(GatewayProcess(config, config.http, scratch)) as gateway:
         yield gateway
 
@@ -99,7 +98,7 @@ def _check_fleet_settings(settings: Mapping[str, Any]) -> None:
     if bool(settings.get("registry")) != bool(settings.get("adapter_store")):
         raise StartupError("--registry and --adapter-store go together, since servers must share both names and files")
     if settings.get("registry"):
-        check_fleet_extra()
+        require_extra("fleet", "--registry")
 
 
 def _ignore_early_reloads() -> None:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import click
 
-from lorakeet.common.config import DTYPES, KERNELS, LOAD_FORMATS
+from lorakeet.common.config import DTYPES, KERNELS, LOAD_FORMATS, ROUNDINGS
 from lorakeet.common.logs import FORMAT_VARIABLE, LOG_FORMATS
 from lorakeet.common.sizes import parse_size
 
@@ -57,18 +57,34 @@ def _check_device(_context: click.Context, _parameter: click.Parameter, value: s
     return value
 
 
-model = click.option("--model", required=True, help="A Hugging Face id, with :QUANT for GGUF, a folder or a GGUF file.")
+model = click.option(
+    "--model",
+    required=True,
+    metavar="ID|PATH",
+    shell_complete=click.Path().shell_complete,
+    help="The base model: a Hugging Face id, with :QUANT for GGUF, a folder or a GGUF file.",
+)
+revision = click.option("--revision", help="The branch, tag or commit of a Hugging Face model. Default: main.")
+quantize = click.option(
+    "--quantize",
+    type=click.Choice(ROUNDINGS),
+    help="Rounds the base model's weights as they are loaded. nf4 gives bitsandbytes' values, on which QLoRA "
+    "trains, and nf4-double gives those of its double quantization.",
+)
+kv_dtype = click.option(
+    "--kv-dtype", type=click.Choice(["auto", "fp8"]), default="auto", help="The KV cache's type. auto is --dtype."
+)
 load_format = click.option(
     "--load-format",
     type=click.Choice(("auto", *LOAD_FORMATS)),
     default="auto",
-    help="For a model that has several.",
+    help="Which weights to read, of a model that has several formats.",
 )
 dtype = click.option(
     "--dtype",
     type=click.Choice(("auto", *DTYPES)),
     default="auto",
-    help="Of weights, adapters and the KV cache. auto is the checkpoint's; float32 rounds nothing.",
+    help="The type of weights, adapters and the KV cache. auto is the checkpoint's; float32 rounds nothing.",
 )
 device = click.option("--device", default="auto", callback=_check_device, help="auto, cpu, cuda or cuda:N.")
 kernels = click.option(

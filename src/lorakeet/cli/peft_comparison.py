@@ -1,6 +1,5 @@
 """`lorakeet adapters check --against-peft`: scores one probe text with a real server and with PEFT."""
 
-import importlib.util
 import logging
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from torch import Tensor
 from lorakeet.cli import launch, peft_oracle
 from lorakeet.clients import AsyncClient
 from lorakeet.common.errors import LorakeetError, first_line
+from lorakeet.common.extras import require_extra
 from lorakeet.loading.spec import ModelSpec
 from lorakeet.lora.files import find_files
 from lorakeet.scheduler.adapters.reader import Parsed
@@ -21,8 +21,7 @@ PROBED_ROWS = 4  # of each table whose rows the adapter changes
 
 
 def compare_with_peft(spec: ModelSpec, folder: Path, parsed: Parsed, dtype: str) -> str:
-    if importlib.util.find_spec("peft") is None:
-        raise LorakeetError("--against-peft needs the extra lorakeet[peft]")
+    require_extra("peft", "--against-peft")
 
     tokens = _probe_tokens(parsed)[: spec.architecture.max_positions]
     files = find_files(folder)

@@ -2,19 +2,18 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
 from lorakeet.cli.options import FOLDER, together
+from lorakeet.common.extras import require_extra
 
 if TYPE_CHECKING:
     from lorakeet.scheduler.adapters.catalog.record import Record
     from lorakeet.scheduler.adapters.shared.opening import SharedRegistry
 
-EXTRA_MODULES = ("psycopg", "obstore")  # what lorakeet[fleet] installs
 DEADLINE_SECONDS = 600  # for one query, which may read every name
 EXISTING_FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
 REGISTRY_HELP = "A PostgreSQL database for the names. Safer as LORAKEET_REGISTRY, which `ps` does not show."
@@ -26,12 +25,6 @@ registry_options = together(
         "--adapter-store", "store", required=True, envvar="LORAKEET_ADAPTER_STORE", metavar="PLACE", help=STORE_HELP
     ),
 )
-
-
-def check_fleet_extra() -> None:
-    missing = [module for module in EXTRA_MODULES if find_spec(module) is None]
-    if missing:
-        raise click.ClickException(f"--registry needs {' and '.join(missing)}; run: pip install 'lorakeet[fleet]'")
 
 
 @click.group()
@@ -87,7 +80,7 @@ def _copy_in(folder: Path, url: str, store: str) -> None:
 
 @contextmanager
 def _opened(url: str, store: str, may_be_new: bool) -> Iterator["SharedRegistry"]:
-    check_fleet_extra()
+    require_extra("fleet", "--registry")
     from lorakeet.scheduler.adapters.shared.database import Database
     from lorakeet.scheduler.adapters.shared.opening import open_registry
     from lorakeet.scheduler.adapters.shared.schema import has_tables

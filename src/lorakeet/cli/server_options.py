@@ -10,22 +10,39 @@ from lorakeet.cli.gateway import origin_option
 from lorakeet.cli.options import Command, file, size, together
 from lorakeet.cli.registry import REGISTRY_HELP, STORE_HELP
 from lorakeet.cli.settings import key_of
-from lorakeet.common.config import LOGPROBS_MODES, REASONING_FORMATS, ROUNDINGS, TOOL_CALL_FORMATS, SchedulerConfig
+from lorakeet.common.config import LOGPROBS_MODES, REASONING_FORMATS, TOOL_CALL_FORMATS, SchedulerConfig
 
 EVERY_RANK = "all"
+
+
+class WithoutRange(click.Option):
+    """--help leaves out its range, which only keeps out the absurd."""
+
+    def get_help_extra(self, context: click.Context) -> click.types.OptionHelpExtra:
+        extra = super().get_help_extra(context)
+        extra.pop("range", None)
+        return extra
 
 
 def count(flag: str, help_text: str) -> Callable[[Command], Command]:
     """Makes an option that takes a positive integer, with SchedulerConfig's default."""
     default = getattr(SchedulerConfig, key_of(flag))
-    return click.option(flag, type=options.COUNT, default=default, show_default=True, metavar="N", help=help_text)
+    return click.option(
+        flag, cls=WithoutRange, type=options.COUNT, default=default, show_default=True, metavar="N", help=help_text
+    )
 
 
 def seconds(flag: str, help_text: str) -> Callable[[Command], Command]:
     """Makes an option that takes a duration, with SchedulerConfig's default."""
     default = getattr(SchedulerConfig, key_of(flag))
     return click.option(
-        flag, type=options.SECONDS, default=default, show_default=True, metavar="SECONDS", help=help_text
+        flag,
+        cls=WithoutRange,
+        type=options.SECONDS,
+        default=default,
+        show_default=True,
+        metavar="SECONDS",
+        help=help_text,
     )
 
 
@@ -60,7 +77,7 @@ def _check_names(_context: click.Context, _parameter: click.Parameter, names: tu
 
 
 _executor_secret = file("--executor-secret-file", "The secret that the scheduler and its executors share over TCP.")
-_grace_period = seconds("--grace-period", "For open requests to finish after SIGTERM.")
+_grace_period = seconds("--grace-period", "How long open requests have to finish after SIGTERM.")
 
 _model = together(
     options.model,
@@ -72,16 +89,11 @@ _model = together(
         metavar="NAME",
         help="A name for the base model, which also answers to `base` and to --model. Repeatable; the first is shown.",
     ),
-    click.option("--revision", help="The branch, tag or commit of a Hugging Face model. Default: main."),
+    options.revision,
     options.load_format,
     options.dtype,
-    click.option(
-        "--quantize",
-        type=click.Choice(ROUNDINGS),
-        help="Rounds the base model's weights as they are loaded. nf4 gives bitsandbytes' values, on which QLoRA "
-        "trains, and nf4-double gives those of its double quantization.",
-    ),
-    click.option("--kv-dtype", type=click.Choice(["auto", "fp8"]), default="auto", help="auto is --dtype."),
+    options.quantize,
+    options.kv_dtype,
     click.option(
         "--speculate",
         metavar="ngram|CHECKPOINT",
@@ -94,8 +106,8 @@ _model = together(
         show_default=True,
         help="Whether log-probabilities are the model's own, or those after penalties, temperature and cut-offs.",
     ),
-    count("--max-context", "Tokens in a request. Default: the model's."),
-    count("--max-batch-tokens", "Tokens in a step."),
+    count("--max-context", "The most tokens in a request, with its output. Default: the model's."),
+    count("--max-batch-tokens", "The most tokens in a step. Default: 512 on a CPU, and 4096 on a GPU."),
     options.kv_memory,
     size("--image-memory", "Cached image features on the device. Default: fitted to the machine."),
     # Only tests set this flag. It is hidden because every flag in --help must be kept in later releases.
@@ -124,7 +136,7 @@ _adapters = together(
         multiple=True,
         callback=options.parse_pairs,
         metavar="NAME=SOURCE",
-        help="A folder or a Hugging Face id, checked at start-up. Repeatable.",
+        help="An adapter, from a folder or a Hugging Face id. It is checked at start-up. Repeatable.",
     ),
     click.option(
         "--adapter-dir",
@@ -133,18 +145,22 @@ _adapters = together(
         type=options.FOLDER,
         help="Each subfolder is an adapter of that name, read on first use. Repeatable.",
     ),
-    click.option("--state-dir", type=options.FOLDER, help="Keeps loaded and uploaded adapters. Default: temporary."),
+    click.option(
+        "--state-dir", type=options.FOLDER, help="Keeps uploaded adapters across restarts. Default: temporary."
+    ),
     options.adapter_memory,
     size("--adapter-host-memory", "Adapters staged in shared memory. Default: fitted to the machine."),
     size("--adapter-disk", "Adapters in the state folder. Default: no limit, or 16GiB of cache with --registry."),
-    count("--keep-versions", "Of each adapter. Live, held, split and pinned versions stay even past this."),
+    count(
+        "--keep-versions", "Versions to keep of each adapter. Live, held, split and pinned ones stay even past this."
+    ),
     click.option("--allow-hub-adapters", is_flag=True, help="Lets LoadAdapter fetch from Hugging Face."),
 )
 
 _fleet = together(
     click.option("--registry", metavar="URL", help=f"{REGISTRY_HELP} Needs lorakeet[fleet]."),
     click.option("--adapter-store", metavar="PLACE", help=STORE_HELP),
-    seconds("--keep-unused-files", "Before the store deletes files that no name has. An upload must take less."),
+    seconds("--keep-unused-files", "How long the store keeps files that no version has. An upload must take less."),
     click.option("--allow-other-base", is_flag=True, help="Joins a registry whose first server had other weights."),
 )
 
@@ -161,7 +177,9 @@ _replicas = together(
         help="Deals experts out to N groups of those executors, or without N to each. Default: all split each expert.",
     ),
     count("--pipeline-parallel", "Stages that split the layers."),
-    click.option("--pipeline-layers", metavar="N,N,...", callback=_parse_counts, help="Each stage's. Default: even."),
+    click.option(
+        "--pipeline-layers", metavar="N,N,...", callback=_parse_counts, help="Layers in each stage. Default: even."
+    ),
     click.option(
         "--executor-listen",
         multiple=True,
@@ -171,18 +189,20 @@ _replicas = together(
     _executor_secret,
     file("--executor-tls-cert", "Turns on TLS for executors over TCP."),
     file("--executor-tls-key", "Its private key."),
-    seconds("--executor-timeout", "Of silence, after which an executor counts as lost."),
-    seconds("--step-timeout", "For one step, likewise."),
-    seconds("--executor-wait", "That requests wait when no executor is left."),
+    seconds("--executor-timeout", "An executor that is silent for this long counts as lost."),
+    seconds("--step-timeout", "An executor that takes this long for one step counts as lost."),
+    seconds("--executor-wait", "How long requests wait when no executor is left."),
     _grace_period,
 )
 
 _access = together(
-    click.option("--listen", default=SchedulerConfig.listen, show_default=True, metavar="HOST:PORT"),
+    click.option(
+        "--listen", default=SchedulerConfig.listen, show_default=True, metavar="HOST:PORT", help="Serves gRPC there."
+    ),
     click.option(
         "--http",
         metavar="HOST:PORT|unix:PATH",
-        help="Also serves OpenAI's HTTP API there, with the same keys and TLS. Needs lorakeet[gateway]. Default: off.",
+        help="Also serves OpenAI's HTTP API there, such as 127.0.0.1:8000. Needs lorakeet[gateway]. Default: off.",
     ),
     origin_option,
     file("--api-keys", "A TOML file of keys. Every call then needs one."),
@@ -205,14 +225,14 @@ _access = together(
 
 _limits = together(
     count("--max-queue", "Open requests, running or waiting."),
-    count("--max-tenant-queue", "Those of one tenant."),
+    count("--max-tenant-queue", "Open requests of one tenant."),
     size("--max-message", "The largest gRPC message.", default="64MiB"),
     count("--max-prompt", "Characters or token ids in a prompt."),
     count("--max-images", "Images in a prompt."),
     count("--max-stops", "Stop strings in a request."),
     count("--max-stop-length", "Characters in a stop string."),
     size("--max-upload", "The largest upload.", default="4GiB"),
-    seconds("--stall-timeout", "After which a client that has stopped reading loses its request."),
+    seconds("--stall-timeout", "A client that has stopped reading for this long loses its request."),
 )
 
 scheduler_options = together(_model, _formats, _adapters, _fleet, _replicas, _access, _limits)

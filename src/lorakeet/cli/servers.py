@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from lorakeet.cli import launch, options
+from lorakeet.cli.server_help import ServerCommand
 from lorakeet.cli.server_options import executor_options, scheduler_options, settle_expert_parallel
 from lorakeet.cli.settings import ConfigFile, make_configurable
 from lorakeet.common.config import ExecutorConfig
@@ -14,7 +15,7 @@ from lorakeet.common.logs import set_up_logging
 log = logging.getLogger(__name__)
 
 
-@click.command()
+@click.command(cls=ServerCommand)
 @scheduler_options
 @options.device
 @options.kernels
@@ -30,7 +31,7 @@ def serve(device: str, kernels: str, tuning: str | None, log_format: str, **sett
     launch.serve(settings, device=device, kernels=kernels, tuning=tuning)
 
 
-@click.command()
+@click.command(cls=ServerCommand)
 @scheduler_options
 @options.log_format
 def scheduler(log_format: str, **settings: Any) -> None:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from lorakeet.cli.connecting import connect, connection_options
+from lorakeet.cli.json_output import json_option, print_json
 
 if TYPE_CHECKING:
     from rich.console import Console, Group, RenderableType
@@ -22,16 +23,21 @@ WATCHED_ADAPTERS = 20  # the busiest, so that they fit a screen
 @click.command()
 @connection_options
 @click.option("--watch", is_flag=True, help="Refreshes every second, with rates, until Ctrl-C.")
-def status(watch: bool, **connection: Any) -> None:
+@json_option
+def status(watch: bool, as_json: bool, **connection: Any) -> None:
     """Shows a running server's replicas, queues and memory, and what each adapter has served.
 
     Example: lorakeet status --watch
     """
     from rich.console import Console
 
+    if watch and as_json:
+        raise click.UsageError("--watch redraws a screen, so it cannot go with --json")
     console = Console()
     with connect(connection) as client:
-        if watch:
+        if as_json:
+            print_json({"server": client.server_info(), "adapters": client.adapter_stats()})
+        elif watch:
             _watch(client, console)
         else:
             console.print(_render(client.server_info(), client.adapter_stats()))

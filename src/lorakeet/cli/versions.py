@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from lorakeet.cli.completion import adapter_names
 from lorakeet.cli.connecting import connect, connection_options
+from lorakeet.cli.json_output import json_option, print_json
 
 if TYPE_CHECKING:
     from lorakeet.protos.inference_pb2 import AdapterVersion
@@ -16,19 +18,24 @@ TITLES = ("VERSION", "STATE", "REQUESTS", "CREATED", "DIGEST", "NOTE")
 
 
 @click.command()
-@click.argument("name")
+@click.argument("name", shell_complete=adapter_names)
+@json_option
 @connection_options
-def history(name: str, **connection: Any) -> None:
+def history(name: str, as_json: bool, **connection: Any) -> None:
     """Lists NAME's versions, oldest first.
 
     Example: lorakeet adapters history sql
     """
     with connect(connection) as client:
-        _print_versions(client.list_versions(name))
+        versions = client.list_versions(name)
+    if as_json:
+        print_json(versions)
+    else:
+        _print_versions(versions)
 
 
 @click.command()
-@click.argument("name")
+@click.argument("name", shell_complete=adapter_names)
 @click.argument("version")
 @connection_options
 def promote(name: str, version: str, **connection: Any) -> None:
@@ -41,7 +48,7 @@ def promote(name: str, version: str, **connection: Any) -> None:
 
 
 @click.command()
-@click.argument("name")
+@click.argument("name", shell_complete=adapter_names)
 @connection_options
 def rollback(name: str, **connection: Any) -> None:
     """Goes back to the version that was live before. It also ends a split.
@@ -53,7 +60,7 @@ def rollback(name: str, **connection: Any) -> None:
 
 
 @click.command()
-@click.argument("name")
+@click.argument("name", shell_complete=adapter_names)
 @click.argument("weights", nargs=-1, required=True, metavar="VERSION=WEIGHT...")
 @connection_options
 def split(name: str, weights: Sequence[str], **connection: Any) -> None:

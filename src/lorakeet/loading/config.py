@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lorakeet.common.errors import quoted
+from lorakeet.common.errors import LONGEST_QUOTE, quoted
 from lorakeet.common.text_files import read_text_file
 from lorakeet.loading import consolidated
 from lorakeet.loading.source import Source
@@ -37,6 +37,10 @@ class Outline(Options):
     text_config: "Outline | None" = None
     quantization_config: Mapping[str, Any] = {}
     compression_config: Mapping[str, Any] = {}
+
+
+class UnknownFamilyError(ValueError):
+    """Its message lists every family that is served."""
 
 
 class Description(NamedTuple):
@@ -102,9 +106,9 @@ def _family_of(model_type: str, class_names: tuple[str, ...]) -> Family[Any]:
             return family
     named = quoted(model_type)
     if class_names:
-        named += f" ({', '.join(class_names)})"
+        named += f" ({', '.join(class_names)[:LONGEST_QUOTE]})"
     supported = ", ".join(name for family in FAMILIES for name in family.model_types)
-    raise ValueError(f"its model_type is {named}; supported: {supported}")
+    raise UnknownFamilyError(f"its model_type is {named}; supported: {supported}")
 
 
 def _check_classes(class_names: tuple[str, ...]) -> None:

@@ -10,8 +10,9 @@ from fnmatch import fnmatchcase
 from functools import partial
 from http import HTTPStatus
 from pathlib import Path
+from typing import BinaryIO
 
-from huggingface_hub import get_cached_repo_tree, model_info, snapshot_download
+from huggingface_hub import HfFileSystem, get_cached_repo_tree, model_info, snapshot_download
 from huggingface_hub.errors import (
     CachedRepoTreeNotFoundError,
     GatedRepoError,
@@ -95,6 +96,32 @@ class Snapshot:
     def _reach_hub(self, wait: float) -> None:
         """Fails soon if the Hub is out of reach, where a download would wait without end, or try many times."""
         model_info(self.repository, revision=self.commit, timeout=wait)
+
+
+class Remote:
+    """One commit of a repository, whose files are read in part, and never through the cache."""
+
+    def __init__(self, repository: str, revision: str | None) -> None:
+        _check_is_id(repository)
+        self.repository = repository
+        with _explained(repository):
+            info = model_info(repository, revision=revision, timeout=LONG_WAIT)
+        listed = [file.rfilename for file in info.siblings or []]
+        self.names = [name for name in listed if not name.startswith("/") and ".." not in name.split("/")]
+        self._root = f"{repository}@{info.sha}"
+        self._files = HfFileSystem()
+
+    def matching(self, patterns: Sequence[str]) -> list[str]:
+        return [name for name in self.names if any(_matches(name, pattern) for pattern in patterns)]
+
+    def size(self, name: str) -> int:
+        with _explained(self.repository):
+            return int(self._files.info(f"{self._root}/{name}")["size"])
+
+    @contextmanager
+    def open(self, name: str) -> Iterator[BinaryIO]:
+        with _explained(self.repository), self._files.open(f"{self._root}/{name}", "rb", cache_type="none") as file:
+            yield file
 
 
 def is_hub_id(source: str) -> bool:

@@ -2,6 +2,7 @@
 
 import fnmatch
 import json
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -10,7 +11,7 @@ from lorakeet.common.errors import NotFoundError
 from lorakeet.common.text_files import read_text_file
 from lorakeet.loading import hub
 from lorakeet.loading.gguf_hub import fetch_gguf
-from lorakeet.loading.gguf_names import models_among, part_names
+from lorakeet.loading.gguf_names import choose, models_among, part_names
 
 # What is fetched of a model besides its weights. The subfolders say how sentence-transformers pools its embeddings.
 SMALL_FILES = ("*.json", "*.jinja", "tokenizer.model*", "merges.txt", "1_Pooling/config.json", "2_Dense/config.json")
@@ -69,6 +70,26 @@ def locate(model: str, load_format: str, is_draft: bool = False, revision: str |
         has_other_weights = any(_has_weights(path, name) for name in downloaded)
         return _source_in(path.resolve(), downloaded if has_other_weights else formats)
     return _source_at(path, formats)
+
+
+def is_at_hand(model: str, load_format: str, revision: str | None) -> bool:
+    """Whether `locate` would download no weights."""
+    repository, _, tag = model.partition(":")
+    if Path(model).expanduser().exists() or not hub.is_hub_id(repository):
+        return True
+    snapshot = hub.cached(repository, revision)
+    if snapshot is None:
+        return False
+    formats = _without_gguf(list(FORMATS) if load_format == "auto" else [load_format])
+    if formats and not tag:
+        with suppress(ValueError):  # from a damaged index of shards
+            if _can_start(_source_in(snapshot.folder, formats), needs_tokenizer=True):
+                return True
+        if load_format != "auto" or not has_only_gguf(snapshot.file_names()):
+            return False
+    with suppress(NotFoundError):
+        return all((snapshot.folder / part).exists() for part in choose(snapshot.file_names(), tag or None).parts)
+    return False
 
 
 def weight_files(source: Source) -> list[Path]:
@@ -142,7 +163,7 @@ def _source_from_hub(model: str, revision: str | None, formats: list[str], needs
             return replace(source, commit=snapshot.commit)
     if "gguf" in formats:
         names = snapshot.file_names() if snapshot else hub.file_names(model, revision)
-        if _has_only_gguf(names):
+        if has_only_gguf(names):
             return _gguf_from_hub(model, None, revision)
 
     # The weights come from the commit that gave the small files, even if the branch moves meanwhile.
@@ -162,7 +183,7 @@ def _without_gguf(formats: list[str]) -> list[str]:
     return [name for name in formats if name != "gguf"]
 
 
-def _has_only_gguf(names: list[str]) -> bool:
+def has_only_gguf(names: list[str]) -> bool:
     """A repository of GGUF files may have kept the shard index of the checkpoint that they were made from."""
     patterns = [FORMATS[name].weights_pattern for name in _without_gguf(list(FORMATS))]
     has_other_weights = any(fnmatch.filter(names, pattern) for pattern in patterns)

@@ -7,7 +7,7 @@ from typing import Any
 
 from lorakeet.common.config import DTYPES
 from lorakeet.common.errors import NotFoundError, StartupError, first_line
-from lorakeet.loading.config import describe, read_config, read_generation_config
+from lorakeet.loading.config import UnknownFamilyError, describe, read_config, read_generation_config
 from lorakeet.loading.source import Source, locate
 from lorakeet.loading.tying import tied_as_stored
 from lorakeet.models.architecture import Architecture
@@ -38,7 +38,7 @@ class ModelSpec:
             return _read_spec(str(model), load_format, revision)
         except KeyError as error:
             raise StartupError(f"cannot load the model {model}: its config lacks {error}") from error
-        except NotFoundError as error:  # It is kept whole, since it may list a repository's models.
+        except (NotFoundError, UnknownFamilyError) as error:  # These are kept whole, since they list the choices.
             raise StartupError(f"cannot load the model {model}: {error}") from error
         except (
             OSError,

@@ -21,6 +21,7 @@ from lorakeet.common.adapter_files import (
     select_files,
 )
 from lorakeet.common.errors import AdapterError, LorakeetError, UnsupportedAdapterError, first_line, quoted
+from lorakeet.common.extras import require_extra
 from lorakeet.common.text_files import decode_text
 from lorakeet.loading.tensors import LFS_POINTER
 
@@ -148,9 +149,8 @@ def _read_pickle(path: Path) -> Any:
 
 
 def _read_tensorizer(path: Path) -> dict[str, Tensor]:
-    try:
-        from tensorizer import TensorDeserializer
-    except ImportError as error:
-        raise UnsupportedAdapterError(f"reading {path.name} needs the extra lorakeet[tensorizer]") from error
+    require_extra("tensorizer", f"reading {path.name}", UnsupportedAdapterError)
+    from tensorizer import TensorDeserializer
+
     with path.open("rb") as file, TensorDeserializer(file, device="cpu", num_readers=1) as tensors:
         return {key: tensor.detach().clone() for key, tensor in tensors.items()}
