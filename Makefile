@@ -5,7 +5,11 @@ INSTALLED := .venv/installed
 AGENTS := .venv/agents
 TRAINERS := .venv/trainers
 
-.PHONY: demo test lint stubs bench gpu-check gpu-wheels
+QUICK_TESTS := common docs/test_pages.py executor lora models scheduler
+# The tests start hundreds of processes, each of which would compile the sources again if bytecode were not kept.
+PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2
+
+.PHONY: demo test test-exhaustive test-quick lint stubs bench gpu-check gpu-wheels
 
 INPUTS := pyproject.toml setup.py constraints.txt $(shell find kernels/cpu/native -type f)
 
@@ -38,7 +42,14 @@ demo: $(RUNNABLE)
 	$(BIN)/lorakeet demo
 
 test: $(INSTALLED) $(AGENTS)/installed $(TRAINERS)/installed
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(PYTEST) --dist loadfile -m "not exhaustive" $(ARGS)
+
+test-exhaustive: $(INSTALLED)
+	$(PYTEST) --dist worksteal -m exhaustive $(ARGS)
+
+# For the inner loop: the parts that need neither a whole server nor Triton's interpreter.
+test-quick: $(INSTALLED)
+	$(PYTEST) --dist loadfile -k "not triton" $(addprefix tests/,$(QUICK_TESTS)) $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -7,7 +7,7 @@ import json
 import sys
 
 from lorakeet.common.config import ExecutorConfig
-from lorakeet.common.lifecycle import die_with_parent
+from lorakeet.common.lifecycle import die_with_parent, heavy_imports
 from lorakeet.common.logs import set_up_logging
 from lorakeet.executor.process.launch import Launch
 from lorakeet.executor.process.lifecycle import Lifecycle
@@ -24,7 +24,8 @@ def main() -> None:
     set_up_logging(f"executor {index}" if count > 1 else "executor", log_level)
 
     # This import takes seconds, during which the lifecycle already answers signals.
-    from lorakeet.executor.process.process import run_executor
+    with heavy_imports():
+        from lorakeet.executor.process.process import run_executor
 
     launch = Launch(name="serve", rank=index, size=count, local_rank=index, local_size=count)
     run_executor(config, lifecycle, launch)

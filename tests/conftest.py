@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -13,6 +14,7 @@ oracles.make_importable()  # Before transformers, which looks for torchvision on
 
 from scripts.server import Server  # noqa: E402
 from tests.support import interpreter, tiny  # noqa: E402
+from tests.support.exhaustive import is_exhaustive  # noqa: E402
 from tests.support.tools import need  # noqa: E402
 
 interpreter.skip_unread_checks()
@@ -22,6 +24,17 @@ torch.set_num_threads(1)
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if is_exhaustive(item.nodeid):
+            item.add_marker("exhaustive")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Otherwise each full collection walks all of torch, transformers and the tests.
 
 
 @pytest.fixture(scope="session")

@@ -13,6 +13,7 @@ from safetensors.torch import save_file
 from lorakeet.common.errors import StartupError
 from lorakeet.loading import consolidated
 from lorakeet.loading.checkpoint import Checkpoint
+from lorakeet.loading.config import UnknownFamilyError
 from lorakeet.loading.spec import ModelSpec
 from lorakeet.models import rope_types
 from lorakeet.models.families import FAMILIES, lfm2_vl
@@ -126,7 +127,8 @@ def read(tmp_path_factory):
 def assert_is_clear(error):
     assert len(str(error).splitlines()) == 1
     assert len(str(error)) < 600
-    assert type(error.__cause__) is ValueError  # Any other was not raised on purpose, and names no field.
+    # Any other was not raised on purpose, and names no field.
+    assert type(error.__cause__) in (ValueError, UnknownFamilyError)
 
 
 @settings(max_examples=900)

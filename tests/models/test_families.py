@@ -85,7 +85,7 @@ def test_an_older_spelling(tmp_path, name):
     ("fields", "cause"),
     [
         ({"model_type": "gemma3n"}, "'gemma3n'.*supported: .*gemma3_text.*olmo3"),
-        ({"model_type": "qwen3_5_moe"}, "'qwen3_5_moe'.*supported: .*qwen3_5"),
+        ({"model_type": "qwen3_next"}, "'qwen3_next'.*supported: .*qwen3_5_moe.*gpt_oss"),
         ({"model_type": "gemma4", "text_config": {"enable_moe_block": True}}, "text_config.enable_moe_block=True"),
         ({"model_type": "gemma4_text", "use_bidirectional_attention": "all"}, "use_bidirectional_attention='all'"),
         ({"model_type": "gemma4_text", "num_kv_shared_layers": 27}, "leaves no full_attention layer"),

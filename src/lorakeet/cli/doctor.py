@@ -10,6 +10,7 @@ from lorakeet.cli import options
 from lorakeet.cli.json_output import json_option, print_json
 from lorakeet.cli.server_options import count
 from lorakeet.common.errors import one_line
+from lorakeet.common.lifecycle import heavy_imports
 from lorakeet.common.logs import set_up_logging
 from lorakeet.common.sizes import format_size
 
@@ -42,7 +43,8 @@ def doctor(as_json: bool, **settings: Any) -> None:
     Example: lorakeet doctor --model HuggingFaceTB/SmolLM3-3B --quantize int8
     """
     set_up_logging("doctor", logging.WARNING)
-    from lorakeet.cli.diagnosis import Question, diagnose
+    with heavy_imports():
+        from lorakeet.cli.diagnosis import Question, diagnose
 
     diagnosis = diagnose(Question(**settings))
     if as_json:

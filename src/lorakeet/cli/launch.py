@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from lorakeet.common.config import ExecutorConfig, SchedulerConfig
 from lorakeet.common.errors import StartupError
 from lorakeet.common.extras import require_extra
+from lorakeet.common.lifecycle import heavy_imports
 from lorakeet.common.scratch import scratch_folder
 
 if TYPE_CHECKING:
@@ -119,10 +120,11 @@ def _run(
     gateway: "GatewayProcess | None",
     while_serving: WhileServing | None = None,
 ) -> None:
-    import torch
-    import uvloop
+    with heavy_imports():
+        import torch
+        import uvloop
 
-    from lorakeet.scheduler.process import Scheduler
+        from lorakeet.scheduler.process import Scheduler
 
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # The scheduler never touches a GPU.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")

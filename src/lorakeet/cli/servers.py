@@ -10,6 +10,7 @@ from lorakeet.cli.server_help import ServerCommand
 from lorakeet.cli.server_options import executor_options, scheduler_options, settle_expert_parallel
 from lorakeet.cli.settings import ConfigFile, make_configurable
 from lorakeet.common.config import ExecutorConfig
+from lorakeet.common.lifecycle import heavy_imports
 from lorakeet.common.logs import set_up_logging
 
 log = logging.getLogger(__name__)
@@ -69,7 +70,8 @@ def executor(log_format: str, **settings: Any) -> None:
     log.info("Dialling the scheduler at %s.", config.scheduler)
 
     # This import takes seconds, during which the lifecycle already answers signals.
-    from lorakeet.executor.process.process import run_executor
+    with heavy_imports():
+        from lorakeet.executor.process.process import run_executor
 
     run_executor(config, lifecycle, Launch.from_torchrun())
 

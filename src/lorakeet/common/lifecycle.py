@@ -2,9 +2,11 @@
 
 import contextlib
 import ctypes
+import gc
 import os
 import signal
 import socket
+from collections.abc import Iterator
 
 STEADY_SECONDS = 60  # After a process has run this long, its earlier restarts no longer count as recent.
 FIRST_PAUSE = 0.25  # seconds
@@ -46,3 +48,14 @@ def tick_seconds() -> float:
         return LONGEST_TICK
     watchdog_seconds = int(watchdog_microseconds) / 1e6
     return min(LONGEST_TICK, watchdog_seconds / TICKS_PER_WATCHDOG_PERIOD)
+
+
+@contextlib.contextmanager
+def heavy_imports() -> Iterator[None]:
+    """Keeps the garbage collector from walking torch again and again as it loads, which takes a third of that time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

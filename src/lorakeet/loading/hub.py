@@ -12,7 +12,7 @@ from http import HTTPStatus
 from pathlib import Path
 from typing import BinaryIO
 
-from huggingface_hub import HfFileSystem, get_cached_repo_tree, model_info, snapshot_download
+from huggingface_hub import get_cached_repo_tree, model_info, snapshot_download
 from huggingface_hub.errors import (
     CachedRepoTreeNotFoundError,
     GatedRepoError,
@@ -102,6 +102,8 @@ class Remote:
     """One commit of a repository, whose files are read in part, and never through the cache."""
 
     def __init__(self, repository: str, revision: str | None) -> None:
+        from huggingface_hub import HfFileSystem  # A server has no use for it.
+
         _check_is_id(repository)
         self.repository = repository
         with _explained(repository):

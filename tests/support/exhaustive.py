@@ -1,0 +1,21 @@
+"""The slow tests that repeat a check for more families or types. `make test-exhaustive` runs them."""
+
+import re
+
+PATTERNS = (
+    # Triton's interpreter
+    r"tests/kernels/.*triton-float16",
+    r"tests/models/test_families.py::test_triton\[(?!phi3|olmo3)",
+    r"tests/server/test_forms.py::test_triton",
+    r"tests/server/test_vision.py::.*\[triton",
+    # The pretend GPU, and the rehearsal for a real one
+    r"tests/gpu/test_replays.py::test_(sliding_layers|recurrent_layers|convolutions)",
+    r"tests/gpu/test_steady_state.py::test_(a_family\[(?!qwen3_5)|a_quantized_base\[(?!fp8))",
+    r"tests/scripts/gpu_check/test_stages.py::test_(models|tune)",
+    # A server for each family
+    r"tests/server/test_families.py::test_every_form_matches_peft\[(?!qwen3)",
+)
+
+
+def is_exhaustive(test_id):
+    return any(re.match(pattern, test_id) for pattern in PATTERNS)
