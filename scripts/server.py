@@ -1,5 +1,6 @@
 """Runs `lorakeet` commands as child processes, for benchmarks and tests."""
 
+import gc
 import re
 import subprocess
 import sys
@@ -63,6 +64,10 @@ class Server(Process):
         super().__init__("serve", "--model", model, "--listen", "127.0.0.1:0", *flags, env=env)
         self.address = self.wait_for(r"Serving .* on (\S+)\.\n")[1]
         self.ready_seconds = time.perf_counter() - self.started
+
+    def __exit__(self, *details: object) -> None:
+        gc.collect()  # A stream that was dropped ends only when it is collected, and would hold up the drain.
+        super().__exit__(*details)
 
     def shared_bytes(self) -> int:
         """Returns the memory that staged adapters really take, which leaves out the holes in the shared file."""

@@ -120,6 +120,7 @@ def test_limits(guarded):
     with refused("RESOURCE_EXHAUSTED", "--max-queue"):
         guest.embed([[5]] * 3)
     assert len(guest.embed([[5]] * 2)) == 2
+    acme.close()  # It ends the streams, for which the server would otherwise wait when it stops.
 
 
 def test_metrics_status_and_logs(guarded):

@@ -20,7 +20,7 @@ PLAIN_WORD = re.compile(r"[\w@%+=:./-]+")  # A shell would put any other name on
 def completion(context: click.Context, shell: str) -> None:
     """Prints the script with which a shell completes commands, flags and adapters' names.
 
-    Example: eval "$(lorakeet completion bash)"
+    Example: lorakeet completion bash >> ~/.bashrc
     """
     completer = get_completion_class(shell)
     assert completer
