@@ -1,4 +1,4 @@
-"""The slow tests, most of which repeat a check for more families, types or back ends. `make test-exhaustive` runs them."""
+"""The tests of `make test-exhaustive`: slow ones, most of which repeat a check for more families or back ends."""
 
 import re
 
