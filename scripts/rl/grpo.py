@@ -37,8 +37,9 @@ def train(model: str, url: str, folder: Path, steps: int, learning_rate: float) 
 
     class PrintStep(TrainerCallback):
         def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
-            if "reward" in logs and "train_runtime" not in logs:  # The closing summary repeats a step.
-                line = {"step": state.global_step, "reward": logs["reward"], "ratio": logs[RATIO]}
+            if "train_runtime" not in logs:  # The closing summary repeats a step.
+                # Rollouts are scored apart from the steps, so a step may have no new reward.
+                line = {"step": state.global_step, "reward": logs.get("reward"), "ratio": logs[RATIO]}
                 print(json.dumps(line), flush=True)
 
     cpu_stand_ins.install()
