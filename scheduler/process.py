@@ -105,7 +105,6 @@ class Scheduler:
         self._stop_signals: asyncio.Queue[int] = asyncio.Queue()
         self._health_changed = asyncio.Event()  # A replica came or went, or draining began.
         self._is_up = False
-        self._adapter_names: list[str] = []  # those that the command line gives
         self._first_executor_failure = ""
 
     async def run(self, while_serving: WhileServing | None = None) -> None:
@@ -118,7 +117,7 @@ class Scheduler:
         config = self._config
         public = PublicServer(config)
         adapter_dirs = AdapterDirs(config.adapter_dirs, config.allow_hub_adapters)
-        self._adapter_names = [*config.adapters, *sorted(adapter_dirs.names() - config.adapters.keys())]
+        adapter_names = [*config.adapters, *sorted(adapter_dirs.names() - config.adapters.keys())]
         core = self._build_core()
         identity = await asyncio.to_thread(identify, self._spec, core.dtype)
         storage = self._open_storage(identity)
@@ -134,7 +133,7 @@ class Scheduler:
         self._announce_listening(core)
 
         work = [
-            self._serve_once_ready(core, public, registry, while_serving),
+            self._serve_once_ready(core, public, registry, adapter_names, while_serving),
             self._keep_time(core.groups),
             registry.follow(),
         ]
@@ -143,14 +142,19 @@ class Scheduler:
         await _race(*work)
 
     async def _serve_once_ready(
-        self, core: Core, public: PublicServer, registry: Registry, while_serving: WhileServing | None
+        self,
+        core: Core,
+        public: PublicServer,
+        registry: Registry,
+        adapter_names: list[str],
+        while_serving: WhileServing | None,
     ) -> None:
         await self._wait_for_executors(core.engine)
         registry.check_command_line_fit()
         await registry.restore_pins()
         gc.freeze()  # Otherwise each full collection walks all of torch and transformers, and stalls every stream.
         gc.set_threshold(*COLLECTION_THRESHOLDS)
-        await self._announce_serving(core, public)
+        await self._announce_serving(core, public, adapter_names)
         await _race(self._serve(core.engine, public, while_serving), registry.follow_pins())
 
     # The steps of start-up, in order
@@ -316,7 +320,7 @@ class Scheduler:
         status = await supervisor.first_exit()
         raise StartupError(self._first_executor_failure or f"an executor exited with status {status}")
 
-    async def _announce_serving(self, core: Core, public: PublicServer) -> None:
+    async def _announce_serving(self, core: Core, public: PublicServer, adapter_names: list[str]) -> None:
         self._is_up = True
         await public.set_serving(core.engine.is_serving and not self._gate.is_closed)
         core.groups.open()
@@ -324,7 +328,7 @@ class Scheduler:
         if self._gateway is not None:
             log.info("OpenAI's API is at %s.", self._gateway.url)
         gateway_url = self._gateway.url if self._gateway else None
-        for line in welcome(self._config, core.overview.describe(), self._adapter_names, public.address, gateway_url):
+        for line in welcome(self._config, core.overview.describe(), adapter_names, public.address, gateway_url):
             log.info("%s", line)
         notify("READY=1")
 

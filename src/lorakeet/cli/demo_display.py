@@ -10,6 +10,7 @@ from rich.text import Text
 
 from lorakeet.cli.answers import COLOURS, Answer, Ask, fill, summary
 from lorakeet.common.config import BASE_NAME
+from lorakeet.common.errors import one_line
 
 LABEL_WIDTH = 11
 SPARE_LINES = 1  # for the shell's next prompt
@@ -31,7 +32,7 @@ def as_plain_lines(answers: Sequence[Answer], questions: Mapping[str, str], note
     for answer, heading in zip(answers, _headings(answers, questions), strict=True):
         if heading:
             yield f"{heading}\n"
-        yield f"{answer.adapter or BASE_NAME}: {_one_paragraph(answer.text)}\n"
+        yield f"{answer.adapter or BASE_NAME}: {one_line(answer.text)}\n"
     yield summary(answers) + note
 
 
@@ -39,7 +40,7 @@ def fitted(answers: Sequence[Answer], questions: Mapping[str, str], note: str, c
     """The longest answers are cut short, if all of them do not fit."""
     headings = _headings(answers, questions)
     width = max(1, console.width - LABEL_WIDTH)
-    paragraphs = [list(Text(_one_paragraph(answer.text)).wrap(console, width)) for answer in answers]
+    paragraphs = [list(Text(one_line(answer.text)).wrap(console, width)) for answer in answers]
     other_lines = sum(map(bool, headings)) + len(answers) + 1  # An empty line follows each answer.
     _shorten(paragraphs, console.height - SPARE_LINES - other_lines, width)
 
@@ -60,7 +61,7 @@ def fitted(answers: Sequence[Answer], questions: Mapping[str, str], note: str, c
 def _headings(answers: Sequence[Answer], questions: Mapping[str, str]) -> list[str]:
     asked = [questions[answer.adapter] for answer in answers]
     before = ["", *asked]
-    return ["" if one == previous else f"> {_one_paragraph(one)}" for one, previous in zip(asked, before, strict=False)]
+    return ["" if one == previous else f"> {one_line(one)}" for one, previous in zip(asked, before, strict=False)]
 
 
 def _shorten(paragraphs: list[list[Text]], height: int, width: int) -> None:
@@ -70,7 +71,3 @@ def _shorten(paragraphs: list[list[Text]], height: int, width: int) -> None:
         longest[-1].rstrip()
         longest[-1].truncate(width - 1)
         longest[-1].append("…")
-
-
-def _one_paragraph(text: str) -> str:
-    return " ".join(text.split())

@@ -15,7 +15,16 @@ from lorakeet.common.errors import StartupError
 from lorakeet.common.scratch import scratch_folder
 from lorakeet.loading import hub
 from lorakeet.loading.gguf_names import choose
-from lorakeet.loading.source import FORMATS, SMALL_FILES, Source, has_only_gguf, is_at_hand, weight_files
+from lorakeet.loading.source import (
+    FORMATS,
+    SMALL_FILES,
+    Source,
+    formats_for,
+    has_only_gguf,
+    is_at_hand,
+    weight_files,
+    without_gguf,
+)
 from lorakeet.loading.spec import ModelSpec
 from lorakeet.models.gguf_metadata import ROPE_TENSORS
 
@@ -59,8 +68,7 @@ def _copy_checkpoint(remote: hub.Remote, load_format: str, folder: Path) -> tupl
         with remote.open(name) as original:
             _with_parent(folder / name).write_bytes(original.read())
 
-    candidates = [name for name in FORMATS if name != "gguf"] if load_format == "auto" else [load_format]
-    for candidate in candidates:
+    for candidate in without_gguf(formats_for(load_format)):
         source = Source(candidate, folder)
         names = _weight_names(remote, source)
         if names:

@@ -57,9 +57,9 @@ def locate(model: str, load_format: str, is_draft: bool = False, revision: str |
     A draft needs no tokenizer, and is never GGUF.
     """
     path = Path(model).expanduser()
-    formats = list(FORMATS) if load_format == "auto" else [load_format]
+    formats = formats_for(load_format)
     if is_draft:
-        formats = _without_gguf(formats)
+        formats = without_gguf(formats)
     if not path.exists():
         return _source_from_hub(model, revision or None, formats, needs_tokenizer=not is_draft)
     if revision:
@@ -80,7 +80,7 @@ def is_at_hand(model: str, load_format: str, revision: str | None) -> bool:
     snapshot = hub.cached(repository, revision)
     if snapshot is None:
         return False
-    formats = _without_gguf(list(FORMATS) if load_format == "auto" else [load_format])
+    formats = without_gguf(formats_for(load_format))
     if formats and not tag:
         with suppress(ValueError):  # from a damaged index of shards
             if _can_start(_source_in(snapshot.folder, formats), needs_tokenizer=True):
@@ -151,7 +151,7 @@ def _source_from_hub(model: str, revision: str | None, formats: list[str], needs
         if "gguf" not in formats:
             raise ValueError("what follows its colon picks a GGUF file, and another format is asked for")
         return _gguf_from_hub(repository, tag, revision)
-    other_formats = _without_gguf(formats)
+    other_formats = without_gguf(formats)
     if not other_formats:
         return _gguf_from_hub(model, None, revision)
 
@@ -179,13 +179,17 @@ def _gguf_from_hub(repository: str, tag: str | None, revision: str | None) -> So
     return Source("gguf", file.parent, file, commit)
 
 
-def _without_gguf(formats: list[str]) -> list[str]:
+def formats_for(load_format: str) -> list[str]:
+    return list(FORMATS) if load_format == "auto" else [load_format]
+
+
+def without_gguf(formats: list[str]) -> list[str]:
     return [name for name in formats if name != "gguf"]
 
 
 def has_only_gguf(names: list[str]) -> bool:
     """A repository of GGUF files may have kept the shard index of the checkpoint that they were made from."""
-    patterns = [FORMATS[name].weights_pattern for name in _without_gguf(list(FORMATS))]
+    patterns = [FORMATS[name].weights_pattern for name in without_gguf(list(FORMATS))]
     has_other_weights = any(fnmatch.filter(names, pattern) for pattern in patterns)
     return bool(models_among(names)) and not has_other_weights
 
