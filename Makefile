@@ -44,7 +44,7 @@ demo: $(RUNNABLE)
 test: $(INSTALLED) $(AGENTS)/installed $(TRAINERS)/installed
 	$(PYTEST) --dist loadfile -m "not exhaustive" $(ARGS)
 
-test-exhaustive: $(INSTALLED)
+test-exhaustive: $(INSTALLED) $(TRAINERS)/installed
 	$(PYTEST) --dist worksteal -m exhaustive $(ARGS)
 
 # For the inner loop: the parts that need neither a whole server nor Triton's interpreter.
