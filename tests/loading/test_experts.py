@@ -36,14 +36,6 @@ def test_as_saved_and_fused(tmp_path, family):
     assert_serves(exports.with_tensors(base, tmp_path / "fused", fused_tensors(base)), base, tmp_path)
 
 
-def test_triton(tmp_path):
-    base = mixtures.save("qwen3_5_moe_text", tmp_path / "base")
-    adapter = mixtures.save_with_peft(base, tmp_path / "adapter")
-    tokens = local.TOKENS[:10]
-    error = local.score(base, adapter, tokens, kernels="triton") - local.expected(tiny.load_peft(base, adapter), tokens)
-    assert error.abs().max() < 2e-3
-
-
 def test_mxfp4(tmp_path):
     base = mixtures.save("gpt_oss", tmp_path / "base", **BLOCKS)
     stored = load_file(base / "model.safetensors")

@@ -10,7 +10,7 @@ from transformers.masking_utils import sdpa_mask
 from lorakeet.common.errors import StartupError
 from lorakeet.loading.spec import ModelSpec
 from scripts.bench.steps import LocalExecutor
-from tests.support import exports, families, tiny
+from tests.support import exports, families, mixtures, tiny
 from tests.support.local import SMALL, assert_serves, expected, score
 
 
@@ -27,6 +27,14 @@ def test_triton(tmp_path, name):
     base = families.save(name, tmp_path / "base")
     adapter = tiny.save_adapter(base, tmp_path / "adapter", target_modules=families.targets(name), use_dora=True)
     tokens = tiny.prompt(23)
+    error = score(base, adapter, tokens, kernels="triton") - expected(tiny.load_peft(base, adapter), tokens)
+    assert error.abs().max() < 2e-3
+
+
+def test_a_mixture_with_triton(tmp_path):
+    base = mixtures.save("qwen3_5_moe_text", tmp_path / "base")
+    adapter = mixtures.save_with_peft(base, tmp_path / "adapter")
+    tokens = tiny.prompt(50)[:10]
     error = score(base, adapter, tokens, kernels="triton") - expected(tiny.load_peft(base, adapter), tokens)
     assert error.abs().max() < 2e-3
 

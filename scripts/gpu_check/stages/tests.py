@@ -20,7 +20,7 @@ MODEL_TESTS = (
     "tests/executor/test_runner.py::test_replayed_steps_follow_their_buffers[triton]",
     "tests/models/test_families.py::test_triton[qwen3_5_text]",
     "tests/models/test_families.py::test_triton[gemma4_text]",
-    "tests/loading/test_experts.py::test_triton",
+    "tests/models/test_families.py::test_a_mixture_with_triton",
     "tests/server/test_forms.py::test_triton[untied]",
     "tests/server/test_generate.py::test_a_mixed_batch_matches_peft",
 )
