@@ -11,9 +11,11 @@ from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager
 
 CALLS_BETWEEN_LOOKS = 4
-CALLS_IN_A_RUSH = 8  # one right after another. A hold leaves a GPU idle, and calls at random seldom make such a series.
+# A hold leaves a GPU idle, so a rush must be a series that calls at random seldom make: this many, at the pace of one
+# for each round trip.
+CALLS_IN_A_RUSH = 20
+SPARE_ROUND_TRIPS = 2  # by which the calls may fall behind that pace
 LONGEST_HOLD = 0.1  # seconds
-ROUND_TRIPS = 3  # A queued call usually reaches its handler within so many.
 ROUND_TRIPS_IN_A_RUSH = 8  # Once calls have come, ending too soon costs more than looking longer.
 PAUSE_BETWEEN_LOOKS = 0.002  # seconds. A round trip costs about as much as accepting a call.
 
@@ -68,9 +70,12 @@ class Rush:
             await self._hold_while_calls_come()
 
     async def _calls_are_queueing(self) -> bool:
+        round_trips = 0
         while self._arrivals < CALLS_IN_A_RUSH:
-            if not await self._more_calls_come(ROUND_TRIPS):
+            if round_trips > self._arrivals + SPARE_ROUND_TRIPS:
                 return False
+            await self._round_trip()
+            round_trips += 1
         return True
 
     async def _hold_while_calls_come(self) -> None:
@@ -78,13 +83,13 @@ class Rush:
         with self._hold_work():
             calls_come = True
             while calls_come and time.monotonic() - started < LONGEST_HOLD:
-                calls_come = await self._more_calls_come(ROUND_TRIPS_IN_A_RUSH)
+                calls_come = await self._more_calls_come()
         self.was_cut_short = calls_come
         self._credit -= time.monotonic() - started
 
-    async def _more_calls_come(self, round_trips: int) -> bool:
+    async def _more_calls_come(self) -> bool:
         before = self._arrivals
-        for _ in range(round_trips):
+        for _ in range(ROUND_TRIPS_IN_A_RUSH):
             await self._round_trip()
             if self._arrivals > before:
                 await asyncio.sleep(PAUSE_BETWEEN_LOOKS)

@@ -1,6 +1,7 @@
 """The door, in front of a service that does as each test says."""
 
 import asyncio
+import random
 from contextlib import asynccontextmanager, contextmanager
 from types import SimpleNamespace
 
@@ -176,7 +177,7 @@ def test_work_is_held_until_no_more_calls_come(monkeypatch):
 
     async def scenario():
         async def round_trip():
-            if len(held_at_arrival) < 20:
+            if len(held_at_arrival) < rush.CALLS_IN_A_RUSH + 12:
                 held_at_arrival.append(holds.is_on)
                 watcher.note_arrival()
 
@@ -186,7 +187,7 @@ def test_work_is_held_until_no_more_calls_come(monkeypatch):
         await watcher.wait_out_hold()
 
     asyncio.run(scenario())
-    assert held_at_arrival == [False] * rush.CALLS_IN_A_RUSH + [True] * (20 - rush.CALLS_IN_A_RUSH)
+    assert held_at_arrival == [False] * rush.CALLS_IN_A_RUSH + [True] * 12
     assert (holds.count, holds.is_on) == (1, False)
 
 
@@ -206,6 +207,26 @@ def test_calls_that_come_in_short_series_hold_no_work():
             while queued:
                 await round_trip()
                 await watcher.wait_out_hold()
+
+    asyncio.run(scenario())
+    assert holds.count == 0
+
+
+def test_calls_that_come_at_random_to_a_busy_loop_hold_no_work():
+    """A loop that streams at its limit takes 10 ms for a round trip, so this is 40 calls a second for 20 seconds."""
+    holds = Holds()
+    generator = random.Random(0)
+    arrivals = [generator.random() < 0.4 for _ in range(2000)]
+
+    async def scenario():
+        async def round_trip():
+            if arrivals and arrivals.pop():
+                watcher.note_arrival()
+
+        watcher = Rush(holds, round_trip)
+        while arrivals:
+            await round_trip()
+            await watcher.wait_out_hold()
 
     asyncio.run(scenario())
     assert holds.count == 0
