@@ -1,4 +1,4 @@
-"""The scheduler process: it puts its parts together, serves until told to stop, drains, and takes them down."""
+"""The scheduler process: it starts up, serves until told to stop, drains, and takes its parts down."""
 
 import asyncio
 import gc
@@ -6,76 +6,33 @@ import logging
 import signal
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, suppress
-from dataclasses import dataclass
 
-from lorakeet.common.config import BASE_NAME, PROCESSED_LOGPROBS, SchedulerConfig
-from lorakeet.common.credentials import read_secret
-from lorakeet.common.errors import InvalidArgumentError, StartupError
+from lorakeet.common.config import SchedulerConfig
+from lorakeet.common.errors import StartupError
 from lorakeet.common.lifecycle import notify, tick_seconds
-from lorakeet.common.sizes import available_host_memory, format_size
-from lorakeet.link.shared_memory import SharedMemory
+from lorakeet.common.sizes import format_size
 from lorakeet.loading.identity import identify
-from lorakeet.loading.spec import ModelSpec
-from lorakeet.models.sharding import plan_shards
-from lorakeet.protos import executor_pb2, executor_pb2_grpc, inference_pb2
+from lorakeet.protos import executor_pb2
 from lorakeet.scheduler.adapters.adapter_dirs import AdapterDirs
-from lorakeet.scheduler.adapters.ledger.interface import Storage
-from lorakeet.scheduler.adapters.names import BaseModel
-from lorakeet.scheduler.adapters.reader import AdapterReader
 from lorakeet.scheduler.adapters.registry import Registry
-from lorakeet.scheduler.adapters.residency.interface import Residency
-from lorakeet.scheduler.adapters.residency.server import ServerResidency
-from lorakeet.scheduler.adapters.residency.staging import Staging
-from lorakeet.scheduler.adapters.state_folder import open_state_folder
-from lorakeet.scheduler.chat.rendering import ChatRenderer
-from lorakeet.scheduler.decoding.guides import DecodingGuides
+from lorakeet.scheduler.assembly import Assembly, Core
 from lorakeet.scheduler.engine.engine import Engine
 from lorakeet.scheduler.engine.groups import Groups
-from lorakeet.scheduler.engine.stats import Stats
 from lorakeet.scheduler.gateway_process import GatewayProcess
-from lorakeet.scheduler.inputs.attachments import Attachments
-from lorakeet.scheduler.inputs.inputs import Inputs
-from lorakeet.scheduler.services.access import Access
-from lorakeet.scheduler.services.adapters import AdapterService
-from lorakeet.scheduler.services.door import Door
-from lorakeet.scheduler.services.executors import ExecutorService
-from lorakeet.scheduler.services.gate import Gate
-from lorakeet.scheduler.services.inference import InferenceService
-from lorakeet.scheduler.services.listening import PublicServer, check_addresses, executor_server
-from lorakeet.scheduler.services.lobby import Lobby
-from lorakeet.scheduler.services.overview import Overview
-from lorakeet.scheduler.services.rush import Rush
-from lorakeet.scheduler.services.tracing import open_tracing
+from lorakeet.scheduler.services.listening import PublicServer
 from lorakeet.scheduler.supervisor import Supervisor
 from lorakeet.scheduler.text.tokenizer import Tokenizers
 from lorakeet.scheduler.welcome import welcome
-from lorakeet.scheduler.workers.prompts import Prompts
 
 log = logging.getLogger(__name__)
 
-HOST_MEMORY_SHARE = 0.15  # of free memory, the default budget for staged adapters
-SERVER_STOP_SECONDS = 0.5  # that open calls get, when a gRPC server stops
 TICKS_PER_EXECUTOR_TIMEOUT = 4
 OWN_GROUP_PREFIX = "serve/"  # The supervisor's executors join groups with such names.
-FIT_TO_MACHINE = 0  # as a size in the executors' settings
 # At the default of 700 objects, every large step would start a collection. The others are lowered to make up for it.
 COLLECTION_THRESHOLDS = (10_000, 2, 2)
 
 # Work to do while the server is up, such as the demo. It is given the server's address.
 WhileServing = Callable[[str], Awaitable[None]]
-
-
-@dataclass(frozen=True)
-class Core:
-    """The parts that run requests. The services and the registry are built around them."""
-
-    dtype: str
-    memory: SharedMemory
-    host_budget: int  # bytes, for staged adapters
-    residency: Residency
-    engine: Engine
-    groups: Groups
-    overview: Overview
 
 
 class Scheduler:
@@ -85,22 +42,9 @@ class Scheduler:
         self._config = config
         self._supervisor = supervisor
         self._gateway = gateway
-        check_addresses(config)
-        self._access = Access(config.api_keys)
-        # The model is found before the event loop starts, so that Ctrl-C ends a download.
-        self._spec = ModelSpec.from_pretrained(config.model, config.load_format, revision=config.revision)
-        self._shards = plan_shards(
-            self._spec.architecture,
-            config.tensor_parallel,
-            config.pipeline_parallel,
-            config.pipeline_layers,
-            config.expert_parallel,
-        )
-        self._stats = Stats()
-        self._gate = Gate(config)
-        self._guides = DecodingGuides(config, self._spec)
-
-        self._teardown = AsyncExitStack()  # Each step of start-up adds its own undoing.
+        self._teardown = AsyncExitStack()
+        self._assembly = Assembly(config, self._teardown)
+        self._gate = self._assembly.gate
         self._resume: Callable[[], None] = lambda: None  # The engine's, once there is one.
         self._stop_signals: asyncio.Queue[int] = asyncio.Queue()
         self._health_changed = asyncio.Event()  # A replica came or went, or draining began.
@@ -115,19 +59,25 @@ class Scheduler:
 
     async def _start_and_serve(self, while_serving: WhileServing | None) -> None:
         config = self._config
+        assembly = self._assembly
         public = PublicServer(config)
         adapter_dirs = AdapterDirs(config.adapter_dirs, config.allow_hub_adapters)
         adapter_names = [*config.adapters, *sorted(adapter_dirs.names() - config.adapters.keys())]
-        core = self._build_core()
-        identity = await asyncio.to_thread(identify, self._spec, core.dtype)
-        storage = self._open_storage(identity)
+        core = assembly.build_core()
+        self._resume = core.engine.resume
+        core.engine.on_change = self._health_changed.set
+        core.groups.on_hang = self._kill_if_supervised
+        identity = await asyncio.to_thread(identify, assembly.spec, core.dtype)
+        storage = assembly.open_storage(identity)
 
         # The executors load the model while this process loads the tokenizer and the adapters.
-        await self._start_executor_service(core, identity)
-        tokenizers = await asyncio.to_thread(Tokenizers, self._spec, config.tool_call_format, config.reasoning_format)
-        registry = await self._open_registry(core, storage, adapter_dirs, tokenizers)
-        await self._start_public_services(core, public, registry, tokenizers)
-        self._start_metrics(core, registry)
+        await assembly.start_executor_service(core, identity, on_failure=self._note_executor_failure)
+        tokenizers = await asyncio.to_thread(
+            Tokenizers, assembly.spec, config.tool_call_format, config.reasoning_format
+        )
+        registry = await assembly.open_registry(core, storage, adapter_dirs, tokenizers)
+        await assembly.start_public_services(core, public, registry, tokenizers, self._gateway)
+        assembly.start_metrics(core, registry)
         if self._gateway is not None:
             await self._gateway.wait_until_ready()
         self._announce_listening(core)
@@ -157,7 +107,7 @@ class Scheduler:
         await self._announce_serving(core, public, adapter_names)
         await _race(self._serve(core.engine, public, while_serving), registry.follow_pins())
 
-    # The steps of start-up, in order
+    # Starting
 
     def _handle_signals(self) -> None:
         loop = asyncio.get_running_loop()
@@ -166,136 +116,7 @@ class Scheduler:
         loop.add_signal_handler(signal.SIGHUP, self._reload_keys)
         self._teardown.callback(_ignore_reloads, loop)
         with suppress(StartupError):  # A reload may have been asked for while the model was being found.
-            self._access.reload()
-
-    def _build_core(self) -> Core:
-        config = self._config
-        dtype = self._spec.serving_dtype(config.dtype)
-        memory = SharedMemory()
-        host_budget = config.adapter_host_memory or int(HOST_MEMORY_SHARE * available_host_memory())
-        staging = Staging(memory, host_budget)
-        engine = Engine(staging, config, self._stats)
-        self._resume = engine.resume
-        engine.on_change = self._health_changed.set
-        groups = Groups(config, engine, self._stats)
-        groups.on_hang = self._kill_if_supervised
-        tracing = open_tracing(self._spec.name)
-        if tracing:
-            self._teardown.push_async_callback(asyncio.to_thread, tracing.close)
-        return Core(
-            dtype=dtype,
-            memory=memory,
-            host_budget=host_budget,
-            residency=ServerResidency(staging, engine),
-            engine=engine,
-            groups=groups,
-            overview=Overview(
-                self._spec.name,
-                config.served_model_names,
-                engine,
-                self._gate,
-                self._stats,
-                tracing,
-                dtype=dtype,
-                processed_logprobs=config.logprobs_mode == PROCESSED_LOGPROBS,
-            ),
-        )
-
-    def _open_storage(self, identity: dict[str, str]) -> Storage:
-        config = self._config
-        if not config.registry:
-            return self._teardown.enter_context(open_state_folder(config.state_dir, config.adapter_disk))
-        from lorakeet.scheduler.adapters.shared.opening import open_shared_storage
-
-        return self._teardown.enter_context(open_shared_storage(config, self._spec.name, identity))
-
-    async def _start_executor_service(self, core: Core, identity: dict[str, str]) -> None:
-        settings = self._executor_settings(core)
-        secret_file = self._config.executor_secret_file
-        secret = read_secret(secret_file) if secret_file else None
-        server = executor_server(self._config)
-        service = ExecutorService(settings, identity, core.groups, core.memory, self._note_executor_failure, secret)
-        executor_pb2_grpc.add_ExecutorServiceServicer_to_server(service, server)  # type: ignore[arg-type]
-        await server.start()
-        self._teardown.push_async_callback(server.stop, SERVER_STOP_SECONDS)
-        self._teardown.callback(core.groups.stop)
-
-    def _executor_settings(self, core: Core) -> executor_pb2.Settings:
-        """Returns what each executor is told when it joins."""
-        config = self._config
-        first_shard_of_each_stage = self._shards[:: config.tensor_parallel]
-        return executor_pb2.Settings(
-            run=core.memory.run,
-            shared_memory=core.memory.path,
-            model=self._spec.name,
-            model_path=str(self._spec.source.path),
-            load_format=self._spec.source.format,
-            commit=self._spec.source.commit,
-            dtype=core.dtype,
-            quantize=config.quantize or "",
-            fp8_cache=config.kv_dtype == "fp8",
-            max_context=config.max_context or FIT_TO_MACHINE,
-            max_batch_tokens=config.max_batch_tokens or FIT_TO_MACHINE,
-            kv_memory=config.kv_memory or FIT_TO_MACHINE,
-            adapter_memory=config.adapter_memory or FIT_TO_MACHINE,
-            image_memory=config.image_memory or FIT_TO_MACHINE,
-            tensor_parallel=config.tensor_parallel,
-            expert_parallel=config.expert_parallel,
-            stage_layers=[len(shard.layers) for shard in first_shard_of_each_stage],
-            draft_tokens=self._guides.draft_tokens,
-            draft_model=self._guides.draft_model,
-        )
-
-    async def _open_registry(
-        self, core: Core, storage: Storage, adapter_dirs: AdapterDirs, tokenizers: Tokenizers
-    ) -> Registry:
-        config = self._config
-        reader = AdapterReader(self._spec, self._shards, core.dtype, tokenizers, config.quantize or "")
-        base = BaseModel(names=(BASE_NAME, self._spec.name, *config.served_model_names), path=self._spec.source.path)
-        registry = Registry(reader, adapter_dirs, storage, core.residency, base, config.keep_versions)
-        await registry.open(config.adapters)
-        return registry
-
-    async def _start_public_services(
-        self, core: Core, public: PublicServer, registry: Registry, tokenizers: Tokenizers
-    ) -> None:
-        inference = self._build_inference_service(core, registry, tokenizers)
-        adapters = AdapterService(registry, core.residency, self._access, self._config.max_upload)
-        lobby = Lobby(Rush(core.engine.hold_plans, public.round_trip))
-        door = Door(self._access, self._config, lobby, self._stats)
-        descriptors = inference_pb2.DESCRIPTOR.services_by_name
-        inference_handler = door.handler_for(inference, descriptors["InferenceService"])
-        adapters_handler = door.handler_for(adapters, descriptors["AdapterService"])
-        public.server.add_generic_rpc_handlers([inference_handler, adapters_handler])
-        if self._gateway is not None:
-            public.listen_privately(self._gateway.server_socket)
-        await public.start()
-        self._teardown.push_async_callback(_stop_public_services, public, core.engine)
-
-    def _build_inference_service(self, core: Core, registry: Registry, tokenizers: Tokenizers) -> InferenceService:
-        config = self._config
-        prompts = Prompts(config.max_prompt)
-        chats = ChatRenderer(prompts)
-        inputs = Inputs(self._spec.architecture, prompts, chats, Attachments(core.memory), config)
-        for part in (chats, prompts, inputs, self._guides):
-            self._teardown.callback(part.close)
-        try:
-            return InferenceService(
-                self._spec, config, tokenizers.base, inputs, registry, core.overview, self._access, self._guides
-            )
-        except InvalidArgumentError as error:  # The model's generation_config.json has a bad default.
-            raise StartupError(f"cannot load the model {self._spec.name}: {error}") from error
-
-    def _start_metrics(self, core: Core, registry: Registry) -> None:
-        if not self._config.metrics_listen:
-            return
-        from lorakeet.scheduler.services.metrics import Metrics
-
-        metrics = Metrics(
-            self._config.metrics_listen, core.overview, registry.is_reachable, self._config.metrics_adapter_names
-        )
-        self._teardown.callback(metrics.close)
-        log.info("Metrics are at http://%s/metrics.", metrics.address)
+            self._assembly.access.reload()
 
     def _announce_listening(self, core: Core) -> None:
         host_budget = format_size(core.host_budget)
@@ -324,7 +145,7 @@ class Scheduler:
         self._is_up = True
         await public.set_serving(core.engine.is_serving and not self._gate.is_closed)
         core.groups.open()
-        log.info("Serving %s on %s.", self._spec.name, public.address)
+        log.info("Serving %s on %s.", self._assembly.spec.name, public.address)
         if self._gateway is not None:
             log.info("OpenAI's API is at %s.", self._gateway.url)
         gateway_url = self._gateway.url if self._gateway else None
@@ -374,7 +195,7 @@ class Scheduler:
             log.info("There are no API keys to read again.")
             return
         try:
-            self._access.reload()
+            self._assembly.access.reload()
         except StartupError as error:
             log.error("The old API keys stay: %s", error)
         else:
@@ -412,12 +233,6 @@ def _ignore_reloads(loop: asyncio.AbstractEventLoop) -> None:
     """The event loop would otherwise give SIGHUP its default meaning as it closes, before the last cleaning up."""
     loop.remove_signal_handler(signal.SIGHUP)
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
-
-
-async def _stop_public_services(public: PublicServer, engine: Engine) -> None:
-    await public.set_serving(False)
-    engine.fail_all("the server is stopping; retry the request")
-    await public.server.stop(SERVER_STOP_SECONDS)
 
 
 async def _race(*work: Awaitable[object]) -> None:
