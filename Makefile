@@ -5,11 +5,13 @@ INSTALLED := .venv/installed
 AGENTS := .venv/agents
 TRAINERS := .venv/trainers
 
+# Much of a test of the server is waiting, so two cores keep three workers busy.
+WORKERS ?= 3
 QUICK_TESTS := common docs/test_pages.py executor lora models scheduler
 # The tests start hundreds of processes, each of which would compile the sources again if bytecode were not kept.
-PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2
+PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses $(WORKERS)
 
-.PHONY: demo test test-exhaustive test-quick lint stubs bench gpu-check gpu-wheels
+.PHONY: demo test test-exhaustive test-quick lint check-wheel stubs bench gpu-check gpu-wheels
 
 INPUTS := pyproject.toml setup.py constraints.txt $(shell find kernels/cpu/native -type f)
 
@@ -57,6 +59,9 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	PYTHON=$(PYTHON) scripts/generate_stubs.sh --check
+
+check-wheel: $(INSTALLED)
+	scripts/check_wheel.sh
 
 stubs:
 	PYTHON=$(PYTHON) scripts/generate_stubs.sh

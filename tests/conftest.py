@@ -17,7 +17,7 @@ from tests.support import interpreter, tiny  # noqa: E402
 from tests.support.exhaustive import is_exhaustive  # noqa: E402
 from tests.support.tools import need  # noqa: E402
 
-interpreter.skip_unread_checks()
+interpreter.speed_up()
 
 # Tests share few cores with servers and with each other, where threads that spin are many times slower.
 torch.set_num_threads(1)

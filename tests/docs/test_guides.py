@@ -1,15 +1,13 @@
 """Follows each guide from an empty folder, with the servers that it starts."""
 
 import re
-import sys
-from pathlib import Path
 
 import pytest
 
+from tests.support.oracles import TRAINERS
 from tests.support.reader import GUIDES, Reader, make_clone
 from tests.support.tools import report_missing
 
-TRAINERS = Path(sys.prefix) / "trainers"
 # What the reader is told to expect, in order.
 PRINTED = {
     "agent": ["7006652"],

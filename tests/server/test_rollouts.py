@@ -27,10 +27,10 @@ from scripts.server import Server
 from tests.support import tiny
 from tests.support.calls import GREEDY, TOLERANCE, assert_matches, eventually, join, refused
 from tests.support.commands import run
+from tests.support.oracles import TRAINERS
 from tests.support.tools import report_missing
 
 ROOT = Path(__file__).parents[2]
-TRAINERS = Path(sys.prefix) / "trainers"
 PROMPT = tiny.prompt(40)
 ADMIN, OWNER = (f"{name}-key-0123456789abcdef" for name in ("admin", "owner"))
 KEYS = f"""

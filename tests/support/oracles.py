@@ -8,6 +8,9 @@ from unittest import mock
 
 import torch
 
+# TRL and what it needs, for the path of a trainer's own process
+TRAINERS = Path(sys.prefix) / "trainers"
+
 
 def make_importable():
     if (folder := Path(sys.prefix) / "oracles").exists():

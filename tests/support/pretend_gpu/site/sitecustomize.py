@@ -11,10 +11,10 @@ if {"executor", "lorakeet.executor"} & set(sys.orig_argv):
 
     del sys.path[0]  # The repository's `kernels` folder must not be found under that name.
 
-    from tests.support.interpreter import skip_unread_checks
+    from tests.support.interpreter import speed_up
     from tests.support.pretend_gpu.install import install
     from tests.support.pretend_gpu.remote import VARIABLE, ControlledGPU
 
-    skip_unread_checks()
+    speed_up()
     installation = install(ControlledGPU(**json.loads(os.environ[VARIABLE])))
     installation.__enter__()
