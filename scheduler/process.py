@@ -22,7 +22,7 @@ from lorakeet.scheduler.gateway_process import GatewayProcess
 from lorakeet.scheduler.services.listening import PublicServer
 from lorakeet.scheduler.supervisor import Supervisor
 from lorakeet.scheduler.text.tokenizer import Tokenizers
-from lorakeet.scheduler.welcome import welcome
+from lorakeet.scheduler.welcome import Trial, choose_trial, welcome
 
 log = logging.getLogger(__name__)
 
@@ -80,10 +80,11 @@ class Scheduler:
         assembly.start_metrics(core, registry)
         if self._gateway is not None:
             await self._gateway.wait_until_ready()
+        trial = await choose_trial(adapter_names, registry, assembly.spec.architecture, tokenizers.base)
         self._announce_listening(core)
 
         work = [
-            self._serve_once_ready(core, public, registry, adapter_names, while_serving),
+            self._serve_once_ready(core, public, registry, adapter_names, trial, while_serving),
             self._keep_time(core.groups),
             registry.follow(),
         ]
@@ -97,6 +98,7 @@ class Scheduler:
         public: PublicServer,
         registry: Registry,
         adapter_names: list[str],
+        trial: Trial,
         while_serving: WhileServing | None,
     ) -> None:
         await self._wait_for_executors(core.engine)
@@ -104,7 +106,7 @@ class Scheduler:
         await registry.restore_pins()
         gc.freeze()  # Otherwise each full collection walks all of torch and transformers, and stalls every stream.
         gc.set_threshold(*COLLECTION_THRESHOLDS)
-        await self._announce_serving(core, public, adapter_names)
+        await self._announce_serving(core, public, adapter_names, trial)
         await _race(self._serve(core.engine, public, while_serving), registry.follow_pins())
 
     # Starting
@@ -141,7 +143,7 @@ class Scheduler:
         status = await supervisor.first_exit()
         raise StartupError(self._first_executor_failure or f"an executor exited with status {status}")
 
-    async def _announce_serving(self, core: Core, public: PublicServer, adapter_names: list[str]) -> None:
+    async def _announce_serving(self, core: Core, public: PublicServer, adapter_names: list[str], trial: Trial) -> None:
         self._is_up = True
         await public.set_serving(core.engine.is_serving and not self._gate.is_closed)
         core.groups.open()
@@ -149,7 +151,7 @@ class Scheduler:
         if self._gateway is not None:
             log.info("OpenAI's API is at %s.", self._gateway.url)
         gateway_url = self._gateway.url if self._gateway else None
-        for line in welcome(self._config, core.overview.describe(), adapter_names, public.address, gateway_url):
+        for line in welcome(self._config, core.overview.describe(), adapter_names, trial, public.address, gateway_url):
             log.info("%s", line)
         notify("READY=1")
 

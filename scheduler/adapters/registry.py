@@ -10,10 +10,12 @@ from itertools import islice
 from pathlib import Path
 from weakref import WeakValueDictionary
 
+from lorakeet.common.adapter_files import CONFIG
 from lorakeet.common.config import KEEP_VERSIONS
 from lorakeet.common.errors import InvalidArgumentError, LorakeetError, NotFoundError, StartupError, quoted
 from lorakeet.link.shared_memory import footprint
 from lorakeet.lora.files import Files, find_files
+from lorakeet.lora.formats.peft import read_config
 from lorakeet.scheduler.adapters.adapter_dirs import AdapterDirs, MayRead, operator_folder
 from lorakeet.scheduler.adapters.cancellation import UninterruptedWorkers, uninterrupted
 from lorakeet.scheduler.adapters.catalog.record import Record
@@ -143,6 +145,15 @@ class Registry:
         if not (version.digest or "").startswith(reference.digest_prefix):
             raise _other_digest(reference)
         return version
+
+    def is_unstored_classifier(self, name: str) -> bool:
+        """Blocks to read the config, and no more. An adapter that cannot be read says why at its first use."""
+        try:
+            version = self.find(Reference(name))
+            files = {} if version.stored else version.find_files()
+            return CONFIG in files and read_config(files).classifies
+        except (LorakeetError, OSError):
+            return False
 
     def answering(self, reference: Reference, user: str) -> Version:
         return self._names.find(reference, user)

@@ -25,6 +25,7 @@ def test_switching_keeps_the_conversation_and_comparing_shows_each(server):
     assert done.exit_code == 0
     for expected in (first, f"r4> {second}", "base qv r17 r4 r4b", "┃ base ", "┃ qv ", f"{compared} tokens in"):
         assert expected.encode() in done.stdout_bytes
+    assert "\n┏".encode() in done.stdout_bytes
     assert "NOT_FOUND" in done.stderr
 
 

@@ -15,7 +15,8 @@ from lorakeet.clients import AsyncClient, Client
 from scripts.server import Server
 from tests.support import families, tiny
 from tests.support.calls import GREEDY, SCORED, TOLERANCE, assert_matches, join, refused
-from tests.support.commands import run
+from tests.support.commands import run, try_suggested_command
+from tests.support.tools import need
 
 PAD = 9
 MOODS = {0: "sad", 1: "calm", 2: "glad 🦜"}
@@ -94,6 +95,13 @@ def test_a_family_with_a_softcap_and_a_pad_of_zero(tmp_path):
     prompts = [tiny.prompt(30), [5, 6, 0]]
     with Server(base, "--adapter", f"reward={tmp_path / 'reward'}") as server, Client(server.address) as client:
         assert_logits_match(client.classify(prompts, adapter="reward").results, prompts, oracle)
+        assert len(json.loads(try_suggested_command(server))["logits"]) == 1
+
+
+def test_start_up_suggests_classifying_if_the_first_adapter_is_a_classifier(served):
+    need("curl")
+    (result,) = json.loads(try_suggested_command(served))["data"]
+    assert result["label"] in MOODS.values()
 
 
 def test_the_route_the_client_and_the_command_agree(served, base):

@@ -2,8 +2,8 @@
 
 import importlib.util
 import json
-import os
 import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -21,7 +21,7 @@ from lorakeet.protos import inference_pb2 as pb
 from scripts.server import LORAKEET, Server
 from tests.support import tiny
 from tests.support.calls import ask
-from tests.support.commands import failure, run
+from tests.support.commands import failure, in_bash, run, try_suggested_command
 from tests.support.tools import need
 
 ROOT = Path(__file__).parents[2]
@@ -105,12 +105,6 @@ def test_help_is_in_groups_with_five_flags_first(command):
     assert sorted(flag for group in flags for flag in group) == sorted([*public, "--help"])
 
 
-def in_bash(script, **variables):
-    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-    environment = os.environ | {"PATH": path, "no_proxy": "127.0.0.1"} | variables
-    return subprocess.run(["bash", "-c", script], env=environment, capture_output=True, text=True, check=True).stdout
-
-
 @pytest.mark.parametrize(
     ("line", "offered"),
     [
@@ -140,11 +134,20 @@ def test_start_up_ends_with_a_command_that_works(server):
     assert in_bash(command)
 
 
+@pytest.mark.parametrize("http", [(), ("--http", "127.0.0.1:0")], ids=["command", "curl"])
+def test_the_command_to_try_suits_a_model_without_a_chat_template(tied, tmp_path, http):
+    need("curl")
+    base = shutil.copytree(tied, tmp_path / "base", ignore=shutil.ignore_patterns("*.jinja"))
+    with Server(base, *http) as server:
+        printed = try_suggested_command(server)
+    assert '"text_completion"' in printed if http else printed
+
+
 def test_the_command_to_try_keeps_a_name_as_text(tied, plain_adapters):
     need("curl")
     name = """it's "$(false)" é"""
     with Server(tied, "--adapter", f"{name}={plain_adapters / 'qv'}", "--http", "127.0.0.1:0") as server:
-        reply = json.loads(in_bash(server.wait_for(r"Try: (.*)\n")[1]))
+        reply = json.loads(try_suggested_command(server))
     assert reply["model"] == name
     assert reply["usage"]["completion_tokens"] > 0
 

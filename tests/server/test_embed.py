@@ -1,5 +1,6 @@
 """Embed, and prompts given as embeddings."""
 
+import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,6 +13,8 @@ from lorakeet.protos import inference_pb2 as pb
 from scripts.server import Server
 from tests.support import families, tiny
 from tests.support.calls import GREEDY, ask, join, refused
+from tests.support.commands import try_suggested_command
+from tests.support.tools import need
 
 PROMPTS = [tiny.prompt(length) for length in (1, 17, 130, 130)]
 
@@ -71,7 +74,10 @@ def test_a_bidirectional_model_without_a_head(tmp_path):
     adapter = tiny.save_adapter(causal, tmp_path / "adapter")
     AutoModel.from_pretrained(causal).save_pretrained(shutil.copytree(causal, tmp_path / "bare"))
     prompts = [*PROMPTS, PROMPTS[-1][:70]]
-    with Server(tmp_path / "bare", "--adapter", f"a={adapter}", "--max-batch-tokens", 20) as server:
+    flags = "--max-batch-tokens", 20, "--http", "127.0.0.1:0"
+    with Server(tmp_path / "bare", "--adapter", f"a={adapter}", *flags) as server:
+        need("curl")
+        assert json.loads(try_suggested_command(server))["data"][0]["embedding"]
         with Client(server.address) as client:
             vectors = {
                 folder: torch.tensor(client.embed(prompts, adapter=name))

@@ -1,6 +1,9 @@
 """Runs `lorakeet` commands, and makes the files that they need."""
 
+import os
 import subprocess
+import sys
+from pathlib import Path
 
 import psutil
 from click.testing import CliRunner
@@ -19,6 +22,17 @@ def failure(*arguments):
     (line,) = [line for line in (done.stdout + done.stderr).splitlines() if " INFO " not in line]
     assert done.returncode == 1
     return line
+
+
+def in_bash(script, **variables):
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    environment = os.environ | {"PATH": path, "no_proxy": "127.0.0.1"} | variables
+    return subprocess.run(["bash", "-c", script], env=environment, capture_output=True, text=True, check=True).stdout
+
+
+def try_suggested_command(server):
+    """Returns what the command prints with which the server's start-up ended."""
+    return in_bash(server.wait_for(r"Try: (.*)\n")[1])
 
 
 def is_gone(pid):

@@ -74,4 +74,5 @@ def open_shared_storage(config: SchedulerConfig, model: str, identity: Mapping[s
             raise StartupError(f"cannot use the state folder {folder}: {error}") from error
         if holds_blobs(folder):
             log.warning("The state folder's own adapters are not served. `lorakeet registry import` copies them in.")
+        log.info("Adapters are shared through the registry, and the state folder only caches their files.")
         yield SharedStorage(registry, cache, config.keep_unused_files)

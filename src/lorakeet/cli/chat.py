@@ -107,6 +107,8 @@ class Conversation:
                 )
             return {answer.adapter: answer.text for answer in answers}
 
+        if not sys.stdin.isatty():
+            click.echo()  # No typed line has ended the prompt's, and the table needs the whole width.
         return asyncio.run(ask_all())
 
 
