@@ -13,6 +13,7 @@ from unittest import mock
 import safetensors.torch
 from torch import Tensor
 
+from lorakeet.link.shared_memory import create_memory_file
 from lorakeet.loading import checkpoint
 from lorakeet.loading.spec import ModelSpec
 from lorakeet.loading.tensors import Index, Stored
@@ -79,7 +80,7 @@ def weights_in_memory(bench: Bench, spec: ModelSpec) -> Iterator[None]:
         file.flush()
 
     with ExitStack() as open_files:
-        files = [open_files.enter_context(os.fdopen(os.memfd_create(shard), "wb")) for shard in shards]
+        files = [open_files.enter_context(os.fdopen(create_memory_file(shard), "wb")) for shard in shards]
         with ThreadPoolExecutor(bench.sizes.workers) as threads:
             list(threads.map(fill, files, modules))
         for shard, file in zip(shards, files, strict=True):

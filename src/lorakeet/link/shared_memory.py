@@ -4,10 +4,12 @@ On one host they live in one sparse memory file that has no name. It is not boun
 vanishes with the last process that has it open, even after kill -9.
 """
 
+import ctypes
 import math
 import mmap
 import os
 import secrets
+import sys
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
@@ -23,6 +25,7 @@ from lorakeet.common.sizes import exact_size
 from lorakeet.link.plan import Handle
 
 TENSOR_ALIGNMENT = 64  # bytes
+MFD_CLOEXEC = 1
 
 
 class Region(NamedTuple):
@@ -47,14 +50,23 @@ def byte_size(handle: Handle) -> int:
     return math.prod(handle.shape) * dtype_of(handle).itemsize
 
 
+def create_memory_file(name: str) -> int:
+    """Does as `os.memfd_create`, which is missing from a Python that was built for an old glibc, as conda's is."""
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), MFD_CLOEXEC)
+    if descriptor < 0:
+        number = ctypes.get_errno()
+        raise OSError(number, os.strerror(number))
+    return descriptor
+
+
 class SharedMemory:
     """The scheduler's end, which writes. Offsets are never used twice, so nothing fragments."""
 
     def __init__(self) -> None:
-        if not hasattr(os, "memfd_create"):
+        if sys.platform != "linux":
             raise StartupError("the server needs Linux, for its shared memory")
         self.run = secrets.token_hex(16)  # It tells this start of the scheduler from any other.
-        self._file = os.memfd_create(f"lorakeet-{self.run}")
+        self._file = create_memory_file(f"lorakeet-{self.run}")
         self.path = f"/proc/{os.getpid()}/fd/{self._file}"
         self._end = 0
         self._lock = threading.Lock()

@@ -18,6 +18,7 @@ import numpy as np
 
 from lorakeet.kernels.cpu import calls
 from lorakeet.kernels.cpu.calls import ffi
+from lorakeet.link.shared_memory import create_memory_file
 
 # As in call_server.cpp.
 CHUNK = 1 << 17
@@ -38,7 +39,7 @@ class BridgedLibrary:
         self._local_library = calls.open_build("portable")
         self.replay = self._local_library.replay  # It only calls what was recorded.
         self._memory = os.open("/proc/self/mem", os.O_RDONLY)  # A bad address is an error here, and not a crash.
-        self._mirror = os.memfd_create("mirror")
+        self._mirror = create_memory_file("mirror")
         os.ftruncate(self._mirror, ADDRESS_SPACE)
         self._server = subprocess.Popen(
             [*command, str(self._mirror)],

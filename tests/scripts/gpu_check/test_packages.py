@@ -7,7 +7,7 @@ from packaging.requirements import Requirement
 
 from scripts.gpu_check.catalog import STAGES
 from scripts.gpu_check.packages import ROOT, Supply
-from scripts.gpu_check.stages.tests import kernel_tests
+from scripts.gpu_check.stages.tests import MODEL_TESTS, kernel_tests
 from scripts.gpu_check.wheels import ALONE, WITH_DEPENDENCIES
 
 BARRED = "import sys; sys.modules.update(dict.fromkeys(['pydantic', 'cffi', 'gguf', 'llguidance', 'grpc']))"
@@ -56,3 +56,20 @@ def test_the_parity_stage_finds_its_tests_without_cffi_and_pydantic():
     assert done.returncode == 0, done.stdout[-3000:]
     for file in ("parity", "recurrent", "lora", "split_attention", "quantized_products", "mixture", "sampler"):
         assert f"test_{file}.py::" in done.stdout
+
+
+def test_the_models_stage_finds_its_tests_without_the_formats_libraries_and_the_extras():
+    absent = [
+        "compressed_tensors",
+        "mistral_common",
+        "grpc_health",
+        "grpc_reflection",
+        "openai",
+        "starlette",
+        "psycopg",
+    ]
+    collect = f"import pytest; sys.exit(pytest.main({['--collect-only', '--quiet', *MODEL_TESTS]}))"
+    barred = f"import sys; sys.modules.update(dict.fromkeys({absent}))"
+    done = subprocess.run([sys.executable, "-c", f"{barred}; {collect}"], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-3000:]
+    assert f"{len(MODEL_TESTS)} tests collected" in done.stdout
