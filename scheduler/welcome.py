@@ -1,6 +1,5 @@
 """The last lines of start-up: what is served, and a command that tries it."""
 
-import asyncio
 import json
 import re
 import shlex
@@ -39,7 +38,7 @@ async def choose_trial(
 ) -> Trial:
     """`adapters` are those of the command line, and `tokenizer` is the base model's."""
     name = next(filter(str.isprintable, adapters), BASE_NAME)
-    if await asyncio.to_thread(registry.is_unstored_classifier, name):
+    if await registry.is_unstored_classifier(name):
         return Trial(name, Task.CLASSIFY)
     if not architecture.generates:
         return Trial(name, Task.EMBED)

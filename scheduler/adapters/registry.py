@@ -146,12 +146,11 @@ class Registry:
             raise _other_digest(reference)
         return version
 
-    def is_unstored_classifier(self, name: str) -> bool:
-        """Blocks to read the config, and no more. An adapter that cannot be read says why at its first use."""
+    async def is_unstored_classifier(self, name: str) -> bool:
+        """Reads the config, and no more. An adapter that cannot be read says why at its first use."""
         try:
             version = self.find(Reference(name))
-            files = {} if version.stored else version.find_files()
-            return CONFIG in files and read_config(files).classifies
+            return not version.stored and await asyncio.to_thread(_classifies, version)
         except (LorakeetError, OSError):
             return False
 
@@ -345,6 +344,11 @@ class Registry:
                 await uninterrupted(self._ledger.change(name, edit))
                 return
             await uninterrupted(self._ledger.remove(name))
+
+
+def _classifies(version: Version) -> bool:
+    files = version.find_files()
+    return CONFIG in files and read_config(files).classifies
 
 
 def _other_digest(reference: Reference) -> NotFoundError:
