@@ -66,6 +66,14 @@ def test_bad_inputs(server):
             client.embed(["a"], adapter="missing")
 
 
+def test_start_up_suggests_embedding_if_the_model_cannot_generate(tied, tmp_path):
+    need("curl")
+    base = shutil.copytree(tied, tmp_path / "base")
+    tiny.edit_json(base / "config.json", is_causal=False)
+    with Server(base, "--http", "127.0.0.1:0") as server:
+        assert json.loads(try_suggested_command(server))["data"][0]["embedding"]
+
+
 def test_a_bidirectional_model_without_a_head(tmp_path):
     causal = tiny.save_model(
         tmp_path / "causal", "Ministral", sliding_window=9, layer_types=["sliding_attention", "full_attention"]
@@ -74,10 +82,7 @@ def test_a_bidirectional_model_without_a_head(tmp_path):
     adapter = tiny.save_adapter(causal, tmp_path / "adapter")
     AutoModel.from_pretrained(causal).save_pretrained(shutil.copytree(causal, tmp_path / "bare"))
     prompts = [*PROMPTS, PROMPTS[-1][:70]]
-    flags = "--max-batch-tokens", 20, "--http", "127.0.0.1:0"
-    with Server(tmp_path / "bare", "--adapter", f"a={adapter}", *flags) as server:
-        need("curl")
-        assert json.loads(try_suggested_command(server))["data"][0]["embedding"]
+    with Server(tmp_path / "bare", "--adapter", f"a={adapter}", "--max-batch-tokens", 20) as server:
         with Client(server.address) as client:
             vectors = {
                 folder: torch.tensor(client.embed(prompts, adapter=name))

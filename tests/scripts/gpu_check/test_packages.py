@@ -48,28 +48,23 @@ def test_the_stages_that_claim_to_need_no_wheel_import_none():
     subprocess.run([sys.executable, "-c", f"{BARRED}; {imports}"], cwd=ROOT, check=True)
 
 
-def test_the_parity_stage_finds_its_tests_without_cffi_and_pydantic():
-    """Here, other packages need pydantic, so our own module that does stands in for it."""
-    collect = f"import pytest; sys.exit(pytest.main({['--collect-only', '--quiet', *kernel_tests(rehearsal=False)]}))"
-    barred = "import sys; sys.modules.update(dict.fromkeys(['cffi', 'lorakeet.models.config']))"
+def collected_without(modules, tests):
+    """Returns pytest's list of the tests, from a process that cannot import those modules."""
+    barred = f"import sys; sys.modules.update(dict.fromkeys({modules}))"
+    collect = f"import pytest; sys.exit(pytest.main({['--collect-only', '--quiet', *tests]}))"
     done = subprocess.run([sys.executable, "-c", f"{barred}; {collect}"], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-3000:]
+    return done.stdout
+
+
+def test_the_parity_stage_finds_its_tests_without_cffi_and_pydantic():
+    """Here, other packages need pydantic, so our own module that does stands in for it."""
+    listed = collected_without(["cffi", "lorakeet.models.config"], kernel_tests(rehearsal=False))
     for file in ("parity", "recurrent", "lora", "split_attention", "quantized_products", "mixture", "sampler"):
-        assert f"test_{file}.py::" in done.stdout
+        assert f"test_{file}.py::" in listed
 
 
 def test_the_models_stage_finds_its_tests_without_the_formats_libraries_and_the_extras():
-    absent = [
-        "compressed_tensors",
-        "mistral_common",
-        "grpc_health",
-        "grpc_reflection",
-        "openai",
-        "starlette",
-        "psycopg",
-    ]
-    collect = f"import pytest; sys.exit(pytest.main({['--collect-only', '--quiet', *MODEL_TESTS]}))"
-    barred = f"import sys; sys.modules.update(dict.fromkeys({absent}))"
-    done = subprocess.run([sys.executable, "-c", f"{barred}; {collect}"], cwd=ROOT, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout[-3000:]
-    assert f"{len(MODEL_TESTS)} tests collected" in done.stdout
+    libraries = ["compressed_tensors", "mistral_common"]
+    extras = ["grpc_health", "grpc_reflection", "openai", "starlette", "psycopg"]
+    assert f"{len(MODEL_TESTS)} tests collected" in collected_without(libraries + extras, MODEL_TESTS)
