@@ -56,7 +56,7 @@ class _Entrance:
     def handler(self) -> "grpc.RpcMethodHandler[bytes, Message]":
         """Takes even a single message as a stream, which clients cannot tell. gRPC would otherwise read it first."""
         if self._descriptor.server_streaming:
-            return grpc.stream_stream_rpc_method_handler(self._answer, response_serializer=_serialize)
+            return grpc.stream_stream_rpc_method_handler(self._answer)  # Such a method writes bytes.
         return grpc.stream_unary_rpc_method_handler(self._answer, response_serializer=_serialize)
 
     @rpc

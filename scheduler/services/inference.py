@@ -119,7 +119,8 @@ class InferenceService:
                 header = _generate_header(call, model, message, request)
                 stream = Stream(model.lease, prompt.attachment, guide, responder.lookout)
                 with call.running(request, stream):
-                    await self._write_responses(call, request, stream, responder, header, context)
+                    # In a task of its own, a message wakes one coroutine and not all of those that led here.
+                    await asyncio.create_task(self._write_responses(call, request, stream, responder, header, context))
 
     @rpc
     async def Embed(self, message: pb.EmbedRequest, context: Context) -> pb.EmbedResponse:
@@ -211,7 +212,10 @@ class InferenceService:
                 if is_first:
                     response.header.CopyFrom(header)
                     is_first = False
-                await context.write(response)
+                data = response.SerializeToString()
+                # The streams of a turn all build their messages before any writes, so each job's code stays in cache.
+                await asyncio.sleep(0)
+                await context.write(data)
 
     async def _pool_all(
         self, call: Call, inputs: Sequence[pb.Prompt], model: ServedModel, build_request: BuildRequest

@@ -1,7 +1,7 @@
 """Turns sampled tokens into text that is safe to send: whole characters, and never part of a stop string."""
 
 import codecs
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from lorakeet.scheduler.text.stops import Stops
 from lorakeet.scheduler.text.vocabulary import Vocabulary
@@ -65,10 +65,12 @@ class TextStream:
         self._held = text[safe_length:]
         return text[:safe_length]
 
-    def push_all(self, tokens: Iterable[int]) -> str:
+    def push_all(self, tokens: Sequence[int]) -> str:
         """Does as `push` for each token, but sets no span. It is only for a text without stop strings or markers."""
-        shown = [token for token in tokens if token not in self._hidden_ids and token not in self._hidden_end_ids]
-        return self._decode(b"".join(map(self._vocabulary.token_bytes, shown)))
+        for hidden_ids in (self._hidden_ids, self._hidden_end_ids):
+            if not hidden_ids.isdisjoint(tokens):
+                tokens = [token for token in tokens if token not in hidden_ids]
+        return self._decode(self._vocabulary.join(tokens))
 
     def finish(self) -> str:
         """Returns the text that was still held back when the reply ended."""

@@ -118,6 +118,13 @@ class Vocabulary:
             self._bytes[id_] = spelling
         return spelling
 
+    def join(self, ids: Sequence[int]) -> bytes:
+        """Returns the ids' bytes, one after another."""
+        try:
+            return b"".join(map(self._bytes.__getitem__, ids))
+        except KeyError:  # One of them has not been spelled before.
+            return b"".join(map(self.token_bytes, ids))
+
     def decode(self, ids: Sequence[int]) -> str:
         """Returns the text without the spaces that encoding adds."""
         spellings = []
