@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from operator import itemgetter
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 import numpy.typing as npt
@@ -34,6 +34,21 @@ class Span(Protocol):
     def start(self) -> int: ...
     @property
     def count(self) -> int: ...
+
+
+@dataclass(frozen=True)
+class SpanTable:
+    """A step's spans, with an array for each field."""
+
+    slots: Integers
+    rows: Integers
+    starts: Integers
+    counts: Integers
+
+    @classmethod
+    def of(cls, spans: Sequence[Span]) -> Self:
+        values = [(span.slot, span.row, span.start, span.count) for span in spans]
+        return cls(*np.array(values, np.intp).T)
 
 
 class AdapterRun(NamedTuple):
@@ -246,8 +261,10 @@ class StepBuffers:
         self._buffer = torch.zeros(size, dtype=torch.int32, device=device)
         self._replayable: dict[StepShape, tuple[_Layout, Step]] = {}
 
-    def prepare(self, spans: Sequence[Span], shape: StepShape, guesses: Sequence[Guesses] = ()) -> Step:
+    def prepare(self, spans: SpanTable | Sequence[Span], shape: StepShape, guesses: Sequence[Guesses] = ()) -> Step:
         """Overwrites the buffers with this step, in one copy. A recurrent model gives `guesses` for every span."""
+        if not isinstance(spans, SpanTable):
+            spans = SpanTable.of(spans)
         if not shape.replayable:
             layout = _Layout(shape, self._rows, self._context)
             counts = self._upload(layout, spans, shape, guesses)
@@ -261,7 +278,7 @@ class StepBuffers:
         self._upload(layout, spans, shape, guesses)
         return step
 
-    def _upload(self, layout: _Layout, spans: Sequence[Span], shape: StepShape, guesses: Sequence[Guesses]) -> _Counts:
+    def _upload(self, layout: _Layout, spans: SpanTable, shape: StepShape, guesses: Sequence[Guesses]) -> _Counts:
         host = np.zeros(layout.size, np.int32)
         counts = _write_step(host, layout, spans, shape, guesses)
         self._buffer[: layout.size].copy_(staged(host, self._buffer.device), non_blocking=True)
@@ -288,27 +305,23 @@ class StepBuffers:
 
 
 def _write_step(
-    host: Integers, layout: _Layout, spans: Sequence[Span], shape: StepShape, guesses: Sequence[Guesses]
+    host: Integers, layout: _Layout, spans: SpanTable, shape: StepShape, guesses: Sequence[Guesses]
 ) -> _Counts:
-    span_slots = _integers([span.slot for span in spans])
-    span_rows = _integers([span.row for span in spans])
-    starts = _integers([span.start for span in spans])
-    counts = _integers([span.count for span in spans])
-    owners, indices = spread(counts)  # each token's span, and its index there
+    owners, indices = spread(spans.counts)  # each token's span, and its index there
 
-    slots = span_slots[owners]
+    slots = spans.slots[owners]
     tiles = _cut_tiles(slots)
     layout.write_segments(host, slots, tiles)
 
-    rows = span_rows[owners]
-    positions = starts[owners] + indices
+    rows = spans.rows[owners]
+    positions = spans.starts[owners] + indices
     host[layout.rows] = NO_ROW
     _write(host[layout.rows], rows)
     _write(host[layout.positions], positions)
 
     firsts = (indices % shape.query_block == 0).nonzero()[0]
     first_positions = positions[firsts]
-    lengths = (starts + counts)[owners[firsts]]
+    lengths = (spans.starts + spans.counts)[owners[firsts]]
     blocks = empty_records(len(firsts), QueryBlock._fields)
     blocks["first"] = firsts
     blocks["tokens"] = np.minimum(lengths - first_positions, shape.query_block)
@@ -318,7 +331,7 @@ def _write_step(
     _write(host[layout.blocks], flat(blocks))
 
     if guesses:
-        _write(host[layout.spans], flat(_row_spans(span_rows, starts, counts, guesses)))
+        _write(host[layout.spans], flat(_row_spans(spans.rows, spans.starts, spans.counts, guesses)))
     item_count = 0
     if shape.splits_keys:
         item_count = _write_work(host, layout, blocks)
@@ -365,10 +378,6 @@ def _row_spans(rows: Integers, starts: Integers, counts: Integers, guesses: Sequ
 def _most_cuts(tokens: int, spans: int, size: int) -> int:
     """Returns the most stretches of up to `size` tokens that `spans` spans can make. Each may end with a lone token."""
     return spans + (tokens - spans) // size
-
-
-def _integers(values: list[int]) -> Integers:
-    return np.fromiter(values, np.intp, len(values))
 
 
 def _write(room: Integers, values: Integers) -> None:

@@ -414,6 +414,10 @@ class Plan(google.protobuf.message.Message):
     COPIES_FIELD_NUMBER: builtins.int
     epoch: builtins.int
     step: builtins.int
+    chunks: builtins.bytes
+    """Little-endian 32-bit (slot, row, start, count, scored, samples), sorted by slot."""
+    late_draws: builtins.bytes
+    """Packed as chunks are."""
     @property
     def installs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Install]: ...
     @property
@@ -421,10 +425,6 @@ class Plan(google.protobuf.message.Message):
     @property
     def page_writes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Packed (table row, index, page)."""
-
-    @property
-    def chunks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """Packed (slot, row, start, count, scored, samples), sorted by slot."""
 
     @property
     def encodings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Encoding]: ...
@@ -445,10 +445,6 @@ class Plan(google.protobuf.message.Message):
     @property
     def snapshots(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
-    def late_draws(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """Packed as chunks are."""
-
-    @property
     def copies(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Install]: ...
     def __init__(
         self,
@@ -458,7 +454,7 @@ class Plan(google.protobuf.message.Message):
         installs: collections.abc.Iterable[global___Install] | None = ...,
         admissions: collections.abc.Iterable[global___Admission] | None = ...,
         page_writes: collections.abc.Iterable[builtins.int] | None = ...,
-        chunks: collections.abc.Iterable[builtins.int] | None = ...,
+        chunks: builtins.bytes = ...,
         encodings: collections.abc.Iterable[global___Encoding] | None = ...,
         placements: collections.abc.Iterable[global___Placement] | None = ...,
         token_writes: collections.abc.Iterable[builtins.int] | None = ...,
@@ -466,7 +462,7 @@ class Plan(google.protobuf.message.Message):
         proposals: collections.abc.Mapping[builtins.int, builtins.int] | None = ...,
         restores: collections.abc.Iterable[builtins.int] | None = ...,
         snapshots: collections.abc.Iterable[builtins.int] | None = ...,
-        late_draws: collections.abc.Iterable[builtins.int] | None = ...,
+        late_draws: builtins.bytes = ...,
         copies: collections.abc.Iterable[global___Install] | None = ...,
     ) -> None: ...
     def ClearField(self, field_name: typing.Literal["admissions", b"admissions", "chunks", b"chunks", "copies", b"copies", "encodings", b"encodings", "epoch", b"epoch", "installs", b"installs", "late_draws", b"late_draws", "masked_rows", b"masked_rows", "page_writes", b"page_writes", "placements", b"placements", "proposals", b"proposals", "restores", b"restores", "snapshots", b"snapshots", "step", b"step", "token_writes", b"token_writes"]) -> None: ...

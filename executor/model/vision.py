@@ -18,7 +18,7 @@ from lorakeet.executor.model.state import Cache, Caches
 from lorakeet.executor.model.weights import Weights
 from lorakeet.kernels.pool import Field
 from lorakeet.kernels.step import PAGE_TOKENS, Step, StepBuffers, upload
-from lorakeet.link.plan import Chunk
+from lorakeet.link.chunks import Chunk
 from lorakeet.models.vision import Vision
 
 

@@ -12,7 +12,8 @@ from lorakeet.executor.step.outputs import SCORED_AT_ONCE
 from lorakeet.executor.step.runner import Runner
 from lorakeet.kernels.sizes import ceil_div
 from lorakeet.kernels.step import StepShape
-from lorakeet.link.plan import Admission, Chunk, Masks, Plan, Sampling
+from lorakeet.link.chunks import Chunk
+from lorakeet.link.plan import Admission, Masks, Plan, Sampling
 from lorakeet.models.vision import COLOURS
 
 log = logging.getLogger(__name__)
@@ -136,16 +137,17 @@ def _run_image(runner: Runner, tokens: int, adapter: DummyAdapter) -> None:
 def _run_dummy_step(runner: Runner, counts: Sequence[int], adapter: DummyAdapter) -> None:
     """Every row's pages are page 0 and its recurrent state is state 0, which hold nothing yet."""
     slot = _dummy_slot(runner, adapter)
-    plan = Plan(epoch=0, step=0)
+    chunks: list[Chunk] = []
+    plan = Plan(epoch=0, step=0, chunks=chunks)
     for row, count in enumerate(counts):
         plan.admissions.append(Admission(row, [0] * count, count, SAMPLING))
         plan.page_writes.append((row, 0, 0))
         if runner.model.architecture.generates:
             scored = min(count - 1, SCORED_AT_ONCE) if row == 0 else 0
-            plan.chunks.append(Chunk(slot=slot, row=row, start=0, count=count, scored=scored, samples=1))
+            chunks.append(Chunk(slot=slot, row=row, start=0, count=count, scored=scored, samples=1))
             plan.proposals[row] = LEAST_GUESSES
         else:
-            plan.chunks.append(Chunk(slot=slot, row=row, start=0, count=count, scored=0, samples=0))
+            chunks.append(Chunk(slot=slot, row=row, start=0, count=count, scored=0, samples=0))
     if runner.model.architecture.generates:
         plan.masked_rows.append(0)
     runner.execute(plan, receive_masks=lambda: MASKS).result()

@@ -10,7 +10,8 @@ from lorakeet.executor.step.features import Features
 from lorakeet.executor.step.rows import Rows
 from lorakeet.kernels.interface import Kernels
 from lorakeet.kernels.step import Step
-from lorakeet.link.plan import Chunk, Plan
+from lorakeet.link.chunks import Chunk
+from lorakeet.link.plan import Plan
 
 
 class Inputs:

@@ -3,8 +3,6 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate, chain, pairwise
-from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +17,8 @@ from lorakeet.executor.step.uploads import upload_together
 from lorakeet.kernels.interface import Draws, Kernels
 from lorakeet.kernels.records import Integers
 from lorakeet.kernels.step import upload
-from lorakeet.link.plan import Chunk, Masks, Plan, Pooling, Result, Score
+from lorakeet.link.chunks import ChunkColumns, PackedChunks, split_by_chunk
+from lorakeet.link.plan import Masks, Plan, Pooling, Result, Score
 
 SCORED_AT_ONCE = 128  # prompt tokens, each of which needs a row of logits
 
@@ -31,22 +30,6 @@ class ScoreBatch(NamedTuple):
 
     chunk_indices: Sequence[int]  # for each score, the chunk of the plan that it belongs to
     scores: Scores
-
-
-class ChunkTable(NamedTuple):
-    """A plan's chunks and then its late draws, with an array for each field of Chunk."""
-
-    slots: Integers
-    rows: Integers
-    starts: Integers
-    counts: Integers
-    scored: Integers
-    samples: Integers
-
-    @classmethod
-    def of(cls, plan: Plan) -> "ChunkTable":
-        values = chain.from_iterable(chain(plan.chunks, plan.late_draws))
-        return cls(*np.fromiter(values, np.int64).reshape(-1, len(Chunk._fields)).T)
 
 
 class DrawTable(NamedTuple):
@@ -82,12 +65,10 @@ class Outcome:
 
     def result(self) -> Result:
         """Waits for the device, and returns the whole output as plain data for the scheduler."""
-        sampled = self.sampled()
-        samples = map(attrgetter("samples"), chain(self.plan.chunks, self.plan.late_draws))
         return Result(
             epoch=self.plan.epoch,
             step=self.plan.step,
-            tokens=[sampled[first:end] for first, end in pairwise(accumulate(samples, initial=0))],
+            tokens=split_by_chunk(self.sampled(), _all_chunks(self.plan).samples.tolist()),
             scores=self._scores_by_chunk(),
             vectors={index: vector.numpy().tobytes() for index, vector in self.vectors.items()},
             proposals=self.read_proposals(),
@@ -112,14 +93,14 @@ class Outputs:
 
     def fill(self, outcome: Outcome, hidden: Tensor | None, receive_masks: ReceiveMasks | None) -> None:
         """Adds all that the plan asks for to `outcome`. `hidden` has the final states of its chunks, if it has any."""
-        chunks = ChunkTable.of(outcome.plan)
+        chunks = _all_chunks(outcome.plan)
         if hidden is not None:
             self._score_and_pool(outcome, chunks, hidden)
         draws = _list_draws(chunks, late=len(outcome.plan.late_draws))
         if len(draws.rows):
             self._sample(outcome, draws, hidden, receive_masks)
 
-    def _score_and_pool(self, outcome: Outcome, chunks: ChunkTable, hidden: Tensor) -> None:
+    def _score_and_pool(self, outcome: Outcome, chunks: ChunkColumns, hidden: Tensor) -> None:
         pools = self._rows.pools[chunks.rows]
         (indices,) = (chunks.scored | pools).nonzero()
         if not len(indices):
@@ -229,7 +210,11 @@ class Outputs:
         self._rows.undrawn.update(zip(draws.rows[late].tolist(), kept.split(1), strict=True))
 
 
-def _list_draws(chunks: ChunkTable, late: int) -> DrawTable:
+def _all_chunks(plan: Plan) -> ChunkColumns:
+    return PackedChunks.of(plan.chunks).followed_by(plan.late_draws).columns
+
+
+def _list_draws(chunks: ChunkColumns, late: int) -> DrawTable:
     """Each of a chunk's last `samples` tokens draws the token that follows it. A late draw is at its chunk's start."""
     indices = np.arange(len(chunks.samples)).repeat(chunks.samples)
     before_end = chunks.samples.cumsum()[indices] - np.arange(len(indices))  # 1 for a chunk's last draw

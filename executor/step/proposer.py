@@ -20,7 +20,8 @@ from lorakeet.executor.step.rows import Rows
 from lorakeet.kernels.interface import Kernels
 from lorakeet.kernels.pool import PagedPool
 from lorakeet.kernels.step import PAGE_TOKENS, Step, StepBuffers, move_back, upload
-from lorakeet.link.plan import Capacity, Chunk, Plan
+from lorakeet.link.chunks import Chunk
+from lorakeet.link.plan import Capacity, Plan
 
 NO_GUESS = -2  # It equals no token, and no failed draw either.
 

@@ -12,7 +12,8 @@ from lorakeet.executor.step.uploads import upload_together
 from lorakeet.kernels.interface import Kernels
 from lorakeet.kernels.records import Integers
 from lorakeet.kernels.step import Guesses, staged
-from lorakeet.link.plan import Admission, Capacity, Chunk, Plan
+from lorakeet.link.chunks import Chunk
+from lorakeet.link.plan import Admission, Capacity, Plan
 from lorakeet.link.shared_memory import Memory
 
 UNSCORED = -1  # as a number of alternatives

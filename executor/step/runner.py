@@ -15,7 +15,8 @@ from lorakeet.executor.step.replays import LateCompiles, Replays
 from lorakeet.executor.step.rows import Rows
 from lorakeet.executor.step.states import DRAFT_STATE, States
 from lorakeet.kernels.interface import Kernels
-from lorakeet.kernels.step import Step, StepBuffers, StepShape
+from lorakeet.kernels.step import SpanTable, Step, StepBuffers, StepShape
+from lorakeet.link.chunks import PackedChunks
 from lorakeet.link.plan import Capacity, Plan
 from lorakeet.link.shared_memory import Memory, ReceivedMemory
 
@@ -72,8 +73,9 @@ class Runner:
         """If the plan has masked rows, this calls `receive_masks` once the logits are under way."""
         self._apply_changes(plan, memory)
         outcome = Outcome(plan)
-        tokens = sum(chunk.count for chunk in plan.chunks)
-        hidden = self._run_chunks(plan, tokens) if tokens else None
+        chunks = PackedChunks.of(plan.chunks)
+        tokens = int(chunks.columns.counts.sum())
+        hidden = self._run_chunks(plan, chunks, tokens) if tokens else None
         if self._parallel.shard.is_last:
             self._outputs.fill(outcome, hidden, receive_masks)
         if not self._parallel.leads:
@@ -104,25 +106,27 @@ class Runner:
         if plan.encodings and self._features:
             self._features.encode(plan.encodings, self.adapters, memory)
 
-    def _run_chunks(self, plan: Plan, tokens: int) -> Tensor:
-        step = self._prepare_step(plan, tokens)
+    def _run_chunks(self, plan: Plan, chunks: PackedChunks, tokens: int) -> Tensor:
+        step = self._prepare_step(chunks, tokens)
         self._inputs.fill(plan, step, tokens, self.adapters)
         hidden = self._replays.run(step.shape, partial(self._inputs.forward, self._states.caches, step))
         if not self._parallel.shard.is_last:
             self._inputs.pass_on(hidden, tokens)
         return hidden
 
-    def _prepare_step(self, plan: Plan, tokens: int) -> Step:
-        slots = {chunk.slot for chunk in plan.chunks}
+    def _prepare_step(self, chunks: PackedChunks, tokens: int) -> Step:
+        columns = chunks.columns
+        slots = set(columns.slots.tolist())
         shape = self.step_shape(
             tokens=tokens,
-            spans=len(plan.chunks),
+            spans=len(chunks),
             rank=self.adapters.largest_rank(slots),
             dense=self.adapters.any_dense(slots),
         )
         guesses = []
         if self.model.has_recurrent_state:
-            guesses = [self._rows.settle(chunk) for chunk in plan.chunks]
-        step = self._buffers.prepare(plan.chunks, shape, guesses)
+            guesses = [self._rows.settle(chunk) for chunk in chunks]
+        spans = SpanTable(columns.slots, columns.rows, columns.starts, columns.counts)
+        step = self._buffers.prepare(spans, shape, guesses)
         self.model.rotary.write(step, tokens, self._rows.prompt_lengths)
         return step

@@ -72,6 +72,8 @@ class Engine:
             self.check_fit(request.adapter.digest, request.adapter.size)
         if stream.guide:
             stream.guide.start(request)
+        request.may_cruise = stream.guide is None
+        request.watched_ids = stream.lookout or ()
         self._streams[request] = stream
         self._route(request)
 
@@ -289,7 +291,7 @@ class Engine:
             self._close(request)
             return
         is_first = stream.timeline.first_token_at is None
-        may_be_last = stream.lookout and stream.lookout.sees_one(output.tokens)
+        may_be_last = stream.lookout and stream.lookout.sees_one(request.progress.tokens, len(output.tokens))
         if is_first or may_be_last:
             self._pacer.send_now(stream)
         else:
@@ -297,6 +299,7 @@ class Engine:
 
     def _flush(self, stream: Stream) -> None:
         request = stream.held[0].request
+        request.seal_output()
         self._stats.count_tokens(stream)
         stream.flush()
         if stream.backlog > MAX_BACKLOG and request in self._streams:

@@ -97,7 +97,7 @@ class Admitter:
         """A bidirectional prompt cannot be cut into chunks, and only a plan's first prompt may exceed the budget."""
         if not self._capacity.bidirectional:
             return False
-        return bool(self._pending.scheduled) and request.prompt_length > self._pending.budget
+        return bool(self._pending.requests) and request.prompt_length > self._pending.budget
 
     def _page_demand(self, request: Request) -> PageDemand:
         pages = self._memory.pages

@@ -1,24 +1,26 @@
 """Writes one plan, and remembers whose chunks it holds until the executor has answered it."""
 
-from dataclasses import dataclass
-from operator import attrgetter
+from collections.abc import Sequence
+from operator import itemgetter
+from typing import NamedTuple
 
-from lorakeet.link.plan import Admission, Chunk, Masks, Plan
+from lorakeet.link.chunks import Chunk, PackedChunks
+from lorakeet.link.plan import Admission, Masks, Plan
 from lorakeet.scheduler.policy import isolation
 from lorakeet.scheduler.policy.lora_state import Load
 from lorakeet.scheduler.policy.memory import ReplicaMemory
 from lorakeet.scheduler.policy.request import BASE_SLOT, Request, Seat
 
 
-@dataclass(slots=True)
-class ScheduledChunk:
-    chunk: Chunk
+class MaskedDraw(NamedTuple):
     request: Request
+    row: int
+    position: int  # of the token to be drawn
 
     @property
     def mask(self) -> bytes:
-        """The mask for the token that the chunk samples. It is empty until that is known."""
-        follows_last_token = self.chunk.start + self.chunk.count == len(self.request.progress.tokens)
+        """It is empty until it is known."""
+        follows_last_token = self.position == len(self.request.progress.tokens)
         return self.request.guidance.mask if follows_last_token else b""
 
 
@@ -29,28 +31,31 @@ class PendingPlan:
         self.plan = plan
         self.solo = solo  # a quarantined request that has this step to itself
         self.budget = memory.capacity.max_batch_tokens  # tokens that the plan can still take
-        self.tokens = 0  # that its chunks run
-        self.scheduled: list[ScheduledChunk] = []
-        self.masked: list[ScheduledChunk] = []  # that sample under masks, until those have been sent
+        self.requests: list[Request] = []  # one for each chunk
+        self.masked: list[MaskedDraw] = []  # until their masks have been sent
         self.admitted: list[Request] = []
         self.loads: list[Load] = []
-        self._late_draws = 0
+        # Set by `finish`, which also puts the requests in the order of the result.
+        self.chunks: Sequence[Chunk] = ()  # with the late draws
+        self.samples: list[int] = []  # by chunk: the tokens that its request will take from the result
+        self._chunk_fields: list[tuple[int, ...]] = []
+        self._late_draws: set[Request] = set()
         self._memory = memory
         self._capacity = memory.capacity
 
     @property
-    def requests(self) -> list[Request]:
-        """The requests that have a chunk in the plan."""
-        return [scheduled.request for scheduled in self.scheduled]
+    def tokens(self) -> int:
+        """Counts those that its chunks run."""
+        return self._capacity.max_batch_tokens - self.budget - len(self._late_draws)
 
     @property
     def is_empty(self) -> bool:
-        return not (self.scheduled or self.admitted or self.loads)
+        return not (self.requests or self.admitted or self.loads)
 
     @property
     def has_all_masks(self) -> bool:
         """A request that has ended needs none."""
-        return all(scheduled.mask or scheduled.request.progress.end for scheduled in self.masked)
+        return all(draw.mask or draw.request.progress.end for draw in self.masked)
 
     def may_include(self, request: Request) -> bool:
         if self.solo:
@@ -98,24 +103,36 @@ class PendingPlan:
             if request.guidance.synchronous or self._capacity.stages > 1:
                 self._sample_synchronously(request, seat, samples)
 
-        self._schedule(request, seat, (slot, seat.row, start, count, scored, samples))
+        self.schedule(request, seat, slot, count, scored, samples)
+        if samples and request.guidance.is_masked:
+            self.masked.append(MaskedDraw(request, seat.row, start + count))
         if start < known_length and not self._capacity.recurrent:
             self._memory.prefixes.publish(request, seat)
 
-    def add_token_ahead(self, request: Request, seat: Seat) -> None:
-        """Does as `add_chunk` for a token that a pending plan has yet to sample. Most of a busy replica's are such."""
-        self._schedule(request, seat, (seat.slot, seat.row, seat.computed, 1, 0, 1))
+    def schedule(self, request: Request, seat: Seat, slot: int, count: int, scored: int, samples: int) -> None:
+        """Records a chunk that needs no further decision."""
+        # Writes go only with a chunk, so the plan is sure to be sent, and no other request gets the row in it.
+        if seat.page_writes:
+            self.plan.page_writes += seat.page_writes
+            seat.page_writes.clear()
+        self.requests.append(request)
+        self._chunk_fields.append((slot, seat.row, seat.computed, count, scored, samples))
+        self.budget -= count
+        seat.computed += count
+        seat.placeholders += samples
+        seat.pending_plans += 1
 
     def add_late_draw(self, request: Request, seat: Seat) -> None:
         """Schedules the draw that a request missed, as a chunk of no tokens."""
         self.add_chunk(request, seat, count=0)
         self.budget -= 1  # It needs a row of logits, as a token does.
-        self._late_draws += 1
+        self._late_draws.add(request)
         seat.owes_draw = False
 
     def finish(self) -> None:
         """Completes the plan, once all of its chunks are known."""
         self._memory.features.end_plan()
+        self._list_chunks()
         if self._capacity.recurrent:
             # A recurrent state cannot be read in the step that writes it, so only later plans may share these pages.
             for request in self.requests:
@@ -126,52 +143,40 @@ class PendingPlan:
         self.loads = self._memory.lora.take_loads()
         installs = self.plan.copies if self._capacity.background_copies else self.plan.installs
         installs.extend(load.install for load in self.loads)
-        self._list_chunks()
 
     def take_masks(self) -> Masks:
         """Returns the masks that are known. A request without one gets no token from this plan, and owes a draw."""
         by_row = {}
-        for scheduled in self.masked:
-            if scheduled.mask:
-                by_row[scheduled.chunk.row] = scheduled.mask
+        for draw in self.masked:
+            if draw.mask:
+                by_row[draw.row] = draw.mask
             else:
-                _put_off_draw(scheduled)
+                self._put_off_draw(draw.request)
         self.masked = []
         return Masks(by_row)
 
-    def _schedule(self, request: Request, seat: Seat, fields: tuple[int, int, int, int, int, int]) -> None:
-        chunk = tuple.__new__(Chunk, fields)  # Chunk's own constructors run in Python.
-        _, _, _, count, _, samples = fields
-        # Writes go only with a chunk, so the plan is sure to be sent, and no other request gets the row in it.
-        if seat.page_writes:
-            self.plan.page_writes += seat.page_writes
-            seat.page_writes.clear()
-        scheduled = ScheduledChunk(chunk, request)
-        self.scheduled.append(scheduled)
-        if samples and request.guidance.is_masked:
-            self.masked.append(scheduled)
-        self.budget -= count
-        self.tokens += count
-        seat.computed += count
-        seat.placeholders += samples
-        seat.pending_plans += 1
-
     def _list_chunks(self) -> None:
-        """Puts the chunks in the order of the result: by slot and then by row, with the late draws last."""
-        self.scheduled.sort(key=attrgetter("chunk"))
+        """Puts the chunks in the order of the result: by slot, with the late draws last."""
+        slots = _column(self._chunk_fields, "slot")
+        order = sorted(range(len(slots)), key=slots.__getitem__)
         if self._late_draws:
-            self.scheduled.sort(key=lambda scheduled: scheduled.chunk.count == 0)
-        chunks = [scheduled.chunk for scheduled in self.scheduled]
-        first_late_draw = len(chunks) - self._late_draws
-        self.plan.chunks = chunks[:first_late_draw]
-        self.plan.late_draws = chunks[first_late_draw:]
-        self.plan.masked_rows = [scheduled.chunk.row for scheduled in self.masked]
+            order.sort(key=lambda index: self.requests[index] in self._late_draws)
+        fields = [self._chunk_fields[index] for index in order]
+        self.requests = [self.requests[index] for index in order]
+        self.samples = _column(fields, "samples")
+        self.chunks = PackedChunks.of(fields)
+        self._chunk_fields.clear()
+
+        self.plan.chunks = self.chunks
+        if self._late_draws:
+            self.plan.chunks = self.chunks[: -len(self._late_draws)]
+            self.plan.late_draws = self.chunks[-len(self._late_draws) :]
+        self.plan.masked_rows = [draw.row for draw in self.masked]
 
     def _take_snapshots(self) -> None:
-        for scheduled in self.scheduled:
-            request = scheduled.request
+        for request, chunk in zip(self.requests, self.chunks, strict=True):
             assert request.seat is not None
-            self._memory.snapshots.take(request, request.seat, scheduled.chunk, self.plan)
+            self._memory.snapshots.take(request, request.seat, chunk, self.plan)
 
     def _sample_synchronously(self, request: Request, seat: Seat, samples: int) -> None:
         """Sends a row its last token and its guidance, and keeps the request out of later plans until the result."""
@@ -185,14 +190,18 @@ class PendingPlan:
             self.plan.proposals[seat.row] = guidance.proposal_length
         seat.awaits_result = True
 
+    def _put_off_draw(self, request: Request) -> None:
+        index = self.requests.index(request)
+        seat = request.seat
+        assert seat is not None
+        seat.placeholders -= self.samples[index]
+        seat.awaits_result = False
+        seat.owes_draw = True
+        self.samples[index] = 0
 
-def _put_off_draw(scheduled: ScheduledChunk) -> None:
-    seat = scheduled.request.seat
-    assert seat is not None
-    seat.placeholders -= scheduled.chunk.samples
-    seat.awaits_result = False
-    seat.owes_draw = True
-    scheduled.chunk = scheduled.chunk._replace(samples=0)
+
+def _column(chunks: Sequence[tuple[int, ...]], field: str) -> list[int]:
+    return list(map(itemgetter(Chunk._fields.index(field)), chunks))
 
 
 def _count_scored(request: Request, start: int, end: int) -> int:

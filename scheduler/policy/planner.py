@@ -14,7 +14,7 @@ from itertools import chain
 from math import ceil
 from typing import NamedTuple
 
-from lorakeet.link.plan import Capacity, Chunk, Plan, Result
+from lorakeet.link.plan import Capacity, Plan, Result
 from lorakeet.scheduler.policy import isolation, shares
 from lorakeet.scheduler.policy.admission import Admitter
 from lorakeet.scheduler.policy.memory import ReplicaMemory
@@ -123,6 +123,13 @@ class Planner:
         max_decodes = ceil(len(self.running) / self.capacity.stages)
 
         for request in self._running_for(pending):
+            seat = request.seat
+            if seat is None:  # It was preempted earlier in this loop.
+                continue
+            if seat.cruise and seat.computed < seat.cruise.until and pending.budget:
+                pending.schedule(request, seat, seat.slot, count=1, scored=0, samples=1)
+                continue
+
             count = request.runnable_tokens()
             if count == 0:
                 self._schedule_late_draw(pending, request)
@@ -132,10 +139,9 @@ class Planner:
             if count > 1:
                 prefilling[request.tenant].append(request)
                 continue
-            if pending.budget == 0 or len(pending.scheduled) >= max_decodes:
+            if pending.budget == 0 or len(pending.requests) >= max_decodes:
                 continue
-            seat = request.seat
-            if seat is None or request in self._stopped:  # It was preempted earlier in this loop.
+            if not self._is_running(request):
                 continue
 
             if request.guidance.draft:
@@ -146,10 +152,7 @@ class Planner:
             end = seat.computed + count
             if end > seat.room and not self._grow(request, seat, end):
                 return AfterDecodes(prefilling, out_of_pages=True)
-            if seat.placeholders:
-                pending.add_token_ahead(request, seat)
-            else:
-                pending.add_chunk(request, seat, count)
+            pending.add_chunk(request, seat, count)
 
         return AfterDecodes(prefilling, out_of_pages=False)
 
@@ -253,27 +256,31 @@ class Planner:
     # Its result comes back.
 
     def apply(self, result: Result) -> list[StepOutput]:
-        """Takes in the result of the oldest pending plan, and returns what it added to each request."""
+        """Takes in the result of the oldest pending plan, and returns the outputs that it starts."""
         pending = self.pending_plans.popleft()
         assert (result.epoch, result.step) == (pending.plan.epoch, pending.plan.step), "a result came out of order"
-        assert len(result.tokens) == len(pending.scheduled), "a result does not match its plan"
+        assert len(result.tokens) == len(pending.requests), "a result does not match its plan"
         assert not pending.masked, "a result came before its plan's masks were taken"
 
-        has_only_tokens = not (result.scores or result.vectors or result.proposals)
         outputs = []
-        for index, scheduled in enumerate(pending.scheduled):
-            request = scheduled.request
-            chunk = scheduled.chunk
+        for index, request in enumerate(pending.requests):
             seat = request.seat
             assert seat is not None
             seat.pending_plans -= 1
-            seat.placeholders -= chunk.samples
-            has_output = chunk.samples or chunk.scored or not request.max_tokens
-            if has_output and request.progress.end is None:
-                if has_only_tokens and chunk.samples == 1 and not seat.awaits_result:  # as for most chunks
-                    output = request.advance_by_one(result.tokens[index])
+            seat.placeholders -= pending.samples[index]
+            sampled = result.tokens[index]
+            cruise = seat.cruise
+            if cruise and cruise.take(sampled[0]):
+                if cruise.unsent is None:
+                    cruise.unsent = sampled
+                    outputs.append(StepOutput(request, sampled))
                 else:
-                    output = _advance(request, chunk, result, index)
+                    cruise.unsent += sampled
+                continue
+
+            seat.cruise = None
+            output = self._advance(request, seat, pending, result, index)
+            if output:
                 self._follow_up(request, seat, output)
                 outputs.append(output)
             if request in self._stopped and not seat.pending_plans:
@@ -284,6 +291,28 @@ class Planner:
         if solo and solo in self._quarantined and not isolation.is_quarantined(solo):
             self._quarantined.remove(solo)
         return outputs
+
+    def _advance(
+        self, request: Request, seat: Seat, pending: PendingPlan, result: Result, index: int
+    ) -> StepOutput | None:
+        """Gives a request its part of a result, in which its chunk has the given index."""
+        if request.progress.end:
+            return None
+        sampled = result.tokens[index][: pending.samples[index]]  # A token that was drawn without its mask is dropped.
+        has_only_tokens = index not in result.scores and index not in result.proposals
+        if len(sampled) == 1 and has_only_tokens and not seat.awaits_result:
+            output = request.advance_by_one(sampled[0])
+            if request.may_cruise and not request.crashes.total and request not in self._stopped:
+                request.start_cruise(seat, output)
+            return output
+
+        chunk = pending.chunks[index]
+        if not sampled and not chunk.scored and request.max_tokens:  # Its prompt goes on.
+            return None
+        output = request.advance(chunk, sampled, result.scores.get(index, ()))
+        output.vector = result.vectors.get(index, b"")
+        output.proposal = result.proposals.get(index, ())
+        return output
 
     def _follow_up(self, request: Request, seat: Seat, output: StepOutput) -> None:
         """Acts on what a step added to a request."""
@@ -359,6 +388,7 @@ class Planner:
         """Takes a request out of the batch. Its seat is freed as soon as no pending plan uses it."""
         assert request.seat is not None
         self.running.remove(request)
+        request.seat.cruise = None
         self.memory.features.release(request)
         if request.seat.pending_plans:
             self._stopped.add(request)
@@ -371,14 +401,3 @@ class Planner:
 
     def _is_running(self, request: Request) -> bool:
         return request.seat is not None and request not in self._stopped
-
-
-def _advance(request: Request, chunk: Chunk, result: Result, index: int) -> StepOutput:
-    """Gives a request its part of a result, in which its chunk has the given index."""
-    sampled = result.tokens[index][: chunk.samples]  # A token that was drawn without its mask is dropped.
-    output = request.advance(chunk, sampled, result.scores.get(index, ()))
-    if index in result.vectors:
-        output.vector = result.vectors[index]
-    if index in result.proposals:
-        output.proposal = result.proposals[index]
-    return output

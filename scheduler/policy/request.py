@@ -1,11 +1,12 @@
 """A request as the planner sees it: what was asked, its progress, its guidance and its seat."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from itertools import count
 
-from lorakeet.link.plan import AdapterHandles, Chunk, Handle, Pooling, Sampling, Score
+from lorakeet.link.chunks import Chunk
+from lorakeet.link.plan import AdapterHandles, Handle, Pooling, Sampling, Score
 
 BASE_SLOT = 0  # The adapter slot of tokens that run on the base model alone.
 
@@ -82,6 +83,30 @@ class PageTable:
 
 
 @dataclass(slots=True)
+class Cruise:
+    """A stretch in which a request only gains one token in each step, so that the planner has nothing to decide.
+
+    Most of a busy replica's tokens are such. They need only what is here and in the seat, which saves fetching the
+    rest of every request from memory in every step.
+    """
+
+    tokens: list[int]  # the request's own list
+    until: int  # Up to this length, the request has pages and reaches no limit.
+    stop_token_ids: Container[int]
+    watched_ids: Container[int]
+    unsent: list[int] | None  # the tokens of its last output, while more may join them
+
+    def take(self, token: int) -> bool:
+        """Appends a token to the request's, unless it is one that ends the cruise."""
+        if token < 0 or len(self.tokens) >= self.until:
+            return False
+        if token in self.stop_token_ids or token in self.watched_ids:
+            return False
+        self.tokens.append(token)
+        return True
+
+
+@dataclass(slots=True)
 class Seat:
     """What a running request holds in an executor, and how far the plans made so far will take it."""
 
@@ -101,6 +126,7 @@ class Seat:
     awaits_adapter: bool = False  # It joins no plan until its adapter's copy has ended.
     owes_draw: bool = False  # Its last token has run, but the mask came too late to sample the next.
     pending_plans: int = 0  # that include the request
+    cruise: Cruise | None = None
 
 
 @dataclass(slots=True)
@@ -129,6 +155,8 @@ class Request:
     owner: bytes = b""  # Only requests with the same owner share KV pages and image features.
     tenant: str = ""
     weight: float = 1  # of its tenant, in fair sharing
+    may_cruise: bool = False  # If so, it has no guidance, and its last output can grow until it is sealed.
+    watched_ids: Container[int] = ()  # tokens that end a cruise, and so get an output of their own
 
     arrival: int = field(init=False, default_factory=count().__next__)
     prompt_length: int = field(init=False)
@@ -198,13 +226,25 @@ class Request:
             self.guidance.draft = ()
         return output
 
-    def advance_by_one(self, sampled: Sequence[int]) -> "StepOutput":
+    def advance_by_one(self, token: int) -> "StepOutput":
         """Does as `advance` for a chunk that gave one token and no score, and that the request did not wait for."""
-        end = self._append(sampled[0])
+        end = self._append(token)
         if end is End.NOT_A_NUMBER:
             return StepOutput(self, end=end)
         self.guidance.mask = b""
-        return StepOutput(self, sampled, end)
+        return StepOutput(self, [token], end)
+
+    def start_cruise(self, seat: Seat, last_output: "StepOutput") -> None:
+        last_position = self.prompt_length + self.max_tokens - 1
+        until = min(seat.room, seat.restart_at or last_position, last_position)
+        unsent = list(last_output.tokens)
+        last_output.tokens = unsent
+        seat.cruise = Cruise(self.progress.tokens, until, self.sampling.stop_token_ids, self.watched_ids, unsent)
+
+    def seal_output(self) -> None:
+        """Lets no more tokens join the request's last output."""
+        if self.seat and self.seat.cruise:
+            self.seat.cruise.unsent = None
 
     def _accept(self, sampled: Sequence[int], output: "StepOutput") -> None:
         """Appends sampled tokens until the request ends, or until one differs from the draft's guess at it."""

@@ -4,7 +4,8 @@ A snapshot is a copy of a row's state at a page boundary. It is named by that pa
 only until its memory is needed.
 """
 
-from lorakeet.link.plan import Capacity, Chunk, Plan
+from lorakeet.link.chunks import Chunk
+from lorakeet.link.plan import Capacity, Plan
 from lorakeet.scheduler.policy.pages import Pages
 from lorakeet.scheduler.policy.prefix_cache import Prefix, PrefixCache
 from lorakeet.scheduler.policy.request import Request, Seat

@@ -78,8 +78,6 @@ class Responder:
         for _ in self.messages([StepOutput(self._request, tokens)]):
             if self.finished:
                 raise InvalidArgumentError(ALREADY_ENDED)
-        if self.lookout:
-            self.lookout.sees_one(tokens)
 
     def messages(self, outputs: Sequence[StepOutput]) -> Iterator[pb.GenerateResponse]:
         """Yields one message for the outputs, or several if a great deal has piled up."""

@@ -6,6 +6,7 @@ tiny host tensors. That leaves out what Triton's launcher and CUDA's driver add 
 the table counts those. Example: python -m scripts.bench.host_time
 """
 
+import gc
 import json
 import os
 import statistics
@@ -30,7 +31,8 @@ from lorakeet.executor.step import uploads
 from lorakeet.executor.step.runner import Runner
 from lorakeet.kernels.step import PAGE_TOKENS
 from lorakeet.link import wire
-from lorakeet.link.plan import Admission, Chunk, Plan, Sampling
+from lorakeet.link.chunks import Chunk
+from lorakeet.link.plan import Admission, Plan, Sampling
 from lorakeet.loading.config import describe
 from lorakeet.loading.spec import ModelSpec
 from lorakeet.protos import executor_pb2 as pb
@@ -120,12 +122,13 @@ def decode_plans(runner: Runner, slots: list[int], sampling: Sampling) -> Iterat
     runner.execute(Plan(0, 0, admissions=admissions))
     for step in range(CONTEXT - max(lengths)):
         plan = Plan(0, step)
+        chunks = []
         for row, length in enumerate(lengths):
             position = length - 1 + step
-            plan.chunks.append(Chunk(slots[row % len(slots)], row, start=position, count=1, scored=0, samples=1))
+            chunks.append(Chunk(slots[row % len(slots)], row, start=position, count=1, scored=0, samples=1))
             if position % PAGE_TOKENS == 0:
                 plan.page_writes.append((row, position // PAGE_TOKENS, row))
-        plan.chunks.sort()
+        plan.chunks = sorted(chunks)
         yield wire.encode_plan(plan, rank=0).SerializeToString()
 
 
@@ -181,6 +184,7 @@ def main(device: str, steps: int) -> None:
         executor = LocalExecutor(spec, "triton", device, "float32", options)
         slots = [executor.install(adapter) for _ in range(max(ADAPTER_COUNTS))]
         torch.set_num_threads(1)  # Work on another thread would go uncounted.
+        gc.freeze()  # as an executor does once it has loaded
 
         rows = []
         for adapters in ADAPTER_COUNTS:

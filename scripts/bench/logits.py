@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from lorakeet.executor.process.options import RunnerOptions
-from lorakeet.link.plan import Admission, Chunk, Plan, Sampling
+from lorakeet.link.chunks import Chunk
+from lorakeet.link.plan import Admission, Plan, Sampling
 from lorakeet.loading.spec import ModelSpec
 from scripts.bench import llama_build, to_gguf
 from scripts.bench.native import compile_source

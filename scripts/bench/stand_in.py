@@ -8,9 +8,12 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
+import numpy as np
+
 from lorakeet.common.config import ExecutorConfig
 from lorakeet.executor.process.link import Link
 from lorakeet.link import wire
+from lorakeet.link.chunks import PackedChunks, split_by_chunk
 from lorakeet.link.plan import Capacity, Plan, Result
 from lorakeet.protos import executor_pb2 as pb
 
@@ -22,7 +25,7 @@ class StandIn:
 
     def __init__(self, address: str, text: Sequence[int], step_seconds: float) -> None:
         self._link = Link(ExecutorConfig(scheduler=address))
-        self._text = text
+        self._text = np.array(text)
         self._step_seconds = step_seconds
         self._running: queue.SimpleQueue[tuple[float, pb.Result]] = queue.SimpleQueue()  # each with when it ends
 
@@ -42,10 +45,10 @@ class StandIn:
             self._running.put((free_at, wire.encode_result(self._answer(plan))))
 
     def _answer(self, plan: Plan) -> Result:
-        tokens = []
-        for chunk in plan.chunks:
-            place = (chunk.row * ROW_DISTANCE + chunk.start + chunk.count) % len(self._text)
-            tokens.append([self._text[place]] * chunk.samples)
+        chunks = PackedChunks.of(plan.chunks).columns
+        places = (chunks.rows * ROW_DISTANCE + chunks.starts + chunks.counts) % len(self._text)
+        sampled = self._text[places].repeat(chunks.samples)
+        tokens = split_by_chunk(sampled.tolist(), chunks.samples.tolist())
         return Result(plan.epoch, plan.step, tokens, scores={}, busy_seconds=self._step_seconds)
 
     def _send_results(self) -> None:

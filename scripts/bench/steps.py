@@ -8,7 +8,8 @@ from pathlib import Path
 from lorakeet.executor.model.parallel import Parallel
 from lorakeet.executor.process.loader import load_runner
 from lorakeet.executor.process.options import RunnerOptions
-from lorakeet.link.plan import Admission, Chunk, Install, Plan, Sampling
+from lorakeet.link.chunks import Chunk
+from lorakeet.link.plan import Admission, Install, Plan, Sampling
 from lorakeet.link.shared_memory import Region, SharedMemory, SharedMemoryReader
 from lorakeet.loading.checkpoint import Checkpoint, torch_dtype
 from lorakeet.loading.rounding import rounding_under_adapters

@@ -18,7 +18,7 @@ from lorakeet.kernels.pool import LINE, Field, PagedPool, lines
 from lorakeet.kernels.quantized import Code, Quantized
 from lorakeet.kernels.sizes import ceil_div
 from lorakeet.kernels.step import PAGE_TOKENS, Step, StepBuffers, make_segments
-from lorakeet.link.plan import Chunk
+from lorakeet.link.chunks import Chunk
 from scripts.gpu_check.bench import Bench, Sizes
 
 TOLERANCE = 0.02  # of `worst_error`. Rounding to bfloat16 gives about a fifth of it.

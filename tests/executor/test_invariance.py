@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from lorakeet.kernels.step import PAGE_TOKENS
-from lorakeet.link.plan import Admission, Chunk, Masks, Plan, Sampling
+from lorakeet.link.chunks import Chunk
+from lorakeet.link.plan import Admission, Masks, Plan, Sampling
 from lorakeet.loading.spec import ModelSpec
 from scripts.bench.steps import LocalExecutor
 from tests.support import families, tiny, vision

@@ -7,7 +7,8 @@ from lorakeet.executor.process import device
 from lorakeet.kernels.cpu import calls
 from lorakeet.kernels.cpu.backend import NativeKernels
 from lorakeet.kernels.cpu.recording import UnrecordedOperationError
-from lorakeet.link.plan import Admission, Chunk, Masks, Plan, Sampling
+from lorakeet.link.chunks import Chunk
+from lorakeet.link.plan import Admission, Masks, Plan, Sampling
 from lorakeet.loading.spec import ModelSpec
 from scripts.bench.steps import LocalExecutor
 from tests.support import tiny

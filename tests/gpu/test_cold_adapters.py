@@ -10,7 +10,8 @@ import torch
 from lorakeet.clients import Client
 from lorakeet.executor.process import copier
 from lorakeet.executor.process.options import RunnerOptions
-from lorakeet.link.plan import Admission, Chunk, Copied, Install, Plan, Sampling
+from lorakeet.link.chunks import Chunk
+from lorakeet.link.plan import Admission, Copied, Install, Plan, Sampling
 from lorakeet.link.shared_memory import ReceivedMemory, SharedMemory, SharedMemoryReader, byte_size
 from lorakeet.loading.checkpoint import Checkpoint
 from lorakeet.loading.spec import ModelSpec

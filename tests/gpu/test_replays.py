@@ -7,7 +7,8 @@ from typing import NamedTuple
 import pytest
 
 from lorakeet.executor.process.options import RunnerOptions
-from lorakeet.link.plan import Admission, Chunk, Plan, Sampling
+from lorakeet.link.chunks import Chunk
+from lorakeet.link.plan import Admission, Plan, Sampling
 from lorakeet.loading.spec import ModelSpec
 from scripts.bench.steps import LocalExecutor
 from tests.support import families, tiny, vision

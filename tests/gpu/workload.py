@@ -7,7 +7,8 @@ from dataclasses import replace
 import torch
 
 from lorakeet.kernels.step import PAGE_TOKENS
-from lorakeet.link.plan import Admission, Chunk, Encoding, Masks, Placement, Plan, Pooling, Sampling
+from lorakeet.link.chunks import Chunk
+from lorakeet.link.plan import Admission, Encoding, Masks, Placement, Plan, Pooling, Sampling
 from lorakeet.link.shared_memory import SharedMemory, SharedMemoryReader
 
 SAMPLINGS = [

@@ -15,7 +15,7 @@ from lorakeet.kernels.cpu.memory import Workspace
 from lorakeet.kernels.interface import MAX_SLICES, NO_TOKEN, Activation, Draws, Heads, Slices
 from lorakeet.kernels.pool import LINE, Field, PagedPool
 from lorakeet.kernels.step import PAGE_TOKENS, TILE_TOKENS, QueryBlock, RowSpan, StepBuffers, TokenTile, make_segments
-from lorakeet.link.plan import Chunk
+from lorakeet.link.chunks import Chunk
 from tests.kernels.test_parity import draw
 from tests.support.tools import need
 

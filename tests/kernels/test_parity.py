@@ -23,7 +23,7 @@ from lorakeet.kernels.pool import LINE, Field, PagedPool, lines
 from lorakeet.kernels.quantized import Code, Quantized
 from lorakeet.kernels.reference import ReferenceKernels
 from lorakeet.kernels.step import PAGE_TOKENS, StepBuffers, make_segments
-from lorakeet.link.plan import Chunk
+from lorakeet.link.chunks import Chunk
 
 MODULES = 5
 

@@ -12,7 +12,7 @@ from lorakeet.kernels.gpu.delta import rule as triton_rule
 from lorakeet.kernels.interface import Convolution, DeltaRule
 from lorakeet.kernels.pool import Field
 from lorakeet.kernels.step import PAGE_TOKENS, Guesses, StepBuffers
-from lorakeet.link.plan import Chunk
+from lorakeet.link.chunks import Chunk
 from tests.kernels.test_parity import assert_close, columns, floats, interleaved, make_pool, rounded
 
 ROWS = 3

@@ -13,7 +13,7 @@ from lorakeet.kernels.gpu.tuning import Tuning
 from lorakeet.kernels.interface import FP8_CACHE, UNLIMITED, Heads
 from lorakeet.kernels.pool import PagedPool
 from lorakeet.kernels.step import PAGE_TOKENS, StepBuffers, move_back
-from lorakeet.link.plan import Chunk
+from lorakeet.link.chunks import Chunk
 
 GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if GPU else "cpu")

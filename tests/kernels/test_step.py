@@ -29,7 +29,7 @@ from lorakeet.kernels.step import (
     make_segments,
     move_back,
 )
-from lorakeet.link.plan import Chunk
+from lorakeet.link.chunks import Chunk
 
 ROWS = 70
 MAX_TOKENS = 700

@@ -15,7 +15,8 @@ from safetensors.torch import load_file
 
 from lorakeet.clients import Client
 from lorakeet.common.errors import StartupError
-from lorakeet.link.plan import Admission, Chunk, Plan, Sampling
+from lorakeet.link.chunks import Chunk
+from lorakeet.link.plan import Admission, Plan, Sampling
 from lorakeet.loading.eagle import read_draft
 from lorakeet.loading.spec import ModelSpec
 from scripts.bench.steps import LocalExecutor

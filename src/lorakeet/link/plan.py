@@ -12,6 +12,8 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple
 
+from lorakeet.link.chunks import Chunk
+
 LEAST_CHUNK_PAGES = 4  # Beyond its window, any row has room for a chunk of this many pages.
 
 
@@ -170,17 +172,6 @@ class Placement:
     offset: int  # the first of the tile's features to be used
 
 
-class Chunk(NamedTuple):
-    """Runs `count` tokens of a row from position `start`."""
-
-    slot: int  # the adapter, or 0 for none
-    row: int
-    start: int
-    count: int  # type: ignore[assignment]  # It hides tuple.count, which nothing needs.
-    scored: int  # how many of the first tokens score the prompt token that follows them
-    samples: int  # how many of the last tokens sample the next: more than 1 if they end with a draft
-
-
 @dataclass
 class Plan:
     """One step, as a change to what the executor already holds."""
@@ -190,7 +181,7 @@ class Plan:
     installs: list[Install] = field(default_factory=list)
     admissions: list[Admission] = field(default_factory=list)
     page_writes: list[tuple[int, int, int]] = field(default_factory=list)  # table row, index, page
-    chunks: list[Chunk] = field(default_factory=list)  # sorted by slot
+    chunks: Sequence[Chunk] = field(default_factory=list)  # sorted by slot
     encodings: list[Encoding] = field(default_factory=list)
     placements: list[Placement] = field(default_factory=list)
     token_writes: list[tuple[int, int, int]] = field(default_factory=list)  # row, position, token
@@ -200,7 +191,7 @@ class Plan:
     restores: list[tuple[int, int]] = field(default_factory=list)  # before the chunks
     snapshots: list[tuple[int, int]] = field(default_factory=list)  # after the chunks
     # Chunks of no tokens. Each samples once, from the hidden state that its row kept when its mask was late.
-    late_draws: list[Chunk] = field(default_factory=list)
+    late_draws: Sequence[Chunk] = field(default_factory=list)
     # Installs that the step only starts. No chunk may use such a slot until every rank has answered with `Copied`.
     copies: list[Install] = field(default_factory=list)
 

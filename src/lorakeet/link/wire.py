@@ -4,17 +4,16 @@ The lists that every step has, such as chunks and tokens, travel as flat arrays 
 encode than a message for each item.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, fields
-from functools import partial
-from itertools import chain, islice
+from itertools import chain
 from typing import Any
 
+from lorakeet.link.chunks import PackedChunks, split_by_chunk
 from lorakeet.link.plan import (
     AdapterHandles,
     Admission,
     Capacity,
-    Chunk,
     Copied,
     Encoding,
     Handle,
@@ -48,9 +47,8 @@ def encode_plan(plan: Plan, rank: int) -> pb.Plan:
     message = pb.Plan(epoch=plan.epoch, step=plan.step, masked_rows=plan.masked_rows, proposals=plan.proposals)
     message.page_writes.extend(chain.from_iterable(plan.page_writes))
     message.token_writes.extend(chain.from_iterable(plan.token_writes))
-    message.chunks.extend(chain.from_iterable(plan.chunks))
-    if plan.late_draws:
-        message.late_draws.extend(chain.from_iterable(plan.late_draws))
+    message.chunks = PackedChunks.of(plan.chunks).data
+    message.late_draws = PackedChunks.of(plan.late_draws).data
     if plan.restores or plan.snapshots:
         message.restores.extend(chain.from_iterable(plan.restores))
         message.snapshots.extend(chain.from_iterable(plan.snapshots))
@@ -74,7 +72,7 @@ def decode_plan(message: pb.Plan) -> Plan:
         installs=[_decode_install(install) for install in message.installs],
         admissions=[_decode_admission(admission) for admission in message.admissions],
         page_writes=list(_in_groups(message.page_writes, WRITE_WIDTH)),
-        chunks=_decode_chunks(message.chunks),
+        chunks=PackedChunks(message.chunks),
         encodings=[_decode_encoding(encoding) for encoding in message.encodings],
         placements=[_decode_placement(placement) for placement in message.placements],
         token_writes=list(_in_groups(message.token_writes, WRITE_WIDTH)),
@@ -82,7 +80,7 @@ def decode_plan(message: pb.Plan) -> Plan:
         proposals=dict(message.proposals),
         restores=list(_in_groups(message.restores, COPY_WIDTH)),
         snapshots=list(_in_groups(message.snapshots, COPY_WIDTH)),
-        late_draws=_decode_chunks(message.late_draws),
+        late_draws=PackedChunks(message.late_draws),
         copies=[_decode_install(install) for install in message.copies],
     )
 
@@ -143,7 +141,7 @@ def decode_result(message: pb.Result) -> Result:
     return Result(
         epoch=message.epoch,
         step=message.step,
-        tokens=_in_runs(message.tokens[:], message.token_counts[:]),
+        tokens=split_by_chunk(message.tokens[:], message.token_counts[:]),
         scores=scores,
         vectors=dict(message.vectors),
         proposals={proposal.chunk: list(proposal.tokens) for proposal in message.proposals},
@@ -168,20 +166,6 @@ def _in_groups(values: Iterable[int], width: int) -> Iterator[Any]:
     # zip takes one value from each argument in turn, and here they are all the same iterator.
     iterators = [iter(values)] * width
     return zip(*iterators, strict=True)
-
-
-def _in_runs(values: list[int], lengths: list[int]) -> list[list[int]]:
-    """Cuts a flat array into lists of the given lengths."""
-    if lengths.count(1) == len(lengths):  # as in most steps
-        return [[value] for value in values]
-    rest = iter(values)
-    return [list(islice(rest, length)) for length in lengths]
-
-
-def _decode_chunks(values: Sequence[int]) -> list[Chunk]:
-    # A slice of a repeated field is a list, which is quicker to walk. Chunk's own constructors run in Python.
-    groups = _in_groups(values[:], len(Chunk._fields))
-    return list(map(partial(tuple.__new__, Chunk), groups))
 
 
 def _encode_handle(handle: Handle) -> pb.Handle:

@@ -23,7 +23,7 @@ from lorakeet.kernels.mixture import Mixture
 from lorakeet.kernels.pool import LINE, Field, PagedPool
 from lorakeet.kernels.quantized import TABLE_LENGTH, Code, Quantized
 from lorakeet.kernels.step import Guesses, StepBuffers
-from lorakeet.link.plan import Chunk
+from lorakeet.link.chunks import Chunk
 
 MAX_TOKENS = 2048
 MODULES = 7

@@ -135,9 +135,9 @@ class World:
         oldest = pending_plans[0]
         self.overlapped_steps += len(pending_plans) > 1
         self.late_draws += len(oldest.plan.late_draws)
-        for scheduled in oldest.scheduled:
-            if scheduled.chunk.samples:
-                self.steps[scheduled.request].append(oldest.plan.step)
+        for request, samples in zip(oldest.requests, oldest.samples, strict=True):
+            if samples:
+                self.steps[request].append(oldest.plan.step)
 
 
 @pytest.mark.parametrize("constrained", [1, 5])

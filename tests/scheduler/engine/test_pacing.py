@@ -18,6 +18,7 @@ from lorakeet.scheduler.engine.streams import Stream
 from lorakeet.scheduler.policy.request import Request
 from lorakeet.scheduler.services.responses import Responder
 from lorakeet.scheduler.text.vocabulary import Vocabulary
+from tests.scheduler.engine import test_masks
 from tests.scheduler.engine.test_masks import in_an_event_loop, pass_turns
 from tests.support import tiny
 
@@ -143,6 +144,19 @@ async def test_tokens_do_not_wait_for_a_step_that_is_late(monkeypatch):
         world.step += 1  # Only the clock moves.
         await pass_turns(4)
     assert {text_of(messages) for messages in calls} == {TEXT[:10]}
+
+
+@pytest.mark.parametrize("turns_before_the_crash", [5, 9, 20])
+@in_an_event_loop
+async def test_waiting_tokens_outlast_preemptions_and_a_crash(monkeypatch, turns_before_the_crash):
+    monkeypatch.setattr(pacing, "FREE_BURST", 0)
+    world = test_masks.World(kv_pages=24)
+    requests = [world.submit() for _ in range(8)]
+    await pass_turns(turns_before_the_crash)
+    assert all(0 < request.generated < request.max_tokens for request in requests)
+    world.crash()
+    await world.assert_all_are_right()
+    assert world.engine.replicas[0].planner.events["preemptions"] > 0
 
 
 @in_an_event_loop

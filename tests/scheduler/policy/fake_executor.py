@@ -107,7 +107,7 @@ class FakeExecutor:
             assert page < self.capacity.kv_pages
         cells = {(table_row, index) for table_row, index, _ in plan.page_writes}
         assert len(cells) == len(plan.page_writes), "a device applies writes to one cell in any order"
-        rows = [chunk.row for chunk in plan.chunks + plan.late_draws]
+        rows = [chunk.row for chunk in [*plan.chunks, *plan.late_draws]]
         assert len(set(rows)) == len(rows)
         for encoding in plan.encodings:
             assert max(encoding.pages) < self.capacity.feature_pages
@@ -225,14 +225,14 @@ class FakeExecutor:
             self.undrawn[row] = histories[row]
 
         result = Result(plan.epoch, plan.step, tokens=[], scores={})
-        for index, chunk in enumerate(plan.chunks + plan.late_draws):
+        for index, chunk in enumerate([*plan.chunks, *plan.late_draws]):
             end = chunk.start + chunk.count
             history = histories[chunk.row]
             new_positions = range(end - chunk.samples + 1, end + 1)
             sampled = [next_token(history[:position], masks.get(chunk.row, b"")) for position in new_positions]
             result.tokens.append(sampled)
-            # A score is its own position, so that a test can tell which ones came back.
-            result.scores[index] = [Score(position, (), ()) for position in positions_of(chunk)[: chunk.scored]]
+            if chunk.scored:  # A score is its own position, so that a test can tell which ones came back.
+                result.scores[index] = [Score(position, (), ()) for position in positions_of(chunk)[: chunk.scored]]
             if self.capacity.stages == 1:  # A pipeline's first stage does not see what is sampled.
                 self.tokens[chunk.row].update(zip(new_positions, sampled, strict=True))
         return result

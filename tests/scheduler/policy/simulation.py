@@ -1,6 +1,6 @@
 """Drives a planner against the fake executor, as the engine would, and records what each request gets."""
 
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from dataclasses import replace
 
 from lorakeet.link.plan import Capacity
@@ -24,15 +24,20 @@ def capacity(**changes):
     return replace(usual, **changes)
 
 
+def may_draft(request):
+    return request.arrival % 2 and not request.guidance.is_masked and not request.may_cruise
+
+
 class Simulation:
     def __init__(self, capacity, depth=2, rng=None):
-        """With an `rng`, every other free request has drafts, some masks are late, and copies end or fail at random."""
+        """With an `rng`, some requests have drafts, masks and outputs come late, and copies end or fail at random."""
         self.capacity = capacity
         self.depth = depth
         self.rng = rng
         self.ends = Counter()  # by request: how often it has ended
         self.output = {}  # by request
         self.scored = {}  # by request: the prompt positions whose scores came back
+        self.unsent = defaultdict(list)  # by request: outputs that a cruise may still add to
         self._start_executor()
 
     def add(self, request):
@@ -47,6 +52,7 @@ class Simulation:
     def cancel(self, request):
         self.planner.end(request, End.CANCELLED)
         self.ends[request] += 1
+        self._send(request)
 
     def step(self):
         """Makes as many plans as may be pending, and applies the oldest one's result."""
@@ -77,12 +83,14 @@ class Simulation:
         for output in self.planner.apply(self.results.popleft()):
             request = output.request
             assert not self.ends[request]
-            self.output[request] += output.tokens
-            self.scored[request] += [score.logprob for score in output.prompt_scores]
+            self.unsent[request].append(output)
             if output.end:
                 self.ends[request] += 1
-            elif self.rng and request.generated and request.arrival % 2 and not request.guidance.is_masked:
+            elif self.rng and request.generated and may_draft(request):
                 self._draft(request)
+        for request in list(self.unsent):
+            if request.progress.end or not self.rng or self.rng.random() < 0.3:
+                self._send(request)
         self.planner.check()
 
     def end_copy(self, fails=False):
@@ -108,6 +116,13 @@ class Simulation:
             if self.executor.copies and not self.rng:
                 self.end_copy()
         raise AssertionError("the planner is stuck")
+
+    def _send(self, request):
+        request.seal_output()
+        for output in self.unsent.pop(request, ()):
+            assert not any(token in request.watched_ids for token in output.tokens[1:])
+            self.output[request] += output.tokens
+            self.scored[request] += [score.logprob for score in output.prompt_scores]
 
     def _start_executor(self):
         self.planner = Planner(self.capacity)

@@ -74,13 +74,13 @@ def test_a_request_that_crashes_executors_fails_alone():
     innocent = [world.add(make_request(tenant, 5, 40)) for tenant in "ab"]
     poison = world.add(make_request("a", 7, 40, first_token=9))
 
-    def is_fatal(scheduled):
-        return scheduled.request is poison and scheduled.chunk.start + scheduled.chunk.count > 9
+    def is_fatal(request, chunk):
+        return request is poison and chunk.start + chunk.count > 9
 
     crashes = 0
     while poison.progress.end is None:
         pending = world.planner.plan()
-        if any(is_fatal(scheduled) for scheduled in pending.scheduled):
+        if any(map(is_fatal, pending.requests, pending.chunks)):
             world.crash()
             crashes += 1
         else:

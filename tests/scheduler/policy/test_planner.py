@@ -9,12 +9,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lorakeet.link.plan import Sampling
-from lorakeet.scheduler.policy import lora_state, prefix_cache, snapshots
+from lorakeet.scheduler.policy import isolation, lora_state, prefix_cache, snapshots
 from lorakeet.scheduler.policy.request import End, ImageTile, Request
 from tests.scheduler.policy.fake_executor import PAGE, adapter, output_alone
 from tests.scheduler.policy.simulation import Simulation, capacity
 
 STOP_TOKEN = 0
+WATCHED_TOKEN = 5
 WEIGHTS = {"a": 1, "b": 3, "c": 1}  # by tenant
 PAST_THE_PROMPT = 99
 
@@ -66,6 +67,9 @@ def random_request(rng, context, adapters):
     request.adapter = rng.choice([None, *adapters])
     request.guidance.synchronous = rng.random() < 0.2
     request.guidance.is_masked = rng.random() < 0.3
+    if not (request.guidance.synchronous or request.guidance.is_masked) and rng.random() < 0.6:
+        request.may_cruise = True
+        request.watched_ids = rng.choice([(), (WATCHED_TOKEN,)])
     request.score_prompt = not max_tokens or rng.random() < 0.2
     if request.adapter and rng.random() < 0.3:
         request.adapter_from = rng.randrange(len(prompt))
@@ -193,6 +197,32 @@ def test_the_newest_request_is_preempted_and_loses_no_token():
     assert world.planner.events["preemptions"] > 0
     for request in requests:
         assert world.output[request] == output_alone(request)
+
+
+def test_an_output_gathers_tokens_until_it_is_sealed():
+    world = Simulation(capacity())
+    request = world.add(Request([1], 30, Sampling(), may_cruise=True))
+
+    def step():
+        return world.planner.apply(world.executor.run(world.planner.plan().plan))
+
+    [first] = step()
+    assert step() == []
+    request.seal_output()
+    [second] = step()
+    assert [first.tokens, second.tokens] == [output_alone(request)[:2], output_alone(request)[2:3]]
+
+
+def test_a_cruise_does_not_put_off_the_end_of_a_quarantine():
+    world = Simulation(capacity(), depth=1)
+    request = world.add(Request([1], 30, Sampling(), may_cruise=True))
+    for _ in range(isolation.QUARANTINE_AFTER):
+        world.planner.plan()
+        world.crash()
+    for _ in range(isolation.CLEAR_AFTER):
+        assert isolation.is_quarantined(request)
+        world.step()
+    assert not isolation.is_quarantined(request)
 
 
 def test_prefixes_are_shared_within_an_adapter_only():

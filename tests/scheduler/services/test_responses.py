@@ -64,9 +64,14 @@ def test_a_great_backlog_is_cut_into_messages():
 def test_a_lookout_sees_a_string_in_the_tokens_that_end_it(groups, strings):
     lookout = Lookout(VOCABULARY, strings)
     endings = tuple(string.encode() for string in strings)
+    tokens = []
     written = b""
     for group in groups:
         old_length = len(written)
+        tokens += group
         written += b"".join(VOCABULARY.token_bytes(token) for token in group)
         prefixes = [written[: end + 1] for end in range(old_length, len(written))]
-        assert lookout.sees_one(group) == any(prefix.endswith(endings) for prefix in prefixes)
+        ends_one = any(prefix.endswith(endings) for prefix in prefixes)
+        assert lookout.sees_one(tokens, len(group)) == ends_one
+        if ends_one:
+            assert any(token in lookout for token in group)
