@@ -46,9 +46,10 @@ class Message(NamedTuple):
 class World:
     """Every request recites the text."""
 
-    def __init__(self, monkeypatch, step_seconds):
+    def __init__(self, monkeypatch, step_seconds, delay_of_odd_steps=0):
         self.step = -1
         self._step_seconds = step_seconds
+        self._delay_of_odd_steps = delay_of_odd_steps
         monkeypatch.setattr(pacing, "time", self)
         monkeypatch.setattr(pacing, "QUIET_SECONDS", 3600)
         self.engine = Engine(None, SchedulerConfig(model="", state_dir=Path()), Stats())
@@ -57,7 +58,7 @@ class World:
         self.readers = []
 
     def monotonic(self):
-        return self.step * self._step_seconds
+        return self.step * self._step_seconds + self.step % 2 * self._delay_of_odd_steps
 
     def call(self, max_tokens=None, stop=()):
         """Returns the list to which the call's messages will be added."""
@@ -109,6 +110,25 @@ async def test_under_load_each_step_gives_a_quarter_of_the_streams_a_turn(monkey
         assert max(later.step - earlier.step for earlier, later in pairwise(messages)) == 4
     by_step = Counter(message.step for messages in calls for message in messages)
     assert {by_step[step] for step in range(SETTLED, len(TOKENS) - 1)} == {64}
+
+
+@in_an_event_loop
+async def test_uneven_steps_do_not_lengthen_a_round(monkeypatch):
+    world = World(monkeypatch, 0.008, delay_of_odd_steps=0.003)
+    calls = [world.call() for _ in range(256)]
+    await world.run()
+    for messages in calls:
+        assert max(later.step - earlier.step for earlier, later in pairwise(messages)) == 4
+
+
+@in_an_event_loop
+async def test_quick_steps_make_longer_messages_and_not_more_of_them(monkeypatch):
+    world = World(monkeypatch, 0.002)
+    calls = [world.call() for _ in range(256)]
+    await world.run()
+    for messages in calls:
+        earlier, later = messages[-3:-1]
+        assert later.step - earlier.step in (13, 14)  # 28 ms
 
 
 @in_an_event_loop
