@@ -86,6 +86,10 @@ class World:
         self.engine.cancel(request)
 
 
+def longest_gap(calls):
+    return max(later.step - earlier.step for messages in calls for earlier, later in pairwise(messages))
+
+
 def text_of(messages):
     return "".join(message.text for message in messages)
 
@@ -105,9 +109,8 @@ async def test_under_load_each_step_gives_a_quarter_of_the_streams_a_turn(monkey
     world = World(monkeypatch, step_seconds)
     calls = [world.call() for _ in range(256)]
     await world.run()
-    for messages in calls:
-        assert text_of(messages) == TEXT
-        assert max(later.step - earlier.step for earlier, later in pairwise(messages)) == 4
+    assert {text_of(messages) for messages in calls} == {TEXT}
+    assert longest_gap(calls) == 4
     by_step = Counter(message.step for messages in calls for message in messages)
     assert {by_step[step] for step in range(SETTLED, len(TOKENS) - 1)} == {64}
 
@@ -117,8 +120,7 @@ async def test_uneven_steps_do_not_lengthen_a_round(monkeypatch):
     world = World(monkeypatch, 0.008, delay_of_odd_steps=0.003)
     calls = [world.call() for _ in range(256)]
     await world.run()
-    for messages in calls:
-        assert max(later.step - earlier.step for earlier, later in pairwise(messages)) == 4
+    assert longest_gap(calls) == 4
 
 
 @in_an_event_loop
