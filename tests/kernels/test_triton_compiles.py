@@ -12,6 +12,9 @@ from tests.kernels.compiled.models import ARCHITECTURES
 from tests.kernels.compiled.reports import Report
 from tests.kernels.compiled.rules import violations
 
+# With an empty cache, and other tests on the same cores, one architecture can compile for over five minutes.
+pytestmark = pytest.mark.timeout(900)
+
 REPOSITORY = Path(__file__).parents[2]
 PRODUCTS = (
     "shrink",
