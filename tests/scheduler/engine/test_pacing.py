@@ -86,8 +86,8 @@ class World:
         self.engine.cancel(request)
 
 
-def longest_gap(calls):
-    return max(later.step - earlier.step for messages in calls for earlier, later in pairwise(messages))
+def longest_gap(messages):
+    return max(later.step - earlier.step for earlier, later in pairwise(messages))
 
 
 def text_of(messages):
@@ -109,8 +109,9 @@ async def test_under_load_each_step_gives_a_quarter_of_the_streams_a_turn(monkey
     world = World(monkeypatch, step_seconds)
     calls = [world.call() for _ in range(256)]
     await world.run()
-    assert {text_of(messages) for messages in calls} == {TEXT}
-    assert longest_gap(calls) == 4
+    for messages in calls:
+        assert text_of(messages) == TEXT
+        assert longest_gap(messages) == 4
     by_step = Counter(message.step for messages in calls for message in messages)
     assert {by_step[step] for step in range(SETTLED, len(TOKENS) - 1)} == {64}
 
@@ -120,7 +121,8 @@ async def test_uneven_steps_do_not_lengthen_a_round(monkeypatch):
     world = World(monkeypatch, 0.008, delay_of_odd_steps=0.003)
     calls = [world.call() for _ in range(256)]
     await world.run()
-    assert longest_gap(calls) == 4
+    for messages in calls:
+        assert longest_gap(messages) == 4
 
 
 @in_an_event_loop
