@@ -23,5 +23,5 @@ class Lookout:
         new_bytes = self._vocabulary.join(tokens[len(tokens) - new :])
         if self._last_bytes.isdisjoint(new_bytes):
             return False
-        text = self._vocabulary.join(tokens[-new - self._longest :])  # A token has at least a byte.
+        text = self._vocabulary.join(tokens[-new - self._longest :])  # Real tokens have at least a byte.
         return any(spelling in text[1 - len(spelling) - len(new_bytes) :] for spelling in self._spellings)
